@@ -1,0 +1,126 @@
+//! Events: each is a record of what a stream had been given at some moment.
+
+use super::capture::CapturePoint;
+use super::queue::Mark;
+use super::*;
+
+#[derive(Clone)]
+pub enum Recorded {
+    Never,
+    After(Vec<Mark>),
+    Captured(CapturePoint),
+}
+
+pub struct Event {
+    pub device: usize,
+    recorded: Recorded,
+    queries: u32,
+}
+
+impl Driver {
+    fn event(&mut self, handle: Handle) -> Result<&mut Event> {
+        self.events.get_mut(&handle).ok_or(INVALID_HANDLE)
+    }
+
+    /// What the host has to wait for to see the event complete.
+    fn event_marks(&mut self, handle: Handle) -> Result<Vec<Mark>> {
+        let marks = match self.event(handle)?.recorded.clone() {
+            Recorded::Never => Vec::new(),
+            Recorded::After(marks) => marks,
+            Recorded::Captured(point) => {
+                self.break_captures(CAPTURED_EVENT, |capture| capture.id == point.capture)?;
+                return Err(CAPTURED_EVENT);
+            }
+        };
+        self.unsafe_under_capture()?;
+        Ok(marks)
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventCreate(event: Out<Handle>, flags: u32) -> Code {
+    call_in_context("cuEventCreate", |driver, device| {
+        require(flags < 8, INVALID_VALUE)?;
+        let id = driver.new_handle();
+        put(event, id)?;
+        driver.events.insert(
+            id,
+            Event {
+                device,
+                recorded: Recorded::Never,
+                queries: 0,
+            },
+        );
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventDestroy_v2(event: Handle) -> Code {
+    call_in_context("cuEventDestroy_v2", |driver, _| {
+        require(driver.events.remove(&event).is_some(), INVALID_HANDLE)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Code {
+    call_in_context("cuEventRecord", |driver, device| {
+        require(driver.event(event)?.device == device, INVALID_HANDLE)?;
+        let stream = driver.stream_for_work(stream)?;
+        let recorded = if let Some(capture) = driver.capture_of(stream) {
+            Recorded::Captured(capture.point(stream)?)
+        } else {
+            driver.order_implicitly(stream);
+            Recorded::After(driver.frontier(stream))
+        };
+        *driver.event(event)? = Event {
+            device,
+            recorded,
+            queries: 0,
+        };
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventQuery(event: Handle) -> Code {
+    call_in_context("cuEventQuery", |driver, _| {
+        let marks = driver.event_marks(event)?;
+        let Event {
+            device,
+            mut queries,
+            ..
+        } = *driver.event(event)?;
+        let answer = driver.poll(&marks, &mut queries);
+        driver.event(event)?.queries = queries;
+        driver.health(device).and(answer)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventSynchronize(event: Handle) -> Code {
+    call_in_context("cuEventSynchronize", |driver, _| {
+        driver.syncs += 1;
+        let marks = driver.event_marks(event)?;
+        driver.run_until(&marks);
+        driver.health(driver.events[&event].device)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32) -> Code {
+    call_in_context("cuStreamWaitEvent", |driver, _| {
+        require(flags == 0, INVALID_VALUE)?;
+        let stream = driver.stream_for_work(stream)?;
+        match driver.event(event)?.recorded.clone() {
+            Recorded::Never => Ok(()),
+            Recorded::Captured(point) => driver.join_capture(stream, point),
+            Recorded::After(marks) => {
+                driver
+                    .break_captures(STREAM_CAPTURE_ISOLATION, |capture| capture.includes(stream))?;
+                driver.order_after(stream, marks);
+                Ok(())
+            }
+        }
+    })
+}

@@ -1,0 +1,9 @@
+//! Tests of the simulator, through its exported entry points.
+
+mod capture;
+mod contexts;
+mod gather;
+mod harness;
+mod kernels;
+mod memory;
+mod streams;
