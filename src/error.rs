@@ -1,0 +1,122 @@
+//! The one error type.
+
+use std::io;
+use std::path::PathBuf;
+
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Everything that can go wrong. No error leaves a table or a device unusable.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An id names no row of the table.
+    #[error("id {id} at position {position} is out of range for a table of {rows} rows")]
+    IdOutOfRange {
+        /// The id as it was given.
+        id: i128,
+        /// Its place among the ids, counted in row-major order.
+        position: usize,
+        /// The number of rows in the table.
+        rows: usize,
+    },
+
+    /// An argument has the wrong value, shape or size.
+    #[error("{0}")]
+    InvalidArgument(String),
+
+    /// An array has the wrong element type.
+    #[error("{what} must be {expected}, not {found}")]
+    WrongDType {
+        /// The array's role, such as "ids".
+        what: &'static str,
+        /// The name of the type that was needed.
+        expected: &'static str,
+        /// The name of the type that was given.
+        found: &'static str,
+    },
+
+    /// A write was aimed at a read-only table.
+    #[error("the table is read-only: copy it, or open it as writable or with residency \"load\"")]
+    ReadOnly,
+
+    /// There is not enough memory, on the host or on a device.
+    #[error("cannot allocate {needed} bytes: {reason}")]
+    OutOfMemory {
+        /// The size of the request.
+        needed: usize,
+        /// Which limit was met, and what it leaves.
+        reason: String,
+    },
+
+    /// The operating system refused something.
+    #[error("cannot {action}: {source}")]
+    Io {
+        /// What was being done, with the file's name if there is one.
+        action: String,
+        /// The system's error.
+        source: io::Error,
+    },
+
+    /// A file is damaged, or is not what it was opened as.
+    #[error("{}: {reason}", path.display())]
+    Format {
+        /// The file.
+        path: PathBuf,
+        /// The place and the cause.
+        reason: String,
+    },
+
+    /// A device does not exist, or cannot be used from this process.
+    #[error("{device} is unavailable: {reason}")]
+    DeviceUnavailable {
+        /// The device, or its back end if there is none.
+        device: String,
+        /// The cause and its remedy.
+        reason: String,
+    },
+
+    /// A call into a device's driver failed.
+    #[error("{call} failed: {message} (code {code})")]
+    Driver {
+        /// The driver's entry point.
+        call: &'static str,
+        /// The driver's result code.
+        code: i64,
+        /// The driver's own words for it.
+        message: String,
+    },
+
+    /// The direct route was demanded of a device that cannot read the table in place.
+    #[error("{device} cannot read the table in place: {reason}")]
+    NoDirectRoute {
+        /// The device.
+        device: String,
+        /// The cause and its remedy.
+        reason: String,
+    },
+
+    /// The stream is being captured into a graph, and this call cannot be.
+    #[error(
+        "{operation} cannot be captured in a graph; only a direct gather can, \
+         with device ids, a given output and a table that is already mapped"
+    )]
+    Capturing {
+        /// What was refused.
+        operation: &'static str,
+    },
+}
+
+impl Error {
+    pub(crate) fn io(action: impl Into<String>, source: io::Error) -> Self {
+        Self::Io { action: action.into(), source }
+    }
+}
+
+/// An [`Error::InvalidArgument`] from a format string.
+macro_rules! invalid {
+    ($($message:tt)*) => {
+        $crate::Error::InvalidArgument(format!($($message)*))
+    };
+}
+pub(crate) use invalid;

@@ -1,0 +1,25 @@
+//! A zero-copy feature store: one table in host memory, gathered from by any number of GPUs.
+//!
+//! A [`HostTensor`] holds the bytes. A [`UnifiedTensor`] pins them, maps them into each device
+//! that asks, and gathers rows by id. Where the ids are picks the [`Route`]: on a GPU, a kernel reads
+//! just those rows across the link; on the host, a tuned CPU gather serves the same call.
+#![deny(unsafe_code, missing_docs)]
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("hostgather needs 64-bit Linux");
+
+mod backend;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+mod error;
+mod memory;
+mod os;
+mod tensor;
+mod unified;
+
+pub use backend::{Array, ArrayMut, ArrayRef, Device, DeviceInfo, Pinning, Plan, Stream, devices};
+pub use error::{Error, Result};
+pub use memory::{Backing, Numa};
+pub use tensor::{Bounds, DType, Element, HostTensor, Layout};
+pub use unified::{GatherOptions, MappingInfo, Route, TableInfo, UnifiedTensor, WriteOptions};

@@ -1,0 +1,177 @@
+//! A range of host bytes together with whatever keeps it alive.
+
+use std::fmt;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use memmap2::{MmapOptions, MmapRaw};
+
+use super::Numa;
+use super::access::{FileId, Span};
+use super::shared::SharedPages;
+use crate::error::invalid;
+use crate::{Error, Result};
+
+/// Where a table's bytes live.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backing {
+    /// Shareable memory that the library allocated.
+    Allocated,
+    /// A file's own pages.
+    Mapped,
+    /// Memory that the caller allocated.
+    Borrowed,
+}
+
+impl fmt::Display for Backing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Allocated => "allocated",
+            Self::Mapped => "mapped",
+            Self::Borrowed => "borrowed",
+        })
+    }
+}
+
+/// Cheap to clone. It lends no slices, since other clones, devices and processes may write.
+#[derive(Clone)]
+pub(crate) struct Buffer(Arc<Bytes>);
+
+struct Bytes {
+    start: NonNull<u8>,
+    len: usize,
+    writable: bool,
+    file_id: Option<FileId>,
+    owner: Owner,
+}
+
+// SAFETY: every owner is `Send`, and the bytes are reached only under the locks of `access`.
+unsafe impl Send for Bytes {}
+// SAFETY: as above; every owner is `Sync` too.
+unsafe impl Sync for Bytes {}
+
+enum Owner {
+    Shared(SharedPages),
+    Mapped { map: MmapRaw, file: File, offset: u64 },
+    Foreign { _keep_alive: Box<dyn Send + Sync> },
+}
+
+impl Buffer {
+    /// Allocates `len` zeros and lets `fill` write them before anything else can.
+    pub(crate) fn allocate(
+        len: usize,
+        numa: Numa,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<Self> {
+        let shared = SharedPages::allocate(len.max(1), numa)?;
+        let start = shared.pages.start();
+        // SAFETY: the mapping is new, zeroed and at least `len` bytes long, and nobody else has
+        // its address or its descriptor yet.
+        fill(unsafe { std::slice::from_raw_parts_mut(start.as_ptr(), len) })?;
+        let metadata = shared.file.metadata();
+        Ok(Self(Arc::new(Bytes {
+            start,
+            len,
+            writable: true,
+            file_id: metadata.ok().map(|file| (file.dev(), file.ino())),
+            owner: Owner::Shared(shared),
+        })))
+    }
+
+    /// Maps `len` bytes of `file` from `offset`. Writes reach the file.
+    pub(crate) fn map(file: File, offset: u64, len: usize, writable: bool) -> Result<Self> {
+        let failed = |error| Error::io("map the file", error);
+        let metadata = file.metadata().map_err(failed)?;
+        if offset.saturating_add(len as u64) > metadata.len() {
+            let size = metadata.len();
+            return Err(invalid!(
+                "{len} bytes from offset {offset} do not fit a file of {size} bytes"
+            ));
+        }
+        let mut options = MmapOptions::new();
+        options.offset(offset).len(len);
+        let map = match writable {
+            true => options.map_raw(&file),
+            false => options.map_raw_read_only(&file),
+        }
+        .map_err(failed)?;
+        Ok(Self(Arc::new(Bytes {
+            start: NonNull::new(map.as_mut_ptr()).expect("mmap does not return null"),
+            len,
+            writable,
+            file_id: Some((metadata.dev(), metadata.ino())),
+            owner: Owner::Mapped { map, file, offset },
+        })))
+    }
+
+    /// # Safety
+    /// As for [`HostTensor::from_raw_parts`](crate::HostTensor::from_raw_parts).
+    pub(crate) unsafe fn borrow(
+        start: NonNull<u8>,
+        len: usize,
+        writable: bool,
+        owner: Box<dyn Send + Sync>,
+    ) -> Self {
+        Self(Arc::new(Bytes {
+            start,
+            len,
+            writable,
+            file_id: None,
+            owner: Owner::Foreign { _keep_alive: owner },
+        }))
+    }
+
+    pub(crate) fn start(&self) -> *mut u8 {
+        self.0.start.as_ptr()
+    }
+
+    pub(crate) fn addresses(&self) -> Range<usize> {
+        self.start().addr()..self.start().addr() + self.0.len
+    }
+
+    /// The part `bytes`, counted from the start, as the locks of `access` know it.
+    pub(crate) fn span(&self, bytes: Range<usize>) -> Span {
+        let start = self.start().addr();
+        Span::new(start + bytes.start..start + bytes.end, self.0.file_id)
+    }
+
+    pub(crate) fn is_writable(&self) -> bool {
+        self.0.writable
+    }
+
+    pub(crate) fn backing(&self) -> Backing {
+        match self.0.owner {
+            Owner::Shared(_) => Backing::Allocated,
+            Owner::Mapped { .. } => Backing::Mapped,
+            Owner::Foreign { .. } => Backing::Borrowed,
+        }
+    }
+
+    /// The file behind the bytes, and the offset of the first in it.
+    pub(crate) fn file(&self) -> Option<(&File, u64)> {
+        match &self.0.owner {
+            Owner::Shared(shared) => Some((&shared.file, 0)),
+            Owner::Mapped { file, offset, .. } => Some((file, *offset)),
+            Owner::Foreign { .. } => None,
+        }
+    }
+
+    pub(crate) fn huge_page_bytes(&self) -> Option<usize> {
+        match &self.0.owner {
+            Owner::Shared(shared) => Some(shared.huge_page_bytes),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn flush(&self) -> io::Result<()> {
+        match &self.0.owner {
+            Owner::Mapped { map, .. } if self.0.writable && self.0.len > 0 => map.flush(),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,17 @@
+//! Who owns the bytes, and who may touch them when.
+#![allow(unsafe_code)]
+
+pub(crate) mod access;
+mod buffer;
+mod free_list;
+mod numa;
+mod pages;
+mod pool;
+mod shared;
+
+pub use buffer::Backing;
+pub(crate) use buffer::Buffer;
+pub(crate) use free_list::{FreeList, size_class};
+pub use numa::Numa;
+pub(crate) use pages::page_size;
+pub(crate) use pool::Pooled;

@@ -1,0 +1,141 @@
+//! Allocating a table: shareable, placed, on huge pages, and wholly present before it is used.
+//!
+//! The memory is a memfd. It goes with its last user, does not depend on the size of /dev/shm, and
+//! is not copied by a fork, even while it is pinned.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::Numa;
+use super::pages::{Advice, HUGE_PAGE, Pages, page_size};
+use crate::os::limits::MemoryLimits;
+use crate::os::threads;
+use crate::{Error, Result};
+
+/// Bytes that one thread populates at a time.
+const STRETCH: usize = 16 * HUGE_PAGE;
+
+pub(super) struct SharedPages {
+    pub file: File,
+    pub pages: Pages,
+    pub huge_page_bytes: usize,
+}
+
+impl SharedPages {
+    /// `len` zeros, where `len` is not 0.
+    pub(super) fn allocate(len: usize, numa: Numa) -> Result<Self> {
+        MemoryLimits::now().check(len)?;
+        let failed = |error: io::Error| match error.raw_os_error() {
+            Some(libc::ENOMEM | libc::ENOSPC | libc::EFAULT) => Error::OutOfMemory {
+                needed: len,
+                reason: format!("the kernel could not supply the pages ({error})"),
+            },
+            _ => Error::io(format!("allocate {len} bytes of shared memory"), error),
+        };
+        let file = create_memfd(len).map_err(failed)?;
+        let pages = Pages::map(len, Some(&file)).map_err(failed)?;
+        let nodes = numa.apply(pages.start(), len)?;
+        // Only a wish: a kernel without huge pages refuses it.
+        let _ = pages.advise(0, len, Advice::PreferHugePages);
+
+        let huge_pages = AtomicUsize::new(0);
+        threads::try_for_each(len.div_ceil(STRETCH), |stretch| {
+            let bytes = stretch * STRETCH..len.min((stretch + 1) * STRETCH);
+            let whole = bytes.start / HUGE_PAGE..bytes.end / HUGE_PAGE;
+            let granted = whole.filter(|&page| make_huge(&pages, page, nodes).is_ok());
+            huge_pages.fetch_add(granted.count(), Ordering::Relaxed);
+            populate(&file, &pages, bytes)
+        })
+        .map_err(failed)?;
+        Ok(Self { file, pages, huge_page_bytes: huge_pages.into_inner() * HUGE_PAGE })
+    }
+}
+
+fn create_memfd(len: usize) -> io::Result<File> {
+    let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
+    // SAFETY: the name ends in NUL.
+    let fd = unsafe { libc::memfd_create(c"hostgather".as_ptr(), flags) };
+    if fd < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    let file = unsafe { File::from_raw_fd(fd) };
+    file.set_len(len as u64)?;
+    // A process that is handed the descriptor must not be able to cut pages from under the others.
+    // SAFETY: this command takes an integer, not a pointer.
+    match unsafe { libc::fcntl(fd, libc::F_ADD_SEALS, libc::F_SEAL_SHRINK | libc::F_SEAL_GROW) } {
+        0 => Ok(file),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Makes one huge page from a single small one, which spares 511 faults and their copies.
+fn make_huge(pages: &Pages, huge_page: usize, nodes: usize) -> io::Result<()> {
+    let (start, small) = (huge_page * HUGE_PAGE, page_size());
+    let seed = seed_page(huge_page, HUGE_PAGE / small, nodes);
+    pages.advise(start + seed * small, small, Advice::Populate)?;
+    pages.advise(start, HUGE_PAGE, Advice::Collapse)
+}
+
+/// Which small page to grow a huge page from. It lands on its seed's node, and small pages take the
+/// nodes in turn, so always choosing the first would put them all on one.
+fn seed_page(huge_page: usize, small_per_huge: usize, nodes: usize) -> usize {
+    let first = huge_page * small_per_huge % nodes;
+    (huge_page % nodes + nodes - first) % nodes % small_per_huge
+}
+
+fn populate(file: &File, pages: &Pages, bytes: Range<usize>) -> io::Result<()> {
+    match pages.advise(bytes.start, bytes.len(), Advice::Populate) {
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => reserve(file, bytes),
+        outcome => outcome,
+    }
+}
+
+/// For kernels that cannot populate a mapping: takes the pages without mapping them.
+fn reserve(file: &File, bytes: Range<usize>) -> io::Result<()> {
+    let (offset, len) = (bytes.start as libc::off_t, bytes.len() as libc::off_t);
+    loop {
+        // SAFETY: `posix_fallocate` takes no pointers.
+        match unsafe { libc::posix_fallocate(file.as_raw_fd(), offset, len) } {
+            0 => return Ok(()),
+            libc::EINTR => continue,
+            code => return Err(io::Error::from_raw_os_error(code)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    #[test]
+    fn huge_pages_take_the_nodes_in_turn() {
+        for nodes in 1..=8 {
+            for page in 0..50 {
+                let seed = page * 512 + seed_page(page, 512, nodes);
+                assert_eq!(seed % nodes, page % nodes);
+            }
+        }
+    }
+
+    #[test]
+    fn every_page_is_present_and_no_more() {
+        let len = 3 * HUGE_PAGE + 5000;
+        let shared = SharedPages::allocate(len, Numa::Interleave).unwrap();
+        let held = shared.file.metadata().unwrap().blocks() as usize * 512;
+        assert!((len..len + HUGE_PAGE).contains(&held), "{held}");
+        assert!(shared.file.set_len(1).is_err(), "the size is sealed");
+    }
+
+    #[test]
+    fn old_kernels_get_their_pages_reserved() {
+        let file = create_memfd(1 << 20).unwrap();
+        reserve(&file, 0..1 << 20).unwrap();
+        assert!(file.metadata().unwrap().blocks() * 512 >= 1 << 20);
+    }
+}

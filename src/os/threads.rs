@@ -1,0 +1,193 @@
+//! The persistent thread pool.
+//!
+//! The caller works too, and waits only for tasks that a worker has begun. So a busy pool slows a
+//! call but never blocks it, and calls may nest.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::{self, Thread};
+
+use crossbeam::channel::{self, Sender};
+use crossbeam::utils::{Backoff, CachePadded};
+
+use super::fork::PerProcess;
+use super::{lock, number_from_env};
+
+/// More threads than this add no memory bandwidth on any one host.
+const MOST_THREADS_BY_DEFAULT: usize = 64;
+const MOST_THREADS: usize = 1024;
+
+static POOL: PerProcess<OnceLock<Pool>> = PerProcess::new();
+
+struct Pool {
+    jobs: Sender<Arc<Job>>,
+    workers: usize,
+}
+
+impl Pool {
+    fn get() -> &'static Self {
+        POOL.get().get_or_init(Self::start)
+    }
+
+    fn start() -> Self {
+        // The standard library reads both the affinity mask and the cgroup's quota.
+        let allowed = || thread::available_parallelism().map_or(1, usize::from);
+        let threads = number_from_env("HOSTGATHER_NUM_THREADS")
+            .filter(|&threads| threads > 0)
+            .unwrap_or_else(|| allowed().min(MOST_THREADS_BY_DEFAULT));
+        let (jobs, inbox) = channel::unbounded::<Arc<Job>>();
+        let spawn = |number| {
+            let inbox = inbox.clone();
+            thread::Builder::new()
+                .name(format!("hostgather-{number}"))
+                .spawn(move || inbox.iter().for_each(|job| job.work()))
+                .inspect_err(|error| log::warn!("going on with {number} threads: {error}"))
+                .ok()
+        };
+        let workers = (1..threads.min(MOST_THREADS)).map_while(spawn).count();
+        Self { jobs, workers }
+    }
+}
+
+struct Job {
+    /// Borrowed from the caller, who stays until `finished` reaches `tasks`.
+    run: *const (dyn Fn(usize) + Sync),
+    tasks: usize,
+    claimed: CachePadded<AtomicUsize>,
+    finished: CachePadded<AtomicUsize>,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    caller: Thread,
+}
+
+// SAFETY: `run` points to a `Sync` closure, and the other fields are `Send`.
+unsafe impl Send for Job {}
+// SAFETY: as above, and the other fields are `Sync`.
+unsafe impl Sync for Job {}
+
+impl Job {
+    fn work(&self) {
+        let mut done = 0;
+        loop {
+            let task = self.claimed.fetch_add(1, Ordering::Relaxed);
+            if task >= self.tasks {
+                break;
+            }
+            // SAFETY: this task is not yet counted in `finished`, so the caller is still there.
+            let run = unsafe { &*self.run };
+            if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| run(task))) {
+                lock(&self.panic).get_or_insert(payload);
+            }
+            done += 1;
+        }
+        if done > 0 && self.finished.fetch_add(done, Ordering::Release) + done == self.tasks {
+            self.caller.unpark();
+        }
+    }
+
+    fn wait(&self) {
+        let backoff = Backoff::new();
+        while self.finished.load(Ordering::Acquire) < self.tasks {
+            if backoff.is_completed() {
+                thread::park();
+            } else {
+                backoff.snooze();
+            }
+        }
+    }
+}
+
+/// The number of threads that a large call uses, the caller's included.
+pub(crate) fn count() -> usize {
+    Pool::get().workers + 1
+}
+
+/// Calls `run` once for each of `0..tasks`, on at most `threads` threads.
+///
+/// With one thread or one task, the pool is not even started.
+#[inline]
+pub(crate) fn for_each(tasks: usize, threads: usize, run: impl Fn(usize) + Sync) {
+    match threads.min(tasks) {
+        0 | 1 => (0..tasks).for_each(run),
+        threads => share_out(tasks, threads, &run),
+    }
+}
+
+fn share_out(tasks: usize, threads: usize, run: &(dyn Fn(usize) + Sync)) {
+    let pool = Pool::get();
+    let job = Arc::new(Job {
+        // SAFETY: only the lifetime changes. `work` never unwinds and `wait` follows it, so every
+        // use of the pointer ends before this function does.
+        run: unsafe { std::mem::transmute::<&(dyn Fn(usize) + Sync), _>(run) },
+        tasks,
+        claimed: CachePadded::default(),
+        finished: CachePadded::default(),
+        panic: Mutex::new(None),
+        caller: thread::current(),
+    });
+    for _ in 0..pool.workers.min(threads - 1) {
+        // If no worker is left to receive it, the caller does every task.
+        let _ = pool.jobs.send(Arc::clone(&job));
+    }
+    job.work();
+    job.wait();
+    if let Some(payload) = lock(&job.panic).take() {
+        panic::resume_unwind(payload);
+    }
+}
+
+/// Like [`for_each`] on every thread, for tasks that can fail. Tasks not begun by then are skipped.
+pub(crate) fn try_for_each<E: Send + Sync>(
+    tasks: usize,
+    run: impl Fn(usize) -> Result<(), E> + Sync,
+) -> Result<(), E> {
+    let failure = OnceLock::new();
+    for_each(tasks, usize::MAX, |task| {
+        if failure.get().is_none()
+            && let Err(error) = run(task)
+        {
+            failure.get_or_init(|| error);
+        }
+    });
+    failure.into_inner().map_or(Ok(()), Err)
+}
+
+/// Calls `run` on every thread with the index and the contents of each chunk of `items`.
+pub(crate) fn for_each_chunk<T: Send>(
+    items: &mut [T],
+    chunk_len: usize,
+    run: impl Fn(usize, &mut [T]) + Sync,
+) {
+    let tasks = items.len().div_ceil(chunk_len);
+    let chunks = Mutex::new(items.chunks_mut(chunk_len).enumerate());
+    for_each(tasks, usize::MAX, |_| {
+        let (index, chunk) = lock(&chunks).next().expect("one chunk for each task");
+        run(index, chunk);
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nested_calls_run_every_task_once() {
+        let runs: Vec<_> = (0..40 * 50).map(|_| AtomicUsize::new(0)).collect();
+        for_each(40, usize::MAX, |outer| {
+            for_each(50, usize::MAX, |inner| {
+                runs[outer * 50 + inner].fetch_add(1, Ordering::Relaxed);
+            });
+        });
+        assert!(runs.iter().all(|count| count.load(Ordering::Relaxed) == 1));
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_spares_the_pool() {
+        let outcome = panic::catch_unwind(|| for_each(64, 8, |task| assert_ne!(task, 33)));
+        assert!(outcome.is_err());
+        let fail_at_five = |task| if task == 5 { Err(task) } else { Ok(()) };
+        assert_eq!(try_for_each(64, fail_at_five), Err(5));
+    }
+}

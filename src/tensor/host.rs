@@ -1,0 +1,250 @@
+//! A table in host memory.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
+
+use super::{DType, Element, Layout};
+use crate::error::invalid;
+use crate::memory::access::{self, Span};
+use crate::memory::{Backing, Buffer, Numa};
+use crate::os::threads;
+use crate::{Error, Result};
+
+/// Rows in host memory that is allocated, borrowed or mapped from a file.
+///
+/// Clones and views share the bytes. To gather from them or write to them, wrap the tensor in a
+/// [`UnifiedTensor`](crate::UnifiedTensor). Since any clone may be written through, a tensor lends
+/// no slices: it copies out, under a lock that covers every wrapper of the same bytes.
+///
+/// ```
+/// use hostgather::HostTensor;
+///
+/// let table = HostTensor::from_vec((0..12).collect::<Vec<i32>>(), &[4, 3])?;
+/// let corner = table.slice_rows(2..4)?.slice_columns(1..3)?;
+/// assert_eq!(corner.to_vec::<i32>()?, [7, 8, 10, 11]);
+/// # Ok::<(), hostgather::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct HostTensor {
+    buffer: Buffer,
+    /// Of the first row in `buffer`. All of `layout` fits after it.
+    offset: usize,
+    layout: Layout,
+}
+
+impl HostTensor {
+    /// Allocates a table of zeros: shareable, on huge pages where the kernel grants them, and
+    /// wholly present, so that a shortage is an [`Error::OutOfMemory`] now and not a signal later.
+    pub fn zeros(shape: &[usize], dtype: DType) -> Result<Self> {
+        Self::build(shape, dtype, Numa::default(), |_| Ok(()))
+    }
+
+    /// Allocates as [`zeros`](Self::zeros) does, on the given nodes, and has `fill` write the rows
+    /// in place before anything else can see them.
+    pub fn build(
+        shape: &[usize],
+        dtype: DType,
+        numa: Numa,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<Self> {
+        let layout = Layout::new(shape, dtype)?;
+        Ok(Self::whole(Buffer::allocate(layout.nbytes(), numa, fill)?, layout))
+    }
+
+    /// Takes over a vector's memory, without a copy.
+    pub fn from_vec<T: Element>(mut values: Vec<T>, shape: &[usize]) -> Result<Self> {
+        let layout = Layout::new(shape, T::DTYPE)?;
+        let len = size_of_val(values.as_slice());
+        if layout.nbytes() != len {
+            return Err(invalid!("{} values do not have the shape {shape:?}", values.len()));
+        }
+        // SAFETY: the vector becomes the owner. Moving it leaves its elements where they are, and
+        // nothing reaches them through it again.
+        unsafe { Self::from_raw_parts(values.as_mut_ptr().cast(), len, true, values) }?
+            .view(0, layout)
+    }
+
+    /// Borrows `len` bytes as a 1-D table of `uint8`, to be shaped with [`view`](Self::view).
+    ///
+    /// Pass the whole allocation even if only a part is wanted. It is what gets pinned, and CUDA
+    /// refuses copies of memory that is only partly pinned.
+    ///
+    /// # Safety
+    /// Until the library drops `owner`, which may happen on any thread, the bytes must stay where
+    /// they are, initialised, readable, and writable if `writable`. Any access that does not go
+    /// through this library must not race with one that does, queued device work included.
+    pub unsafe fn from_raw_parts(
+        start: *mut u8,
+        len: usize,
+        writable: bool,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Self> {
+        let layout = Layout::new(&[len], DType::U8)?;
+        let start = match NonNull::new(start) {
+            Some(start) => start,
+            None if len == 0 => NonNull::dangling(),
+            None => return Err(invalid!("a table of {len} bytes cannot start at null")),
+        };
+        // SAFETY: the caller makes the same promises.
+        let buffer = unsafe { Buffer::borrow(start, len, writable, Box::new(owner)) };
+        Ok(Self::whole(buffer, layout))
+    }
+
+    /// Maps the rows that `file` holds from `offset` on. If `writable`, writes reach the file.
+    ///
+    /// Changes that other programs make to the file show in the table. As with any mapping, reading
+    /// a part that they have truncated away ends the process with `SIGBUS`.
+    pub fn map_file(file: File, offset: u64, layout: Layout, writable: bool) -> Result<Self> {
+        Ok(Self::whole(Buffer::map(file, offset, layout.extent(), writable)?, layout))
+    }
+
+    fn whole(buffer: Buffer, layout: Layout) -> Self {
+        Self { buffer, offset: 0, layout }
+    }
+
+    /// Some of the same bytes in another layout, starting `offset` bytes after this table does.
+    pub fn view(&self, offset: usize, layout: Layout) -> Result<Self> {
+        layout.check_fits(offset, self.layout.extent())?;
+        Ok(Self { buffer: self.buffer.clone(), offset: self.offset + offset, layout })
+    }
+
+    /// A view of some of the rows.
+    pub fn slice_rows(&self, rows: Range<usize>) -> Result<Self> {
+        self.slice(0, rows, self.layout.row_stride())
+    }
+
+    /// A view of a range of the second axis, in every row.
+    pub fn slice_columns(&self, columns: Range<usize>) -> Result<Self> {
+        let Some(&count) = self.shape().get(1) else {
+            return Err(invalid!("a 1-D table has no columns"));
+        };
+        self.slice(1, columns, self.layout.row_bytes() / count.max(1))
+    }
+
+    fn slice(&self, axis: usize, part: Range<usize>, step: usize) -> Result<Self> {
+        let mut shape = self.shape().to_vec();
+        if part.start > part.end || part.end > shape[axis] {
+            return Err(invalid!("{part:?} is not a range of axis {axis} in shape {shape:?}"));
+        }
+        shape[axis] = part.len();
+        let layout =
+            Layout::new(&shape, self.dtype())?.with_row_stride(self.layout.row_stride())?;
+        let offset = if layout.nbytes() == 0 { 0 } else { part.start * step };
+        self.view(offset, layout)
+    }
+
+    /// A contiguous, writable copy in memory that the library allocates.
+    pub fn copy(&self, numa: Numa) -> Result<Self> {
+        Self::build(self.shape(), self.dtype(), numa, |bytes| {
+            self.copy_into(bytes);
+            Ok(())
+        })
+    }
+
+    /// The elements in row-major order. `T` must match the table's type.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        T::DTYPE.expect(self.dtype(), "the vector's type")?;
+        let mut values = bytemuck::zeroed_vec(self.layout.nbytes() / size_of::<T>());
+        self.copy_into(bytemuck::cast_slice_mut(&mut values));
+        Ok(values)
+    }
+
+    /// The bytes of the rows, without what lies between them.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.layout.nbytes()];
+        self.copy_into(&mut bytes);
+        bytes
+    }
+
+    /// Fills `out`, which is as long as the rows together.
+    pub(crate) fn copy_into(&self, out: &mut [u8]) {
+        const STRETCH: usize = 4 << 20;
+        assert_eq!(out.len(), self.layout.nbytes());
+        let (run, stride) = match self.layout.is_contiguous() {
+            true => (out.len(), out.len()),
+            false => (self.layout.row_bytes(), self.layout.row_stride()),
+        };
+        let _reading = access::read(&self.span());
+        threads::for_each_chunk(out, STRETCH, |index, mut stretch| {
+            let mut at = index * STRETCH;
+            while !stretch.is_empty() {
+                let (row, column) = (at / run, at % run);
+                let (piece, rest) = stretch.split_at_mut(stretch.len().min(run - column));
+                // SAFETY: the piece lies inside one run of the table, which the guard keeps from
+                // changing, and `out` is borrowed mutably, so it is other memory.
+                unsafe {
+                    let source = self.as_ptr().add(row * stride + column);
+                    source.copy_to_nonoverlapping(piece.as_mut_ptr(), piece.len());
+                }
+                at += piece.len();
+                stretch = rest;
+            }
+        });
+    }
+
+    /// Waits until the writes to a mapped file are on disk. For other tables it does nothing.
+    pub fn flush(&self) -> Result<()> {
+        (self.buffer.flush()).map_err(|error| Error::io("flush the table to its file", error))
+    }
+
+    /// How the rows lie in memory.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// The number of rows, followed by the shape of one.
+    pub fn shape(&self) -> &[usize] {
+        self.layout.shape()
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.layout.dtype()
+    }
+
+    /// Whether the table takes writes.
+    pub fn is_writable(&self) -> bool {
+        self.buffer.is_writable()
+    }
+
+    /// Where the bytes live.
+    pub fn backing(&self) -> Backing {
+        self.buffer.backing()
+    }
+
+    /// The first byte of the first row. Access through it bypasses the library's locks.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.buffer.start().wrapping_add(self.offset)
+    }
+
+    /// The descriptor and offset with which another process can [map](Self::map_file) the same
+    /// memory. A borrowed table has none.
+    pub fn shared_fd(&self) -> Option<(BorrowedFd<'_>, u64)> {
+        let (file, offset) = self.buffer.file()?;
+        Some((file.as_fd(), offset + self.offset as u64))
+    }
+
+    /// The whole storage that this is a view of.
+    pub(crate) fn buffer(&self) -> &Buffer {
+        &self.buffer
+    }
+
+    /// From the start of the first row to the end of the last.
+    pub(crate) fn addresses(&self) -> Range<usize> {
+        self.as_ptr().addr()..self.as_ptr().addr() + self.layout.extent()
+    }
+
+    pub(crate) fn span(&self) -> Span {
+        self.buffer.span(self.offset..self.offset + self.layout.extent())
+    }
+}
+
+impl fmt::Debug for HostTensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "HostTensor({} {:?}, {})", self.dtype(), self.shape(), self.backing())
+    }
+}

@@ -1,0 +1,200 @@
+//! The bounds rule, and ids in host memory. `kernels/ids.cuh` is the same rule for CUDA.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::str::FromStr;
+
+use super::DType;
+use crate::error::invalid;
+use crate::{Error, Result};
+
+/// What an id outside a table of N rows means. The rule is the same on every route.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Bounds {
+    /// Ids from -N to N-1 are valid, negative ones counting from the end. Any other is an
+    /// [`Error::IdOutOfRange`].
+    #[default]
+    Raise,
+    /// An id outside 0 to N-1 reads as a row of zeros and writes nothing. For padding.
+    Zero,
+    /// The row is the id modulo N, never negative, as in `torch.remainder`. For hashed ids.
+    Remainder,
+}
+
+impl FromStr for Bounds {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text {
+            "raise" => Ok(Self::Raise),
+            "zero" => Ok(Self::Zero),
+            "remainder" => Ok(Self::Remainder),
+            _ => Err(invalid!("bounds must be \"raise\", \"zero\" or \"remainder\", not {text:?}")),
+        }
+    }
+}
+
+impl fmt::Display for Bounds {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Raise => "raise",
+            Self::Zero => "zero",
+            Self::Remainder => "remainder",
+        })
+    }
+}
+
+/// Stands for an id that names no row.
+pub(crate) const NO_ROW: u64 = u64::MAX;
+
+/// Ids in host memory, with the table size and the rule that turn them into rows.
+#[derive(Clone, Copy)]
+pub(crate) struct HostIds<'a> {
+    /// Not a slice: another language's thread may be changing the ids. Each is therefore checked
+    /// every time that it is read, and only the copy that was checked is used.
+    start: *const u8,
+    len: usize,
+    dtype: DType,
+    table_rows: u64,
+    bounds: Bounds,
+    _borrow: PhantomData<&'a [u8]>,
+}
+
+// SAFETY: the ids are only read, as through `&[u8]`.
+unsafe impl Sync for HostIds<'_> {}
+
+/// Evaluates `$body` with `$id` as the Rust type of the ids.
+macro_rules! with_id_type {
+    ($dtype:expr, $id:ident => $body:expr) => {
+        with_id_type!($dtype, $id => $body; I8 i8, I16 i16, I32 i32, I64 i64, U8 u8, U16 u16, U32 u32, U64 u64)
+    };
+    ($dtype:expr, $id:ident => $body:expr; $($variant:ident $rust:ty),*) => {
+        match $dtype {
+            $(DType::$variant => {
+                type $id = $rust;
+                $body
+            })*
+            _ => unreachable!("ids are integers"),
+        }
+    };
+}
+
+impl HostIds<'_> {
+    /// # Safety
+    /// `start` must be readable for `len` integers of `dtype`, at any alignment, while this lives.
+    pub(crate) unsafe fn new(
+        start: *const u8,
+        len: usize,
+        dtype: DType,
+        table_rows: usize,
+        bounds: Bounds,
+    ) -> Self {
+        Self {
+            start,
+            len,
+            dtype,
+            table_rows: table_rows as u64,
+            // Nothing has a remainder modulo 0, so every id is an error.
+            bounds: match (bounds, table_rows) {
+                (Bounds::Remainder, 0) => Bounds::Raise,
+                _ => bounds,
+            },
+            _borrow: PhantomData,
+        }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn table_rows(&self) -> usize {
+        self.table_rows as usize
+    }
+
+    /// The ids at `positions`, widened.
+    #[inline(always)]
+    fn read<T: Into<i128>>(&self, positions: Range<usize>) -> impl Iterator<Item = i128> {
+        assert!(positions.end <= self.len && size_of::<T>() == self.dtype.size());
+        let start = self.start.cast::<T>();
+        // SAFETY: the assertion keeps the reads within what `new` was promised.
+        positions.map(move |position| unsafe { start.add(position).read_unaligned() }.into())
+    }
+
+    /// Fills `rows` with the rows that the ids from position `first` name, or [`NO_ROW`].
+    ///
+    /// Under [`Bounds::Raise`] a bad id is an error.
+    #[inline]
+    pub(crate) fn resolve<'r>(
+        &self,
+        first: usize,
+        rows: &'r mut [MaybeUninit<u64>],
+    ) -> Result<&'r mut [u64]> {
+        let (positions, n) = (first..first + rows.len(), self.table_rows);
+        let all_named = with_id_type!(self.dtype, Id => {
+            let ids = self.read::<Id>(positions);
+            match self.bounds {
+                Bounds::Raise => fill(rows, n, ids.map(|id| counting_back(id, n))),
+                Bounds::Zero => fill(rows, n, ids.map(|id| id as u64)),
+                Bounds::Remainder => fill(rows, n, ids.map(|id| remainder(id, n))),
+            }
+        });
+        // SAFETY: `fill` wrote every element.
+        let rows = unsafe { &mut *(std::ptr::from_mut(rows) as *mut [u64]) };
+        if all_named || self.bounds != Bounds::Raise {
+            return Ok(rows);
+        }
+        let culprit = rows.iter().position(|&row| row == NO_ROW);
+        Err(self.out_of_range(first + culprit.expect("one id named no row")))
+    }
+
+    /// The error for the first bad id, if there is one.
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.bounds != Bounds::Raise {
+            return Ok(());
+        }
+        let n = self.table_rows;
+        let culprit = with_id_type!(self.dtype, Id => {
+            let rows = || self.read::<Id>(0..self.len).map(|id| counting_back(id, n));
+            // A row is below `n` if its top bit is clear and subtracting `n` sets it. With no
+            // comparison and no early exit, this pass uses vectors on any CPU.
+            let all_below = rows().fold(!0, |signs, row| signs & !row & row.wrapping_sub(n)) >> 63;
+            if all_below == 1 { None } else { rows().position(|row| row >= n) }
+        });
+        culprit.map_or(Ok(()), |position| Err(self.out_of_range(position)))
+    }
+
+    #[cold]
+    fn out_of_range(&self, position: usize) -> Error {
+        let id = with_id_type!(self.dtype, Id => self.read::<Id>(position..position + 1).sum());
+        Error::IdOutOfRange { id, position, rows: self.table_rows() }
+    }
+}
+
+/// Returns whether every candidate is below `n`.
+#[inline(always)]
+fn fill(rows: &mut [MaybeUninit<u64>], n: u64, candidates: impl Iterator<Item = u64>) -> bool {
+    let mut all_named = true;
+    for (row, candidate) in rows.iter_mut().zip(candidates) {
+        all_named &= candidate < n;
+        row.write(if candidate < n { candidate } else { NO_ROW });
+    }
+    all_named
+}
+
+/// An id below `-n` wraps to a number far above `n`.
+#[inline(always)]
+fn counting_back(id: i128, n: u64) -> u64 {
+    (id as u64).wrapping_add(if id < 0 { n } else { 0 })
+}
+
+#[inline(always)]
+fn remainder(id: i128, n: u64) -> u64 {
+    match id < 0 {
+        true => n - 1 - !(id as u64) % n,
+        false => id as u64 % n,
+    }
+}

@@ -1,0 +1,13 @@
+//! Giving bytes a type and a shape, and saying which rows ids name.
+
+mod dtype;
+mod host;
+mod ids;
+mod layout;
+
+pub use dtype::{DType, Element};
+pub use host::HostTensor;
+pub use ids::Bounds;
+pub(crate) use ids::{HostIds, NO_ROW};
+pub use layout::Layout;
+pub(crate) use layout::{Shape, byte_size};
