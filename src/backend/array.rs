@@ -1,0 +1,202 @@
+//! Arrays that the caller owns.
+
+use std::fmt;
+
+use super::interface::{DeviceAddress, DeviceRows};
+use super::runtime::{DeviceMemory, Piece, Queue};
+use super::{ArrayMut, ArrayRef, Device, DevicePlace, Place, Stream, View, registry};
+use crate::Result;
+use crate::error::invalid;
+use crate::memory::Pooled;
+use crate::os::fork::ProcessBound;
+use crate::tensor::{DType, Element, Shape, byte_size};
+
+/// A contiguous array on the host or on a device: what a gather returns, and how ids get onto a
+/// device.
+///
+/// Its memory comes from a pool and goes back on drop. On a device the library orders its own uses
+/// across streams, so an array may be passed to any call, or dropped, while its work is queued.
+pub struct Array {
+    storage: Storage,
+    dtype: DType,
+    shape: Shape,
+    nbytes: usize,
+}
+
+enum Storage {
+    Host(Pooled),
+    Device {
+        device: Device,
+        /// Kept outside `memory` so that a forked child can still print and pass the array.
+        address: DeviceAddress,
+        memory: Box<ProcessBound<DeviceMemory>>,
+    },
+}
+
+impl Array {
+    /// An array whose elements have no particular values.
+    pub fn empty(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
+        if device.is_cpu() {
+            return Self::on_host(shape.into(), dtype);
+        }
+        let context = registry::context(device)?;
+        Self::on_device(shape.into(), dtype, &Queue::new(&context, None)?)
+    }
+
+    /// A copy of contiguous data, on `device`. Between two devices it goes through the host.
+    pub fn copy_of<'a>(data: impl Into<ArrayRef<'a>>, device: Device) -> Result<Self> {
+        let data = data.into();
+        let Place::Host(source) = data.view.place else {
+            return Self::copy_of(&data.to_host(None)?, device);
+        };
+        let nbytes = data.view.contiguous_bytes("the data")?;
+        if device.is_cpu() {
+            let array = Self::on_host(data.view.shape, data.view.dtype)?;
+            // SAFETY: `data` borrows that many bytes, and the array is new and as long.
+            unsafe { source.copy_to_nonoverlapping(array.as_ptr(), nbytes) };
+            return Ok(array);
+        }
+        let context = registry::context(device)?;
+        let queue = Queue::new(&context, None)?;
+        queue.refuse_capture("copying an array")?;
+        let array = Self::on_device(data.view.shape, data.view.dtype, &queue)?;
+        let place = array.view().place.on_device().expect("made on the device");
+        let bytes = DeviceRows { start: place.address, rows: nbytes, row_bytes: 1, row_stride: 1 };
+        let fill = |Piece { rows, .. }, pinned| {
+            // SAFETY: a piece lies within the bytes that `data` borrows, and `pinned` has room.
+            unsafe { source.add(rows.start).copy_to_nonoverlapping(pinned, rows.len()) };
+            Ok(())
+        };
+        // SAFETY: `bytes` is the new array's memory.
+        unsafe { queue.upload(bytes, place.memory()?, fill) }?;
+        Ok(array)
+    }
+
+    #[inline]
+    pub(crate) fn on_host(shape: Shape, dtype: DType) -> Result<Self> {
+        let nbytes = byte_size(&shape, dtype)?;
+        let storage = Storage::Host(Pooled::take(nbytes)?);
+        Ok(Self { storage, dtype, shape, nbytes })
+    }
+
+    pub(crate) fn on_device(shape: Shape, dtype: DType, queue: &Queue<'_>) -> Result<Self> {
+        let nbytes = byte_size(&shape, dtype)?;
+        let memory = DeviceMemory::take(queue, nbytes)?;
+        let storage = Storage::Device {
+            device: queue.context().device(),
+            address: memory.address(),
+            memory: Box::new(ProcessBound::new(memory)),
+        };
+        Ok(Self { storage, dtype, shape, nbytes })
+    }
+
+    /// Where the elements are.
+    pub fn device(&self) -> Device {
+        match self.storage {
+            Storage::Host(_) => Device::CPU,
+            Storage::Device { device, .. } => device,
+        }
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The length of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The size of the elements together, in bytes.
+    pub fn nbytes(&self) -> usize {
+        self.nbytes
+    }
+
+    /// The bytes of an array that is on the host.
+    pub fn as_bytes(&self) -> Result<&[u8]> {
+        match &self.storage {
+            Storage::Host(memory) => Ok(memory.bytes()),
+            Storage::Device { device, .. } => Err(not_on_host(*device)),
+        }
+    }
+
+    /// The bytes of an array that is on the host, for writing.
+    pub fn as_bytes_mut(&mut self) -> Result<&mut [u8]> {
+        match &mut self.storage {
+            Storage::Host(memory) => Ok(memory.bytes_mut()),
+            Storage::Device { device, .. } => Err(not_on_host(*device)),
+        }
+    }
+
+    /// The elements of an array that is on the host. `T` must match its type.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        T::DTYPE.expect(self.dtype, "the slice's type")?;
+        self.as_bytes().map(bytemuck::cast_slice)
+    }
+
+    /// A copy of the elements, waiting for them if they are on a device. `T` must match their type.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        match self.storage {
+            Storage::Host(_) => self.as_slice().map(<[T]>::to_vec),
+            Storage::Device { .. } => Self::copy_of(self, Device::CPU)?.to_vec(),
+        }
+    }
+
+    /// The address of the first element, in the memory of [`device`](Self::device).
+    ///
+    /// Call [`use_on`](Self::use_on) before queuing work of your own on it.
+    pub fn as_ptr(&self) -> *mut u8 {
+        match &self.storage {
+            Storage::Host(memory) => memory.start(),
+            Storage::Device { address, .. } => {
+                std::ptr::without_provenance_mut(address.pointer() as usize)
+            }
+        }
+    }
+
+    /// Prepares the array for work that the caller queues on `stream`: the stream waits for the
+    /// contents, and once the array is dropped its memory is not reused until that work has run.
+    /// For an array on the host it does nothing.
+    pub fn use_on(&self, stream: &Stream) -> Result<()> {
+        let memory = self.view().place.on_device().map(|place| place.memory()).transpose()?;
+        memory.flatten().map_or(Ok(()), |memory| memory.lend(stream))
+    }
+
+    #[inline]
+    fn view(&self) -> View<'_> {
+        let place = match &self.storage {
+            Storage::Host(memory) => Place::Host(memory.start()),
+            Storage::Device { device, address, memory } => Place::Device(DevicePlace {
+                device: *device,
+                address: *address,
+                owner: Some(memory),
+            }),
+        };
+        View::contiguous(place, self.shape.clone(), self.dtype, self.nbytes)
+    }
+}
+
+fn not_on_host(device: Device) -> crate::Error {
+    invalid!("the array is on {device}; copy it to the host with to_vec or Array::copy_of")
+}
+
+impl<'a> From<&'a Array> for ArrayRef<'a> {
+    #[inline]
+    fn from(array: &'a Array) -> Self {
+        Self { view: array.view() }
+    }
+}
+
+impl<'a> From<&'a mut Array> for ArrayMut<'a> {
+    #[inline]
+    fn from(array: &'a mut Array) -> Self {
+        Self { view: array.view() }
+    }
+}
+
+impl fmt::Debug for Array {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Array({} {:?}, {})", self.dtype, self.shape(), self.device())
+    }
+}

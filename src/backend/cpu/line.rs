@@ -1,0 +1,181 @@
+//! Moving one 64-byte cache line, in each instruction set.
+
+pub(super) const LINE: usize = 64;
+
+/// The vector instructions that copies use. Holding one proves that this CPU has them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct InstructionSet(pub(super) Vectors);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Vectors {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+}
+
+impl InstructionSet {
+    /// Those that this CPU has, the fastest first.
+    #[inline]
+    pub(super) fn available() -> impl Iterator<Item = Self> {
+        let candidates = [
+            #[cfg(target_arch = "x86_64")]
+            (Vectors::Avx512, is_x86_feature_detected!("avx512bw")),
+            #[cfg(target_arch = "x86_64")]
+            (Vectors::Avx2, is_x86_feature_detected!("avx2")),
+            (Vectors::Portable, true),
+        ];
+        candidates.into_iter().filter_map(|(vectors, present)| present.then_some(Self(vectors)))
+    }
+
+    #[inline]
+    pub(crate) fn best() -> Self {
+        Self::available().next().expect("the portable one is always there")
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self.0 {
+            Vectors::Portable => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Vectors::Avx2 => "AVX2",
+            #[cfg(target_arch = "x86_64")]
+            Vectors::Avx512 => "AVX-512",
+        }
+    }
+}
+
+/// A line in registers.
+///
+/// # Safety
+/// Every function needs the CPU to have the instruction set, and its pointers to be valid for the
+/// bytes that it names.
+pub(super) trait Line: Copy {
+    unsafe fn load(from: *const u8) -> Self;
+    unsafe fn store(self, to: *mut u8);
+
+    /// Stores to an aligned line without bringing it into the caches. [`end_streaming`] must follow.
+    #[inline(always)]
+    unsafe fn stream(self, to: *mut u8) {
+        // SAFETY: the same requirements, and more.
+        unsafe { self.store(to) }
+    }
+
+    /// The `LINE - head` bytes that end at `before`, then `head` bytes from `after`. A whole line
+    /// must be readable at each.
+    #[inline(always)]
+    unsafe fn seam(before: *const u8, after: *const u8, head: usize) -> Self {
+        // SAFETY: the caller vouches for both lines, and `head` is less than one.
+        unsafe {
+            let both = [Self::load(before.sub(LINE)), Self::load(after)];
+            Self::load(both.as_ptr().cast::<u8>().add(head))
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Portable([u8; LINE]);
+
+impl Line for Portable {
+    #[inline(always)]
+    unsafe fn load(from: *const u8) -> Self {
+        // SAFETY: the caller vouches for a line, and the type needs no alignment.
+        unsafe { from.cast::<Self>().read() }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut u8) {
+        // SAFETY: as in `load`.
+        unsafe { to.cast::<Self>().write(self) }
+    }
+}
+
+/// Asks for the line at `address`, which need not be valid, ahead of its use.
+#[inline(always)]
+pub(super) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has the instruction, and it cannot fault.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: every 64-bit Arm CPU has the instruction, and it cannot fault.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
+
+/// Orders streamed lines before whatever this thread does next.
+#[inline(always)]
+pub(super) fn end_streaming() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has the instruction.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+pub(super) mod x86 {
+    use std::arch::x86_64::*;
+
+    use super::Line;
+
+    #[derive(Clone, Copy)]
+    #[repr(transparent)]
+    pub(in super::super) struct Avx2([__m256i; 2]);
+
+    impl Line for Avx2 {
+        #[inline(always)]
+        unsafe fn load(from: *const u8) -> Self {
+            // SAFETY: the caller vouches for AVX2 and for a line at `from`.
+            unsafe {
+                Self([_mm256_loadu_si256(from.cast()), _mm256_loadu_si256(from.add(32).cast())])
+            }
+        }
+
+        #[inline(always)]
+        unsafe fn store(self, to: *mut u8) {
+            // SAFETY: the caller vouches for AVX2 and for a line at `to`.
+            unsafe {
+                _mm256_storeu_si256(to.cast(), self.0[0]);
+                _mm256_storeu_si256(to.add(32).cast(), self.0[1]);
+            }
+        }
+
+        #[inline(always)]
+        unsafe fn stream(self, to: *mut u8) {
+            // SAFETY: the caller vouches for AVX2 and for an aligned line at `to`.
+            unsafe {
+                _mm256_stream_si256(to.cast(), self.0[0]);
+                _mm256_stream_si256(to.add(32).cast(), self.0[1]);
+            }
+        }
+    }
+
+    #[derive(Clone, Copy)]
+    #[repr(transparent)]
+    pub(in super::super) struct Avx512(__m512i);
+
+    impl Line for Avx512 {
+        #[inline(always)]
+        unsafe fn load(from: *const u8) -> Self {
+            // SAFETY: the caller vouches for AVX-512 and for a line at `from`.
+            unsafe { Self(_mm512_loadu_si512(from.cast())) }
+        }
+
+        #[inline(always)]
+        unsafe fn store(self, to: *mut u8) {
+            // SAFETY: the caller vouches for AVX-512 and for a line at `to`.
+            unsafe { _mm512_storeu_si512(to.cast(), self.0) }
+        }
+
+        #[inline(always)]
+        unsafe fn stream(self, to: *mut u8) {
+            // SAFETY: the caller vouches for AVX-512 and for an aligned line at `to`.
+            unsafe { _mm512_stream_si512(to.cast(), self.0) }
+        }
+    }
+}

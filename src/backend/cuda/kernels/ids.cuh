@@ -1,0 +1,61 @@
+// Ids on the device: reading them, the bounds rule, and reporting a bad one without a trap.
+#pragma once
+#include "words.cuh"
+
+enum Bounds : u32 { RAISE, ZERO, REMAINDER };
+
+// Mapped host memory, one for each table and stream. Mirrors `FaultRecord` in fault.rs.
+struct Fault {
+    u64 lowest;  // the lowest bad position so far, or NONE; kept with device-scope atomics
+    u64 id;
+    u64 id_is_signed;
+};
+
+// Mirrors `IdParams` in launch.rs.
+struct Ids {
+    const u8* data;
+    u64 count;
+    u64 table_rows;
+    Fault* fault;
+    u32 id_bytes;
+    u32 is_signed;
+    Bounds bounds;
+    u32 padding;
+};
+
+// The id at `position`, widened to 64 bits.
+DEVICE u64 load_id(const Ids& ids, u64 position) {
+    if (ids.id_bytes == 8) return __ldg((const u64*)ids.data + position);
+    u32 id = ids.id_bytes == 4   ? __ldg((const u32*)ids.data + position)
+             : ids.id_bytes == 2 ? __ldg((const u16*)ids.data + position)
+                                 : __ldg(ids.data + position);
+    u64 sign = (u64)ids.is_signed << (8 * ids.id_bytes - 1);
+    return (id ^ sign) - sign;
+}
+
+// The row that `id` names. Any result that is not below `table_rows` means that it names none.
+DEVICE u64 row_of(const Ids& ids, u64 id) {
+    bool negative = ids.is_signed && (i64)id < 0;
+    if (ids.bounds == REMAINDER) {
+        u64 rest = (negative ? ~id : id) % ids.table_rows;
+        return negative ? ids.table_rows - 1 - rest : rest;
+    }
+    return negative && ids.bounds == RAISE ? id + ids.table_rows : id;
+}
+
+// Records the bad id at `position` unless a lower one is known.
+//
+// Threads race to store the id. Each checks afterwards that it stored the lowest one's and
+// stores again if not, so the last store to land is the right one and no lock is needed.
+DEVICE void report_bad_id(const Ids& ids, u64 position) {
+    if (atomicMin(&ids.fault->lowest, position) <= position) return;
+    volatile Fault* fault = ids.fault;
+    fault->id_is_signed = ids.is_signed;
+    for (;;) {
+        fault->id = load_id(ids, position);
+        __threadfence_system();
+        u64 lowest = atomicMin(&ids.fault->lowest, position);
+        if (lowest >= position) return;
+        position = lowest;
+    }
+}

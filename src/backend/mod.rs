@@ -1,0 +1,24 @@
+//! Devices, and the code that moves rows on each.
+//!
+//! A back end offers a driver's plain operations through the traits of `interface`. `runtime` builds
+//! the parts that all devices need on top of them, and `cpu` is the host's own gather.
+#![allow(unsafe_code)]
+
+mod array;
+mod array_ref;
+pub(crate) mod cpu;
+mod device;
+pub(crate) mod interface;
+mod plan;
+pub(crate) mod registry;
+pub(crate) mod runtime;
+mod stream;
+
+pub use array::Array;
+pub use array_ref::{ArrayMut, ArrayRef};
+pub(crate) use array_ref::{DevicePlace, Place, View};
+pub use device::{Device, DeviceInfo};
+pub use interface::Pinning;
+pub use plan::Plan;
+pub use registry::devices;
+pub use stream::Stream;

@@ -1,0 +1,97 @@
+//! The back ends that exist, and the devices that this process has opened.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::{Arc, Mutex, Weak};
+
+use super::interface::{Accelerator, Backend};
+use super::runtime::Context;
+use super::{Device, DeviceInfo};
+use crate::error::invalid;
+use crate::os::fork::PerProcess;
+use crate::os::limits::{MemoryLimits, text};
+use crate::os::lock;
+use crate::{Error, Result};
+
+static OPENED: PerProcess<Mutex<HashMap<Device, Opened>>> = PerProcess::new();
+
+struct Opened {
+    /// Never closed: a driver's context is shared with the rest of the program.
+    accelerator: &'static dyn Accelerator,
+    memory_bytes: usize,
+    /// Its pools are freed with the last table, array or stream on the device.
+    context: Weak<Context>,
+}
+
+pub(crate) fn backends() -> impl Iterator<Item = &'static dyn Backend> {
+    [].into_iter()
+}
+
+pub(crate) fn backend(name: &str) -> Option<&'static dyn Backend> {
+    backends().find(|backend| backend.name() == name)
+}
+
+/// The host, then every accelerator that is present. This loads the drivers.
+///
+/// `hostgather doctor` says why a device is missing, and so does the error from trying to use it.
+pub fn devices() -> Vec<DeviceInfo> {
+    let accelerators = backends().flat_map(|backend| backend.devices().unwrap_or_default());
+    std::iter::once(host()).chain(accelerators).collect()
+}
+
+/// Describes one device, loading only its own driver.
+pub(crate) fn describe(device: Device) -> Result<DeviceInfo> {
+    let Some(backend) = backend(device.backend()) else {
+        return Ok(host());
+    };
+    let mut devices = backend.devices()?.into_iter();
+    let count = devices.len();
+    devices.nth(device.index() as usize).ok_or_else(|| Error::DeviceUnavailable {
+        device: device.to_string(),
+        reason: format!("the driver shows {count} device(s), numbered from 0"),
+    })
+}
+
+fn host() -> DeviceInfo {
+    let cpuinfo = text(Path::new("/proc/cpuinfo"));
+    let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+    DeviceInfo {
+        device: Device::CPU,
+        name: model.map_or(std::env::consts::ARCH, |(_, name)| name.trim()).into(),
+        memory_bytes: MemoryLimits::now().total,
+        maps_writable: true,
+        maps_read_only: true,
+    }
+}
+
+/// Opens an accelerator, or joins those who have it open.
+pub(crate) fn context(device: Device) -> Result<Arc<Context>> {
+    use std::collections::hash_map::Entry::{Occupied, Vacant};
+
+    let backend =
+        backend(device.backend()).ok_or_else(|| invalid!("{device} is not an accelerator"))?;
+    let mut opened = lock(OPENED.get());
+    let opened = match opened.entry(device) {
+        Occupied(entry) => entry.into_mut(),
+        Vacant(entry) => entry.insert(Opened {
+            memory_bytes: describe(device)?.memory_bytes,
+            accelerator: Box::leak(backend.open(device.index())?),
+            context: Weak::new(),
+        }),
+    };
+    Ok(opened.context.upgrade().unwrap_or_else(|| {
+        let context = Arc::new(Context::new(device, opened.accelerator, opened.memory_bytes));
+        opened.context = Arc::downgrade(&context);
+        context
+    }))
+}
+
+/// The error for a device object that a forked child inherited.
+pub(crate) fn forked(device: impl ToString) -> Error {
+    Error::DeviceUnavailable {
+        device: device.to_string(),
+        reason: "this process was forked after its parent began to use the driver; gather on the \
+                 CPU here, or start workers with \"spawn\" or \"forkserver\""
+            .into(),
+    }
+}

@@ -1,0 +1,130 @@
+//! Bad ids that kernels met, kept for each stream until someone asks.
+//!
+//! The records are pinned host memory, so looking at one costs a load and no driver call.
+
+use std::ptr::NonNull;
+
+use super::{InFlight, Pinned};
+use crate::backend::interface::{Accelerator, FaultRecord, StreamKey};
+use crate::{Error, Result};
+
+const RECORDS_PER_PAGE: usize = 4096 / size_of::<FaultRecord>();
+const NO_FAULT: u64 = u64::MAX;
+
+/// One table's records on one device.
+///
+/// Its owner keeps it locked from choosing a record until the kernel's fence is in the table's
+/// [`InFlight`], and drops it only after that work has run.
+pub(crate) struct Faults {
+    accelerator: &'static dyn Accelerator,
+    table_rows: usize,
+    pages: Vec<Pinned>,
+    /// The user of each record, in order.
+    users: Vec<User>,
+}
+
+struct User {
+    stream: StreamKey,
+    /// A graph may write the record at any time, so it never passes to another stream.
+    captured: bool,
+}
+
+impl Faults {
+    pub(crate) fn new(accelerator: &'static dyn Accelerator, table_rows: usize) -> Result<Self> {
+        let mut faults = Self { accelerator, table_rows, pages: Vec::new(), users: Vec::new() };
+        faults.add_page()?;
+        Ok(faults)
+    }
+
+    fn add_page(&mut self) -> Result<()> {
+        let bytes = RECORDS_PER_PAGE * size_of::<FaultRecord>();
+        let page = Pinned::allocate(self.accelerator, bytes)?;
+        // SAFETY: the page is new and that long. All ones make each position `NO_FAULT`.
+        unsafe { page.start().write_bytes(0xFF, bytes) };
+        self.pages.push(page);
+        Ok(())
+    }
+
+    fn record(&self, index: usize) -> NonNull<FaultRecord> {
+        let page = self.pages[index / RECORDS_PER_PAGE].start().cast::<FaultRecord>();
+        // SAFETY: a page holds that many records.
+        unsafe { page.add(index % RECORDS_PER_PAGE) }
+    }
+
+    fn is_set(&self, index: usize) -> bool {
+        // SAFETY: the record is live and aligned. Volatile, because a device may be writing it.
+        unsafe { (&raw const (*self.record(index).as_ptr()).position).read_volatile() != NO_FAULT }
+    }
+
+    /// The record for a kernel that is about to be queued on `stream`.
+    pub(crate) fn record_for(
+        &mut self,
+        stream: StreamKey,
+        captured: bool,
+        in_flight: &InFlight,
+    ) -> Result<NonNull<FaultRecord>> {
+        let known = self.users.iter().position(|user| user.stream == stream);
+        let index = known.map_or_else(|| self.admit(stream, in_flight), Ok)?;
+        self.users[index].captured |= captured;
+        Ok(self.record(index))
+    }
+
+    fn admit(&mut self, stream: StreamKey, in_flight: &InFlight) -> Result<usize> {
+        let user = User { stream, captured: false };
+        let unused = self.users.iter().enumerate().position(|(index, old)| {
+            !old.captured && in_flight.has_passed(|s| s == old.stream) && !self.is_set(index)
+        });
+        if let Some(index) = unused {
+            self.users[index] = user;
+            return Ok(index);
+        }
+        if self.users.len() == self.pages.len() * RECORDS_PER_PAGE {
+            self.add_page()?;
+        }
+        self.users.push(user);
+        Ok(self.users.len() - 1)
+    }
+
+    /// Raises, once, the first fault that has shown on the streams that `wanted` picks.
+    /// Without one it does not wait.
+    pub(crate) fn raise(
+        &mut self,
+        wanted: impl Fn(StreamKey) -> bool,
+        in_flight: &InFlight,
+    ) -> Result<()> {
+        let mut users = self.users.iter().enumerate();
+        let Some((index, user)) =
+            users.find(|&(index, user)| wanted(user.stream) && self.is_set(index))
+        else {
+            return Ok(());
+        };
+        // The kernel may still be finding lower positions.
+        match user.captured {
+            true => self.accelerator.synchronize()?,
+            false => in_flight.wait_for(|stream| stream == user.stream)?,
+        }
+        let record = self.record(index).as_ptr();
+        // SAFETY: the record is live and aligned, its kernels have run, and `&mut self` keeps new
+        // ones from being queued.
+        let FaultRecord { position, id, id_is_signed } = unsafe { record.read_volatile() };
+        // SAFETY: as above.
+        unsafe { (&raw mut (*record).position).write_volatile(NO_FAULT) };
+        Err(Error::IdOutOfRange {
+            id: if id_is_signed == 0 { id.into() } else { (id as i64).into() },
+            position: position as usize,
+            rows: self.table_rows,
+        })
+    }
+
+    /// Logs the faults that nobody was told of. All work has run.
+    pub(crate) fn log_unseen(&mut self, in_flight: &InFlight) {
+        self.users.iter_mut().for_each(|user| user.captured = false);
+        for _ in 0..self.users.len() {
+            if let Err(error) = self.raise(|_| true, in_flight) {
+                log::warn!(
+                    "a gather on a device gave zeros for a bad id, and nothing checked: {error}"
+                );
+            }
+        }
+    }
+}

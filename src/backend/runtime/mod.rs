@@ -1,0 +1,60 @@
+//! What every accelerator needs, built once on the traits of `interface`: knowing when queued work
+//! has run, reusing device memory, and copying through pinned memory.
+//!
+//! A forked child never reaches these types, so they are free to use parking_lot.
+
+mod device_memory;
+mod fault;
+mod fence;
+mod pinned;
+mod queue;
+mod ring;
+
+use std::sync::Arc;
+
+pub(crate) use device_memory::DeviceMemory;
+pub(crate) use fault::Faults;
+pub(crate) use fence::{Fence, InFlight};
+use parking_lot::Mutex;
+pub(crate) use pinned::Pinned;
+pub(crate) use queue::{Piece, Queue};
+
+use self::device_memory::DevicePool;
+use self::ring::Ring;
+use super::Device;
+use super::interface::Accelerator;
+use crate::Result;
+
+/// An open accelerator and its pools.
+pub(crate) struct Context {
+    device: Device,
+    accelerator: &'static dyn Accelerator,
+    pool: DevicePool,
+    ring: Mutex<Option<Arc<Ring>>>,
+}
+
+impl Context {
+    pub(super) fn new(
+        device: Device,
+        accelerator: &'static dyn Accelerator,
+        memory_bytes: usize,
+    ) -> Self {
+        Self { device, accelerator, pool: DevicePool::new(memory_bytes), ring: Mutex::new(None) }
+    }
+
+    pub(crate) fn device(&self) -> Device {
+        self.device
+    }
+
+    pub(crate) fn accelerator(&self) -> &'static dyn Accelerator {
+        self.accelerator
+    }
+
+    /// Allocated on first use, since a direct gather with device ids copies nothing.
+    fn ring(&self) -> Result<Arc<Ring>> {
+        match &mut *self.ring.lock() {
+            Some(ring) => Ok(Arc::clone(ring)),
+            none => Ok(Arc::clone(none.insert(Arc::new(Ring::new(self.accelerator)?)))),
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! The `hostgather` command, in the library so that the Python package can install it too.
+
+mod bench;
+mod doctor;
+mod report;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use clap::{Parser, Subcommand};
+
+use crate::Result;
+
+/// Gather rows of a table in host memory, from GPUs and on the CPU.
+#[derive(Parser)]
+#[command(name = "hostgather", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Print JSON, for programs
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Measure every route on this machine
+    Bench(bench::Arguments),
+    /// Show what this machine can do, and what would make it do more
+    Doctor,
+}
+
+/// Runs the command line `arguments`, program name first, and returns the exit status.
+pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
+    let arguments = match Arguments::try_parse_from(arguments) {
+        Ok(arguments) => arguments,
+        Err(usage) => {
+            let _ = usage.print();
+            return usage.exit_code() as u8;
+        }
+    };
+    report::show_warnings();
+    match dispatch(arguments) {
+        Ok(()) => 0,
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "error: {error}");
+            1
+        }
+    }
+}
+
+fn dispatch(Arguments { command, json }: Arguments) -> Result<()> {
+    let report = match command {
+        Command::Bench(arguments) => bench::run(&arguments)?,
+        Command::Doctor => doctor::run(),
+    };
+    report.print(json)
+}

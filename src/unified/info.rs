@@ -1,0 +1,45 @@
+//! What a table got.
+
+use super::{Route, UnifiedTensor};
+use crate::backend::{Device, Pinning};
+use crate::memory::Backing;
+
+/// Where a table lives, and how each device reads it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TableInfo {
+    /// Where the bytes live.
+    pub backing: Backing,
+    /// Whether the table takes writes.
+    pub writable: bool,
+    /// How much of the storage was put on huge pages. Known only if the library allocated it.
+    pub huge_page_bytes: Option<usize>,
+    /// The devices that this process has tried to map the table for.
+    pub mappings: Vec<MappingInfo>,
+}
+
+/// How one device reads a table.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MappingInfo {
+    /// The device.
+    pub device: Device,
+    /// The route that a gather takes unless another is demanded.
+    pub route: Route,
+    /// How the table is pinned, if it is.
+    pub pinning: Option<Pinning>,
+    /// Why the route is not the direct one, and what would help.
+    pub fallback_reason: Option<String>,
+}
+
+impl UnifiedTensor {
+    /// Where the table lives, and how each device reads it. This calls no driver.
+    pub fn info(&self) -> TableInfo {
+        TableInfo {
+            backing: self.host.backing(),
+            writable: self.host.is_writable(),
+            huge_page_bytes: self.host.buffer().huge_page_bytes(),
+            mappings: self.links().iter().filter_map(|link| link.info()).collect(),
+        }
+    }
+}

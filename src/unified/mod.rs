@@ -1,0 +1,162 @@
+//! One table, served to the host and to any number of devices.
+
+mod arguments;
+mod direct;
+mod gather;
+mod info;
+mod link;
+mod options;
+mod route;
+mod staged;
+mod write;
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+pub use info::{MappingInfo, TableInfo};
+pub use options::{GatherOptions, WriteOptions};
+pub use route::Route;
+
+use self::link::Link;
+use crate::Result;
+use crate::backend::Device;
+use crate::os::fork::PerProcess;
+use crate::os::lock;
+use crate::tensor::{DType, HostTensor};
+
+/// A table in host memory whose rows can be gathered from the host and from any device.
+///
+/// ```
+/// use hostgather::{Array, Device, HostTensor, UnifiedTensor};
+///
+/// let device = Device::auto();
+/// let table = HostTensor::from_vec((0..8).map(|x| x as f32).collect(), &[4, 2])?;
+/// let features = UnifiedTensor::new(table, device)?;
+///
+/// // Ids on a GPU are gathered by a kernel that reads the host's memory in place.
+/// let ids = Array::copy_of(&[3i64, 0], device)?;
+/// let rows = features.gather(&ids)?;
+/// assert_eq!((rows.device(), rows.shape()), (device, &[2, 2][..]));
+/// assert_eq!(rows.to_vec::<f32>()?, [6.0, 7.0, 0.0, 1.0]);
+///
+/// // Ids on the host are gathered by the CPU.
+/// assert_eq!(features.gather(&[-1])?.as_slice::<f32>()?, [6.0, 7.0]);
+/// # Ok::<(), hostgather::Error>(())
+/// ```
+///
+/// Any number of threads may gather and write at once, through any number of tensors that wrap the
+/// same bytes: a gather sees each write whole or not at all. Dropping a tensor waits for its queued
+/// work. A forked child can use an inherited tensor on the CPU, and never calls a driver for it.
+pub struct UnifiedTensor {
+    host: HostTensor,
+    device: Device,
+    links: PerProcess<Mutex<Vec<Arc<Link>>>>,
+}
+
+impl UnifiedTensor {
+    /// Wraps `host`, without a copy, and maps it for `device`. Other devices get it when they first
+    /// need it, so with [`Device::CPU`] no driver is touched until then.
+    ///
+    /// A device that is present but cannot read the table in place is no error. It is served by
+    /// [`Route::Staged`], with one warning in the log and the reason in [`info`](Self::info).
+    pub fn new(host: HostTensor, device: Device) -> Result<Self> {
+        let tensor = Self::unmapped(host, device);
+        if !device.is_cpu() {
+            tensor.link(device)?.route(None)?;
+        }
+        Ok(tensor)
+    }
+
+    /// Like [`new`](Self::new), but gives `None`, and no warning, in place of the staged route.
+    pub(crate) fn if_direct(host: HostTensor, device: Device) -> Result<Option<Self>> {
+        let tensor = Self::unmapped(host, device);
+        let direct = device.is_cpu() || tensor.link(device)?.route(Some(Route::Direct)).is_ok();
+        Ok(direct.then_some(tensor))
+    }
+
+    fn unmapped(host: HostTensor, device: Device) -> Self {
+        Self { host, device, links: PerProcess::new() }
+    }
+
+    /// Another tensor over the same bytes and the same pin, mapped for `device`.
+    pub fn to(&self, device: Device) -> Result<Self> {
+        Self::new(self.host.clone(), device)
+    }
+
+    /// The table itself.
+    pub fn host(&self) -> &HostTensor {
+        &self.host
+    }
+
+    /// The device that the tensor was made for. Rows go where their ids are, whatever this is.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// The number of rows, followed by the shape of one.
+    pub fn shape(&self) -> &[usize] {
+        self.host.shape()
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.host.dtype()
+    }
+
+    /// The number of rows.
+    pub fn len(&self) -> usize {
+        self.host.layout().rows()
+    }
+
+    /// Whether there are no rows.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Waits until no device is reading the table for this tensor, and raises a bad id that one of
+    /// them met. If several streams have met one, each call raises one of them.
+    pub fn synchronize(&self) -> Result<()> {
+        let links = self.links();
+        let directs = || links.iter().filter_map(|link| link.direct());
+        directs().try_for_each(|direct| direct.wait())?;
+        directs().try_for_each(|direct| direct.raise_any())
+    }
+
+    /// Waits for queued work, gives up the pins, and raises a bad id that nobody has seen.
+    ///
+    /// Dropping does the same but can only log such an id, and keeps a table that a graph has
+    /// captured for the life of the process, since the graph may still be replayed.
+    pub fn close(self) -> Result<()> {
+        let links = self.links();
+        let directs = || links.iter().filter_map(|link| link.direct());
+        directs().try_for_each(|direct| direct.end_replays())?;
+        self.synchronize()
+    }
+
+    fn links(&self) -> Vec<Arc<Link>> {
+        lock(self.links.get()).clone()
+    }
+
+    fn link(&self, device: Device) -> Result<Arc<Link>> {
+        let mut links = lock(self.links.get());
+        if let Some(link) = links.iter().find(|link| link.device() == device) {
+            return Ok(Arc::clone(link));
+        }
+        let link = Arc::new(Link::open(self.host.clone(), device)?);
+        links.push(Arc::clone(&link));
+        Ok(link)
+    }
+}
+
+impl From<HostTensor> for UnifiedTensor {
+    /// A tensor that is mapped for no device until one needs it.
+    fn from(host: HostTensor) -> Self {
+        Self::unmapped(host, Device::CPU)
+    }
+}
+
+impl fmt::Debug for UnifiedTensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "UnifiedTensor({} {:?}, {})", self.dtype(), self.shape(), self.device)
+    }
+}

@@ -1,0 +1,12 @@
+# Sourced by the project's scripts. Builds and tools are cached outside the checkout.
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/hostgather
+export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$cache/target}
+
+# venv NAME REQUIREMENTS: makes $cache/NAME a virtual environment that holds those packages.
+venv() {
+    cmp -s "$2" "$cache/$1/requirements.txt" && return
+    python3 -m venv "$cache/$1"
+    "$cache/$1/bin/pip" install --quiet --no-compile --requirement "$2"
+    cp "$2" "$cache/$1/requirements.txt"
+}
