@@ -55,28 +55,20 @@ impl Capture {
 
     pub fn add(&mut self, stream: Handle, work: Work) -> Result {
         require(!self.invalidated, STREAM_CAPTURE_INVALIDATED)?;
-        self.members
-            .entry(stream)
-            .or_default()
-            .insert(self.work.len());
+        self.members.entry(stream).or_default().insert(self.work.len());
         self.work.push(work);
         Ok(())
     }
 
     pub fn point(&self, stream: Handle) -> Result<CapturePoint> {
         require(!self.invalidated, STREAM_CAPTURE_INVALIDATED)?;
-        Ok(CapturePoint {
-            capture: self.id,
-            after: self.members[&stream].clone(),
-        })
+        Ok(CapturePoint { capture: self.id, after: self.members[&stream].clone() })
     }
 }
 
 impl Driver {
     pub(super) fn capture_of(&mut self, stream: Handle) -> Option<&mut Capture> {
-        self.captures
-            .values_mut()
-            .find(|capture| capture.includes(stream))
+        self.captures.values_mut().find(|capture| capture.includes(stream))
     }
 
     /// Invalidates the captures that `offended` picks, and fails with `code` if there were any.
@@ -86,11 +78,7 @@ impl Driver {
         offended: impl Fn(&Capture) -> bool,
     ) -> Result {
         let mut outcome = Ok(());
-        for capture in self
-            .captures
-            .values_mut()
-            .filter(|capture| offended(capture))
-        {
+        for capture in self.captures.values_mut().filter(|capture| offended(capture)) {
             capture.invalidated = true;
             outcome = Err(code);
         }
@@ -110,9 +98,7 @@ impl Driver {
     }
 
     pub(super) fn forbid_while_capturing(&mut self, stream: Handle) -> Result {
-        self.break_captures(STREAM_CAPTURE_UNSUPPORTED, |capture| {
-            capture.includes(stream)
-        })
+        self.break_captures(STREAM_CAPTURE_UNSUPPORTED, |capture| capture.includes(stream))
     }
 
     /// The captures that using `stream` would join by the legacy stream's implicit ordering.
@@ -129,9 +115,7 @@ impl Driver {
 
     pub(super) fn forbid_implicit_join(&mut self, stream: Handle) -> Result {
         let joined = self.implicitly_joined(stream);
-        self.break_captures(STREAM_CAPTURE_IMPLICIT, |capture| {
-            joined.contains(&capture.id)
-        })
+        self.break_captures(STREAM_CAPTURE_IMPLICIT, |capture| joined.contains(&capture.id))
     }
 
     /// Makes `stream` wait for a captured event, which draws it into that capture.
@@ -144,23 +128,13 @@ impl Driver {
         self.break_captures(STREAM_CAPTURE_MERGE, |capture| {
             capture.includes(stream) && capture.id != point.capture
         })?;
-        let capture = self
-            .captures
-            .get_mut(&point.capture)
-            .ok_or(CAPTURED_EVENT)?;
-        capture
-            .members
-            .entry(stream)
-            .or_default()
-            .extend(point.after);
+        let capture = self.captures.get_mut(&point.capture).ok_or(CAPTURED_EVENT)?;
+        capture.members.entry(stream).or_default().extend(point.after);
         Ok(())
     }
 
     fn graph(&self, handle: Handle, executable: bool) -> Result<&Graph> {
-        self.graphs
-            .get(&handle)
-            .filter(|graph| graph.executable == executable)
-            .ok_or(INVALID_VALUE)
+        self.graphs.get(&handle).filter(|graph| graph.executable == executable).ok_or(INVALID_VALUE)
     }
 
     fn add_graph(&mut self, out: Out<Handle>, graph: Graph) -> Result {
@@ -190,15 +164,10 @@ extern "C" fn cuThreadExchangeStreamCaptureMode(mode: Option<&mut u32>) -> Code 
 extern "C" fn cuStreamIsCapturing(stream: Handle, status: Out<u32>) -> Code {
     call_in_context("cuStreamIsCapturing", |driver, _| {
         let stream = driver.stream(stream)?;
-        require(
-            driver.implicitly_joined(stream).is_empty(),
-            STREAM_CAPTURE_IMPLICIT,
-        )?;
+        require(driver.implicitly_joined(stream).is_empty(), STREAM_CAPTURE_IMPLICIT)?;
         put(
             status,
-            driver
-                .capture_of(stream)
-                .map_or(0, |capture| 1 + u32::from(capture.invalidated)),
+            driver.capture_of(stream).map_or(0, |capture| 1 + u32::from(capture.invalidated)),
         )
     })
 }
@@ -208,10 +177,7 @@ extern "C" fn cuStreamBeginCapture_v2(stream: Handle, mode: u32) -> Code {
     call_in_context("cuStreamBeginCapture_v2", |driver, device| {
         let mode = Mode::from_raw(mode)?;
         let origin = driver.stream_for_work(stream)?;
-        require(
-            driver.streams[&origin].role != Role::Legacy,
-            STREAM_CAPTURE_UNSUPPORTED,
-        )?;
+        require(driver.streams[&origin].role != Role::Legacy, STREAM_CAPTURE_UNSUPPORTED)?;
         require(driver.capture_of(origin).is_none(), ILLEGAL_STATE)?;
         let id = driver.new_handle();
         let members = BTreeMap::from([(origin, BTreeSet::new())]);
@@ -244,17 +210,10 @@ extern "C" fn cuStreamEndCapture(stream: Handle, mut graph: Out<Handle>) -> Code
         let id = capture.id;
         let capture = driver.captures.remove(&id).ok_or(ILLEGAL_STATE)?;
         require(!capture.invalidated, STREAM_CAPTURE_INVALIDATED)?;
-        require(
-            capture.members[&stream].len() == capture.work.len(),
-            STREAM_CAPTURE_UNJOINED,
-        )?;
+        require(capture.members[&stream].len() == capture.work.len(), STREAM_CAPTURE_UNJOINED)?;
         driver.add_graph(
             graph,
-            Graph {
-                device: capture.device,
-                executable: false,
-                work: capture.work,
-            },
+            Graph { device: capture.device, executable: false, work: capture.work },
         )
     })
 }
@@ -266,17 +225,8 @@ extern "C" fn cuGraphInstantiateWithFlags(
     _flags: u64,
 ) -> Code {
     call_in_context("cuGraphInstantiateWithFlags", |driver, _| {
-        let Graph {
-            device, ref work, ..
-        } = *driver.graph(graph, false)?;
-        driver.add_graph(
-            executable,
-            Graph {
-                device,
-                executable: true,
-                work: work.clone(),
-            },
-        )
+        let Graph { device, ref work, .. } = *driver.graph(graph, false)?;
+        driver.add_graph(executable, Graph { device, executable: true, work: work.clone() })
     })
 }
 
@@ -287,24 +237,16 @@ extern "C" fn cuGraphLaunch(executable: Handle, stream: Handle) -> Code {
         driver.forbid_while_capturing(stream)?;
         let graph = driver.graph(executable, true)?;
         require(graph.device == device, INVALID_HANDLE)?;
-        graph
-            .work
-            .clone()
-            .into_iter()
-            .try_for_each(|work| driver.submit(stream, work))
+        graph.work.clone().into_iter().try_for_each(|work| driver.submit(stream, work))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuGraphExecDestroy(executable: Handle) -> Code {
-    call("cuGraphExecDestroy", |driver| {
-        driver.destroy_graph(executable, true)
-    })
+    call("cuGraphExecDestroy", |driver| driver.destroy_graph(executable, true))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuGraphDestroy(graph: Handle) -> Code {
-    call("cuGraphDestroy", |driver| {
-        driver.destroy_graph(graph, false)
-    })
+    call("cuGraphDestroy", |driver| driver.destroy_graph(graph, false))
 }

@@ -45,10 +45,7 @@ impl Driver {
     }
 
     fn device(&self, ordinal: i32) -> Result<usize> {
-        usize::try_from(ordinal)
-            .ok()
-            .filter(|&d| d < self.settings.devices)
-            .ok_or(INVALID_DEVICE)
+        usize::try_from(ordinal).ok().filter(|&d| d < self.settings.devices).ok_or(INVALID_DEVICE)
     }
 
     fn device_of(&self, context: Handle) -> Result<usize> {
@@ -118,10 +115,7 @@ extern "C" fn cuInit(flags: u32) -> Code {
         require(!settings.shutdown, DEINITIALIZED)?;
         require(flags == 0, INVALID_VALUE)?;
         require(settings.profile != Profile::Stub, STUB_LIBRARY)?;
-        require(
-            settings.profile != Profile::NoDevice && settings.devices > 0,
-            NO_DEVICE,
-        )?;
+        require(settings.profile != Profile::NoDevice && settings.devices > 0, NO_DEVICE)?;
         if !std::mem::replace(&mut driver.initialised, true) {
             // SAFETY: the library is never unloaded, so the handler outlives the process's exit.
             unsafe { libc::atexit(check_leaks_at_exit) };
@@ -146,30 +140,22 @@ fn put_text(out: Out<*const c_char>, text: Option<&'static CStr>) -> Result {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuGetErrorName(code: Code, name: Out<*const c_char>) -> Code {
-    call_any_time("cuGetErrorName", |_| {
-        put_text(name, describe(code).map(|d| d.0))
-    })
+    call_any_time("cuGetErrorName", |_| put_text(name, describe(code).map(|d| d.0)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuGetErrorString(code: Code, text: Out<*const c_char>) -> Code {
-    call_any_time("cuGetErrorString", |_| {
-        put_text(text, describe(code).map(|d| d.1))
-    })
+    call_any_time("cuGetErrorString", |_| put_text(text, describe(code).map(|d| d.1)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetCount(count: Out<i32>) -> Code {
-    call("cuDeviceGetCount", |driver| {
-        put(count, driver.settings.devices as i32)
-    })
+    call("cuDeviceGetCount", |driver| put(count, driver.settings.devices as i32))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGet(device: Out<i32>, ordinal: i32) -> Code {
-    call("cuDeviceGet", |driver| {
-        put(device, driver.device(ordinal)? as i32)
-    })
+    call("cuDeviceGet", |driver| put(device, driver.device(ordinal)? as i32))
 }
 
 #[unsafe(no_mangle)]
@@ -245,23 +231,14 @@ extern "C" fn cuCtxPopCurrent_v2(context: Out<Handle>) -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxGetCurrent(context: Out<Handle>) -> Code {
     call("cuCtxGetCurrent", |driver| {
-        put(
-            context,
-            driver
-                .thread()
-                .contexts
-                .last()
-                .map_or(0, |&d| context_handle(d)),
-        )
+        put(context, driver.thread().contexts.last().map_or(0, |&d| context_handle(d)))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxSetCurrent(context: Handle) -> Code {
     call("cuCtxSetCurrent", |driver| {
-        let device = (context != 0)
-            .then(|| driver.device_of(context))
-            .transpose()?;
+        let device = (context != 0).then(|| driver.device_of(context)).transpose()?;
         let stack = &mut driver.thread().contexts;
         stack.pop();
         stack.extend(device);
@@ -273,13 +250,8 @@ extern "C" fn cuCtxSetCurrent(context: Handle) -> Code {
 extern "C" fn cuCtxSynchronize() -> Code {
     call_in_context("cuCtxSynchronize", |driver, device| {
         driver.syncs += 1;
-        driver.break_captures(STREAM_CAPTURE_UNSUPPORTED, |capture| {
-            capture.device == device
-        })?;
-        let streams = driver
-            .streams
-            .iter()
-            .filter(|(_, stream)| stream.device == device);
+        driver.break_captures(STREAM_CAPTURE_UNSUPPORTED, |capture| capture.device == device)?;
+        let streams = driver.streams.iter().filter(|(_, stream)| stream.device == device);
         let marks: Vec<_> = streams.flat_map(|(&id, _)| driver.frontier(id)).collect();
         driver.run_until(&marks);
         driver.health(device)

@@ -54,10 +54,7 @@ impl Transfer {
             Place::Mapped(at) => (memory.region(device, at))
                 .and_then(|region| Some((region.locate(at, self.span(pitch))?, region.scramble)))
                 .ok_or_else(|| {
-                    Fault::new(
-                        ILLEGAL_ADDRESS,
-                        format!("a copy uses released memory at {at:#x}"),
-                    )
+                    Fault::new(ILLEGAL_ADDRESS, format!("a copy uses released memory at {at:#x}"))
                 }),
             Place::Pageable(at) => Ok((at as *mut u8, 0)),
             Place::Snapshot(ref bytes) => Ok((bytes.as_ptr().cast_mut(), 0)),
@@ -100,10 +97,7 @@ impl Driver {
             }
         };
         let block = self.memory.at(address).ok_or(INVALID_VALUE)?;
-        require(
-            block.kind != Kind::Device || block.device == device,
-            INVALID_VALUE,
-        )?;
+        require(block.kind != Kind::Device || block.device == device, INVALID_VALUE)?;
         require(
             span <= block.addresses().end - address && (block.writable || !written),
             INVALID_VALUE,
@@ -130,14 +124,7 @@ impl Driver {
         let span = |pitch: u64| (height - 1).saturating_mul(pitch).saturating_add(width);
         let to = self.place(device, to, span(to_pitch), true)?;
         let from = self.place(device, from, span(from_pitch), false)?;
-        let mut transfer = Transfer {
-            to,
-            to_pitch,
-            from,
-            from_pitch,
-            width,
-            height,
-        };
+        let mut transfer = Transfer { to, to_pitch, from, from_pitch, width, height };
 
         let blocks = matches!(transfer.to, Place::Pageable(_));
         if blocks || matches!(transfer.from, Place::Pageable(_)) {
@@ -154,11 +141,7 @@ impl Driver {
             (transfer.from, transfer.from_pitch) = (Place::Snapshot(bytes.into()), width);
         }
         self.submit(stream, Work::Transfer(transfer))?;
-        if blocks {
-            self.wait_for_stream(stream)
-        } else {
-            Ok(())
-        }
+        if blocks { self.wait_for_stream(stream) } else { Ok(()) }
     }
 
     /// # Safety
@@ -274,13 +257,9 @@ struct Memcpy2D {
 
 impl Side {
     fn end(&self, width: u64) -> Result<(Pointer, u64)> {
-        require(
-            (self.x.saturating_add(width)..=MAX_PITCH).contains(&self.pitch),
-            INVALID_VALUE,
-        )?;
+        require((self.x.saturating_add(width)..=MAX_PITCH).contains(&self.pitch), INVALID_VALUE)?;
         let start = |base: u64| {
-            base.saturating_add(self.y.saturating_mul(self.pitch))
-                .saturating_add(self.x)
+            base.saturating_add(self.y.saturating_mul(self.pitch)).saturating_add(self.x)
         };
         const HOST: u32 = 1;
         const DEVICE: u32 = 2;

@@ -43,14 +43,7 @@ extern "C" fn cuEventCreate(event: Out<Handle>, flags: u32) -> Code {
         require(flags < 8, INVALID_VALUE)?;
         let id = driver.new_handle();
         put(event, id)?;
-        driver.events.insert(
-            id,
-            Event {
-                device,
-                recorded: Recorded::Never,
-                queries: 0,
-            },
-        );
+        driver.events.insert(id, Event { device, recorded: Recorded::Never, queries: 0 });
         Ok(())
     })
 }
@@ -73,11 +66,7 @@ extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Code {
             driver.order_implicitly(stream);
             Recorded::After(driver.frontier(stream))
         };
-        *driver.event(event)? = Event {
-            device,
-            recorded,
-            queries: 0,
-        };
+        *driver.event(event)? = Event { device, recorded, queries: 0 };
         Ok(())
     })
 }
@@ -86,11 +75,7 @@ extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Code {
 extern "C" fn cuEventQuery(event: Handle) -> Code {
     call_in_context("cuEventQuery", |driver, _| {
         let marks = driver.event_marks(event)?;
-        let Event {
-            device,
-            mut queries,
-            ..
-        } = *driver.event(event)?;
+        let Event { device, mut queries, .. } = *driver.event(event)?;
         let answer = driver.poll(&marks, &mut queries);
         driver.event(event)?.queries = queries;
         driver.health(device).and(answer)

@@ -57,10 +57,7 @@ pub fn covering(range: Range<u64>) -> Option<Vec<Mapping>> {
     let listing = std::fs::read("/proc/self/maps").expect("/proc is mounted");
     let mut covered = range.start;
     let mut found = Vec::new();
-    for mapping in String::from_utf8_lossy(&listing)
-        .lines()
-        .filter_map(Mapping::parse)
-    {
+    for mapping in String::from_utf8_lossy(&listing).lines().filter_map(Mapping::parse) {
         if mapping.range.contains(&covered) {
             covered = mapping.range.end;
             found.push(mapping);
@@ -81,11 +78,5 @@ pub fn page_size() -> u64 {
 pub fn is_mapped(range: Range<u64>) -> bool {
     let start = range.start - range.start % page_size();
     // SAFETY: with MS_ASYNC, Linux only checks that the range is mapped.
-    unsafe {
-        libc::msync(
-            start as *mut _,
-            (range.end - start) as usize,
-            libc::MS_ASYNC,
-        ) == 0
-    }
+    unsafe { libc::msync(start as *mut _, (range.end - start) as usize, libc::MS_ASYNC) == 0 }
 }

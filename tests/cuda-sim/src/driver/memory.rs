@@ -117,9 +117,7 @@ impl Memory {
     }
 
     fn free_on(&self, device: usize, capacity: u64) -> u64 {
-        let owned = self
-            .of_kind(Kind::Device)
-            .filter(|block| block.device == device);
+        let owned = self.of_kind(Kind::Device).filter(|block| block.device == device);
         capacity.saturating_sub(owned.map(|block| block.len).sum())
     }
 }
@@ -142,17 +140,14 @@ impl Driver {
         let block = &self.memory.blocks[&address];
         let mut queued = self.streams.values().flat_map(|stream| &stream.queue);
         if let Some(user) = queued.find(|op| op.work.uses(block, &self.memory)) {
-            misuse(format_args!(
-                "the {block} was released under queued work ({})",
-                user.work
-            ));
+            misuse(format_args!("the {block} was released under queued work ({})", user.work));
         }
         let (bytes, len) = (block.host as *mut libc::c_void, block.len as usize);
         match block.kind {
             // SAFETY: `map_sparse` made this mapping, and only this block refers to it.
             Kind::Device => _ = unsafe { libc::munmap(bytes, len) },
-            // SAFETY: as above. The addresses stay reserved, so that a use after free faults.
             Kind::HostAlloc => {
+                // SAFETY: as above. The addresses stay reserved, so that a use after free faults.
                 _ = unsafe {
                     libc::mmap(bytes, len, libc::PROT_NONE, SPARSE | libc::MAP_FIXED, -1, 0)
                 }
@@ -182,10 +177,7 @@ extern "C" fn cuMemAlloc_v2(pointer: Out<u64>, len: u64) -> Code {
     call_in_context("cuMemAlloc_v2", |driver, device| {
         driver.unsafe_under_capture()?;
         require(len > 0 && pointer.is_some(), INVALID_VALUE)?;
-        require(
-            len <= driver.memory.free_on(device, driver.settings.device_bytes),
-            OUT_OF_MEMORY,
-        )?;
+        require(len <= driver.memory.free_on(device, driver.settings.device_bytes), OUT_OF_MEMORY)?;
         let host = map_sparse(len)?;
         // Aligned to the 256 bytes that CUDA promises, and no further.
         let address = driver.memory.fresh_addresses(len) + 256;
@@ -209,10 +201,7 @@ extern "C" fn cuMemFree_v2(address: u64) -> Code {
     call_in_context("cuMemFree_v2", |driver, _| {
         driver.unsafe_under_capture()?;
         let block = driver.memory.at(address).ok_or(INVALID_VALUE)?;
-        require(
-            block.kind == Kind::Device && block.address == address,
-            INVALID_VALUE,
-        )?;
+        require(block.kind == Kind::Device && block.address == address, INVALID_VALUE)?;
         driver.release(address);
         Ok(())
     })
@@ -227,15 +216,10 @@ unsafe extern "C" fn cuPointerGetAttributes(
     pointer: u64,
 ) -> Code {
     call_in_context("cuPointerGetAttributes", |driver, _| {
-        require(
-            count > 0 && !ids.is_null() && !answers.is_null(),
-            INVALID_VALUE,
-        )?;
+        require(count > 0 && !ids.is_null() && !answers.is_null(), INVALID_VALUE)?;
         let memory = &driver.memory;
         let found = (memory.at(pointer).map(|block| (block, block.address))).or_else(|| {
-            memory
-                .pinned(pointer..pointer.saturating_add(1))
-                .map(|block| (block, block.host))
+            memory.pinned(pointer..pointer.saturating_add(1)).map(|block| (block, block.host))
         });
         let fact = |read: &dyn Fn(&Block, u64) -> u64| {
             found.map_or(0, |(block, base)| read(block, pointer - base))
@@ -244,22 +228,12 @@ unsafe extern "C" fn cuPointerGetAttributes(
             // SAFETY: both arrays have `count` entries.
             let (id, answer) = unsafe { (*ids.add(index), *answers.add(index)) };
             let (value, size) = match id {
-                1 => (
-                    fact(&|block, _| context::context_handle(block.device) as u64),
-                    8,
-                ),
-                2 => (
-                    fact(&|block, _| if block.kind == Kind::Device { 2 } else { 1 }),
-                    4,
-                ),
+                1 => (fact(&|block, _| context::context_handle(block.device) as u64), 8),
+                2 => (fact(&|block, _| if block.kind == Kind::Device { 2 } else { 1 }), 4),
                 3 => (fact(&|block, offset| block.address + offset), 8),
                 4 => (
                     fact(&|block, offset| {
-                        if block.kind == Kind::Device {
-                            0
-                        } else {
-                            block.host + offset
-                        }
+                        if block.kind == Kind::Device { 0 } else { block.host + offset }
                     }),
                     8,
                 ),

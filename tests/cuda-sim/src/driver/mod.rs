@@ -56,9 +56,7 @@ pub struct Driver {
 
 static DRIVER: LazyLock<Mutex<Driver>> = LazyLock::new(|| {
     let mut driver = Driver::default();
-    driver
-        .settings
-        .apply(&std::env::var("CUDA_SIM").unwrap_or_default());
+    driver.settings.apply(&std::env::var("CUDA_SIM").unwrap_or_default());
     Mutex::new(driver)
 });
 
@@ -142,11 +140,9 @@ impl Driver {
             "device_bytes" => self.memory.bytes(Kind::Device),
             "host_alloc_bytes" => self.memory.bytes(Kind::HostAlloc),
             "events" => self.events.len() as u64,
-            "streams" => self
-                .streams
-                .values()
-                .filter(|s| s.role == stream::Role::Created)
-                .count() as u64,
+            "streams" => {
+                self.streams.values().filter(|s| s.role == stream::Role::Created).count() as u64
+            }
             "context_depth" => self.thread().contexts.len() as u64,
             "pending" => self.streams.values().map(|s| s.queue.len() as u64).sum(),
             _ => return None,

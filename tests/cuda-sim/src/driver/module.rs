@@ -27,9 +27,7 @@ unsafe fn write_error_log(message: &str, count: u32, options: *const u32, values
     // SAFETY: the indices are below `count`, and the caller's log buffer has the size that it states.
     unsafe {
         let value = |option| {
-            (0..count as usize)
-                .find(|&i| *options.add(i) == option)
-                .map(|i| values.add(i))
+            (0..count as usize).find(|&i| *options.add(i) == option).map(|i| values.add(i))
         };
         if let (Some(buffer), Some(size)) = (value(ERROR_LOG_BUFFER), value(ERROR_LOG_BUFFER_SIZE))
             && *buffer != 0
@@ -57,19 +55,13 @@ unsafe extern "C" fn cuModuleLoadDataEx(
         // SAFETY: PTX must end in NUL. Where it does not, what follows it fails to parse.
         let source = unsafe { CStr::from_ptr(image) }.to_string_lossy();
         let settings = &driver.settings;
-        let parsed = ptx::parse(
-            &source,
-            settings.ptx_isa,
-            settings.profile.compute_capability(),
-        );
+        let parsed = ptx::parse(&source, settings.ptx_isa, settings.profile.compute_capability());
         let log = parsed.as_ref().err().map_or("", |fault| &fault.message);
         // SAFETY: the caller passes `count` options with their values.
         unsafe { write_error_log(log, count, options, values) };
         let kernels = parsed.map_err(|fault| fault.code)?;
-        let functions = kernels
-            .into_iter()
-            .map(|kernel| (driver.new_handle(), Arc::new(kernel)))
-            .collect();
+        let functions =
+            kernels.into_iter().map(|kernel| (driver.new_handle(), Arc::new(kernel))).collect();
         let id = driver.new_handle();
         put(module, id)?;
         driver.modules.insert(id, Module { device, functions });
@@ -79,10 +71,7 @@ unsafe extern "C" fn cuModuleLoadDataEx(
 
 impl Driver {
     fn module(&self, handle: Handle, device: usize) -> Result<&Module> {
-        self.modules
-            .get(&handle)
-            .filter(|module| module.device == device)
-            .ok_or(INVALID_HANDLE)
+        self.modules.get(&handle).filter(|module| module.device == device).ok_or(INVALID_HANDLE)
     }
 }
 
@@ -97,13 +86,7 @@ unsafe extern "C" fn cuModuleGetFunction(
         // SAFETY: the caller passes a C string.
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
         let mut functions = driver.module(module, device)?.functions.iter();
-        put(
-            function,
-            *functions
-                .find(|(_, kernel)| kernel.name == name)
-                .ok_or(NOT_FOUND)?
-                .0,
-        )
+        put(function, *functions.find(|(_, kernel)| kernel.name == name).ok_or(NOT_FOUND)?.0)
     })
 }
 
@@ -114,9 +97,7 @@ extern "C" fn cuModuleUnload(module: Handle) -> Code {
         let functions = &driver.module(module, device)?.functions;
         for operation in driver.streams.values().flat_map(|stream| &stream.queue) {
             if let Work::Kernel(launch) = &operation.work
-                && functions
-                    .values()
-                    .any(|kernel| Arc::ptr_eq(kernel, &launch.kernel))
+                && functions.values().any(|kernel| Arc::ptr_eq(kernel, &launch.kernel))
             {
                 misuse(format_args!(
                     "a module was unloaded under queued work ({})",
@@ -145,10 +126,7 @@ unsafe extern "C" fn cuLaunchKernel(
 ) -> Code {
     call_in_context("cuLaunchKernel", |driver, device| {
         let stream = driver.stream_for_work(stream)?;
-        let mut modules = driver
-            .modules
-            .values()
-            .filter(|module| module.device == device);
+        let mut modules = driver.modules.values().filter(|module| module.device == device);
         let kernel = modules
             .find_map(|module| module.functions.get(&function))
             .ok_or(INVALID_HANDLE)?
@@ -157,40 +135,23 @@ unsafe extern "C" fn cuLaunchKernel(
         let within = |size: [u32; 3], max: [u32; 3]| {
             (0..3).all(|axis| (1..=max[axis]).contains(&size[axis]))
         };
-        require(
-            within(grid, MAX_GRID) && within(block, MAX_BLOCK),
-            INVALID_VALUE,
-        )?;
-        require(
-            ptx::volume(block) <= kernel.max_threads.min(MAX_BLOCK_THREADS),
-            INVALID_VALUE,
-        )?;
+        require(within(grid, MAX_GRID) && within(block, MAX_BLOCK), INVALID_VALUE)?;
+        require(ptx::volume(block) <= kernel.max_threads.min(MAX_BLOCK_THREADS), INVALID_VALUE)?;
         let shared_bytes = kernel.shared_bytes + u64::from(dynamic_shared);
         require(shared_bytes <= MAX_SHARED_BYTES, INVALID_VALUE)?;
         require(extra.is_null(), NOT_SUPPORTED)?;
-        require(
-            kernel.parameters.is_empty() || !arguments.is_null(),
-            INVALID_VALUE,
-        )?;
+        require(kernel.parameters.is_empty() || !arguments.is_null(), INVALID_VALUE)?;
 
         let mut parameters = vec![0; kernel.parameters.last().map_or(0, |last| last.end)];
         for (index, place) in kernel.parameters.iter().enumerate() {
             // SAFETY: the caller passes one pointer for each parameter, to a value of its size.
             unsafe {
-                parameters[place.clone()]
-                    .as_mut_ptr()
-                    .copy_from(*arguments.add(index), place.len())
+                parameters[place.clone()].as_mut_ptr().copy_from(*arguments.add(index), place.len())
             };
         }
         driver.submit(
             stream,
-            Work::Kernel(Launch {
-                kernel,
-                grid,
-                block,
-                shared_bytes,
-                parameters,
-            }),
+            Work::Kernel(Launch { kernel, grid, block, shared_bytes, parameters }),
         )?;
         driver.last_grid_blocks = ptx::volume(grid);
         Ok(())

@@ -12,10 +12,7 @@ const READ_ONLY: u32 = 0x8;
 impl Driver {
     fn check_pin_budget(&self, len: u64) -> Result {
         let pinned = self.memory.bytes(Kind::Registered) + self.memory.bytes(Kind::HostAlloc);
-        require(
-            pinned.saturating_add(len) <= self.settings.pin_budget(),
-            OUT_OF_MEMORY,
-        )
+        require(pinned.saturating_add(len) <= self.settings.pin_budget(), OUT_OF_MEMORY)
     }
 
     fn pin_at(&self, host: u64) -> Option<&Block> {
@@ -30,10 +27,7 @@ extern "C" fn cuMemHostRegister_v2(host: u64, len: u64, flags: u32) -> Code {
         let profile = driver.settings.profile;
         let read_only = flags & READ_ONLY != 0;
         require(profile.registers(), NOT_SUPPORTED)?;
-        require(
-            len > 0 && flags & !(PORTABLE_OR_MAPPED | READ_ONLY) == 0,
-            INVALID_VALUE,
-        )?;
+        require(len > 0 && flags & !(PORTABLE_OR_MAPPED | READ_ONLY) == 0, INVALID_VALUE)?;
         require(!read_only || profile.registers_read_only(), NOT_SUPPORTED)?;
         let end = host.checked_add(len).ok_or(INVALID_VALUE)?;
         let mappings = maps::covering(host..end).ok_or(INVALID_VALUE)?;
@@ -82,10 +76,7 @@ extern "C" fn cuMemHostUnregister(host: u64) -> Code {
     call_in_context("cuMemHostUnregister", |driver, _| {
         driver.unsafe_under_capture()?;
         let block = driver.pin_at(host).ok_or(HOST_MEMORY_NOT_REGISTERED)?;
-        require(
-            block.kind == Kind::Registered && block.host == host,
-            INVALID_VALUE,
-        )?;
+        require(block.kind == Kind::Registered && block.host == host, INVALID_VALUE)?;
         driver.release(block.address);
         Ok(())
     })
@@ -131,10 +122,7 @@ extern "C" fn cuMemFreeHost(host: u64) -> Code {
     call_in_context("cuMemFreeHost", |driver, _| {
         driver.unsafe_under_capture()?;
         let block = driver.pin_at(host).ok_or(INVALID_VALUE)?;
-        require(
-            block.kind == Kind::HostAlloc && block.host == host,
-            INVALID_VALUE,
-        )?;
+        require(block.kind == Kind::HostAlloc && block.host == host, INVALID_VALUE)?;
         driver.release(block.address);
         Ok(())
     })

@@ -26,14 +26,8 @@ impl Work {
             Self::Transfer(transfer) => transfer.uses(block),
             Self::Callback(..) => false,
             Self::Kernel(launch) => {
-                let words = || {
-                    launch
-                        .parameters
-                        .as_chunks()
-                        .0
-                        .iter()
-                        .map(|&word| u64::from_le_bytes(word))
-                };
+                let words =
+                    || launch.parameters.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
                 // A block's first address may be there only as the end of its neighbour.
                 let neighbour = memory.at(block.address - 1);
                 let ends_neighbour =
@@ -70,25 +64,14 @@ pub struct Operation {
 
 impl Driver {
     fn reached(&self, mark: &Mark) -> bool {
-        self.streams
-            .get(&mark.stream)
-            .is_none_or(|stream| stream.completed >= mark.count)
+        self.streams.get(&mark.stream).is_none_or(|stream| stream.completed >= mark.count)
     }
 
     /// What is unfinished of everything that a stream has been told to do or wait for.
     pub(super) fn frontier(&self, id: Handle) -> Vec<Mark> {
         let stream = &self.streams[&id];
-        let end = Mark {
-            stream: id,
-            count: stream.completed + stream.queue.len() as u64,
-        };
-        stream
-            .waits
-            .iter()
-            .copied()
-            .chain([end])
-            .filter(|mark| !self.reached(mark))
-            .collect()
+        let end = Mark { stream: id, count: stream.completed + stream.queue.len() as u64 };
+        stream.waits.iter().copied().chain([end]).filter(|mark| !self.reached(mark)).collect()
     }
 
     /// Orders a stream's later work after `marks`.
@@ -132,10 +115,7 @@ impl Driver {
     /// Answers a query of `marks`, of which `queries` have come before, and updates that count.
     pub(super) fn poll(&mut self, marks: &[Mark], queries: &mut u32) -> Result {
         *queries += 1;
-        require(
-            *queries >= PATIENCE || marks.iter().all(|mark| self.reached(mark)),
-            NOT_READY,
-        )?;
+        require(*queries >= PATIENCE || marks.iter().all(|mark| self.reached(mark)), NOT_READY)?;
         *queries = 0;
         self.run_until(marks);
         Ok(())
@@ -158,10 +138,7 @@ impl Driver {
 
     fn run_next(&mut self, id: Handle) {
         let stream = self.stream_mut(id);
-        let operation = stream
-            .queue
-            .pop_front()
-            .expect("an unreached mark has work before it");
+        let operation = stream.queue.pop_front().expect("an unreached mark has work before it");
         stream.completed += 1;
         let device = stream.device;
         if stream.queue.is_empty() {
@@ -173,10 +150,7 @@ impl Driver {
         if self.health(device).is_ok()
             && let Err(fault) = self.perform(&operation.work, device)
         {
-            report(format_args!(
-                "fault {} on device {device}: {}",
-                fault.code, fault.message
-            ));
+            report(format_args!("fault {} on device {device}: {}", fault.code, fault.message));
             self.contexts[device].fault = Some(fault.code);
         }
     }

@@ -52,30 +52,19 @@ impl Driver {
             0 | LEGACY => Role::Legacy,
             PER_THREAD => Role::PerThread(this_thread()),
             _ => {
-                let live = self
-                    .streams
-                    .get(&handle)
-                    .is_some_and(|s| s.role == Role::Created);
+                let live = self.streams.get(&handle).is_some_and(|s| s.role == Role::Created);
                 return require(live, INVALID_HANDLE).map(|()| handle);
             }
         };
         let device = self.current_device()?;
-        let known = self
-            .streams
-            .iter()
-            .find(|(_, s)| s.device == device && s.role == role);
-        Ok(known
-            .map(|(&id, _)| id)
-            .unwrap_or_else(|| self.new_stream(device, role, true)))
+        let known = self.streams.iter().find(|(_, s)| s.device == device && s.role == role);
+        Ok(known.map(|(&id, _)| id).unwrap_or_else(|| self.new_stream(device, role, true)))
     }
 
     /// Resolves a stream that is about to be given work, which must be the current context's.
     pub(super) fn stream_for_work(&mut self, handle: Handle) -> Result<Handle> {
         let id = self.stream(handle)?;
-        require(
-            self.current_device()? == self.streams[&id].device,
-            INVALID_HANDLE,
-        )?;
+        require(self.current_device()? == self.streams[&id].device, INVALID_HANDLE)?;
         self.forbid_implicit_join(id)?;
         Ok(id)
     }
@@ -97,10 +86,7 @@ impl Driver {
 extern "C" fn cuStreamCreate(stream: Out<Handle>, flags: u32) -> Code {
     call_in_context("cuStreamCreate", |driver, device| {
         require(flags <= NON_BLOCKING && stream.is_some(), INVALID_VALUE)?;
-        put(
-            stream,
-            driver.new_stream(device, Role::Created, flags != NON_BLOCKING),
-        )
+        put(stream, driver.new_stream(device, Role::Created, flags != NON_BLOCKING))
     })
 }
 
@@ -132,11 +118,7 @@ extern "C" fn cuStreamSynchronize(stream: Handle) -> Code {
 extern "C" fn cuStreamQuery(stream: Handle) -> Code {
     call_in_context("cuStreamQuery", |driver, _| {
         let id = driver.stream_for_waiting(stream)?;
-        let Stream {
-            device,
-            mut queries,
-            ..
-        } = driver.streams[&id];
+        let Stream { device, mut queries, .. } = driver.streams[&id];
         let answer = driver.poll(&driver.frontier(id), &mut queries);
         driver.stream_mut(id).queries = queries;
         driver.health(device).and(answer)

@@ -111,32 +111,22 @@ impl<const BITS: u32, const SIGNED: bool> Int<BITS, SIGNED> {
             } else {
                 0
             }),
-            "dec" => each_lane!(
-                |old, limit| if Self::read(old) == 0 || Self::less(limit, old) {
-                    limit
-                } else {
-                    old - 1
-                }
-            ),
+            "dec" => each_lane!(|old, limit| if Self::read(old) == 0 || Self::less(limit, old) {
+                limit
+            } else {
+                old - 1
+            }),
             _ => return None,
         })
     }
 
     #[inline(always)]
     fn read(value: u64) -> u64 {
-        Type {
-            bits: BITS,
-            signed: SIGNED,
-        }
-        .extend(value)
+        Type { bits: BITS, signed: SIGNED }.extend(value)
     }
 
     fn exact(value: u64) -> i128 {
-        if SIGNED {
-            (Self::read(value) as i64).into()
-        } else {
-            Self::read(value).into()
-        }
+        if SIGNED { (Self::read(value) as i64).into() } else { Self::read(value).into() }
     }
 
     fn less(a: u64, b: u64) -> bool {
@@ -151,21 +141,16 @@ impl<const BITS: u32, const SIGNED: bool> Int<BITS, SIGNED> {
     fn divide(a: u64, b: u64) -> (u64, u64) {
         match (Self::read(a), Self::read(b)) {
             (_, 0) => (UNDEFINED, UNDEFINED),
-            (a, b) if SIGNED => (
-                (a as i64).wrapping_div(b as i64) as u64,
-                (a as i64).wrapping_rem(b as i64) as u64,
-            ),
+            (a, b) if SIGNED => {
+                ((a as i64).wrapping_div(b as i64) as u64, (a as i64).wrapping_rem(b as i64) as u64)
+            }
             (a, b) => (a / b, a % b),
         }
     }
 
     fn shift_right(value: u64, by: u32) -> u64 {
         let value = Self::read(value);
-        if SIGNED {
-            (value as i64).unbounded_shr(by) as u64
-        } else {
-            value.unbounded_shr(by)
-        }
+        if SIGNED { (value as i64).unbounded_shr(by) as u64 } else { value.unbounded_shr(by) }
     }
 
     /// The highest bit that differs from the sign.
@@ -176,11 +161,7 @@ impl<const BITS: u32, const SIGNED: bool> Int<BITS, SIGNED> {
     fn extract(value: u64, at: u8, len: u8) -> u64 {
         match u32::from(len).min(64) {
             0 => 0,
-            bits => Type {
-                bits,
-                signed: SIGNED,
-            }
-            .extend(Self::shift_right(value, at.into())),
+            bits => Type { bits, signed: SIGNED }.extend(Self::shift_right(value, at.into())),
         }
     }
 }
@@ -198,11 +179,7 @@ fn permute(bytes: u64, selectors: u64) -> u64 {
     let picked = [0, 4, 8, 12].map(|shift| {
         let selector = selectors >> shift;
         let byte = bytes.to_le_bytes()[selector as usize & 7];
-        if selector & 8 == 0 {
-            byte
-        } else {
-            (byte as i8 >> 7) as u8
-        }
+        if selector & 8 == 0 { byte } else { (byte as i8 >> 7) as u8 }
     });
     u32::from_le_bytes(picked).into()
 }
@@ -212,7 +189,5 @@ fn truth_table([a, b, c]: [u64; 3], table: u64) -> u64 {
         let literal = |input: u64, bit: u64| if row & bit == 0 { !input } else { input };
         literal(a, 4) & literal(b, 2) & literal(c, 1)
     };
-    (0..8)
-        .filter(|row| table >> row & 1 == 1)
-        .fold(0, |sum, row| sum | term(row))
+    (0..8).filter(|row| table >> row & 1 == 1).fold(0, |sum, row| sum | term(row))
 }

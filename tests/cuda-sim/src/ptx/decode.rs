@@ -19,13 +19,7 @@ fn padded<const N: usize>(slots: &[Slot]) -> Option<[Slot; N]> {
 fn values(operands: &[Operand]) -> Option<Vec<Slot>> {
     operands
         .iter()
-        .map(|operand| {
-            if let Value(slot) = operand {
-                Some(*slot)
-            } else {
-                None
-            }
-        })
+        .map(|operand| if let Value(slot) = operand { Some(*slot) } else { None })
         .collect()
 }
 
@@ -42,13 +36,7 @@ fn access(modifiers: &[&str], element: Type, address: &Operand) -> Option<Access
     let &Address(base, offset) = address else {
         return None;
     };
-    let mut access = Access {
-        space: Space::Generic,
-        base,
-        offset,
-        element,
-        count: 1,
-    };
+    let mut access = Access { space: Space::Generic, base, offset, element, count: 1 };
     for &modifier in modifiers {
         match modifier {
             "v2" => access.count = 2,
@@ -57,9 +45,7 @@ fn access(modifiers: &[&str], element: Type, address: &Operand) -> Option<Access
             _ => access.space = Space::named(modifier)?,
         }
     }
-    (1..=16)
-        .contains(&(access.count * element.bytes()))
-        .then_some(access)
+    (1..=16).contains(&(access.count * element.bytes())).then_some(access)
 }
 
 fn elements(operand: &Operand, count: usize) -> Option<[Slot; 4]> {
@@ -73,11 +59,7 @@ fn elements(operand: &Operand, count: usize) -> Option<[Slot; 4]> {
 impl<'a> Builder<'_, 'a> {
     pub fn alu(&mut self, name: &str, ty: Type, to: Slot, from: &[Slot]) -> Option<()> {
         let (apply, _) = alu::lookup(name, ty).filter(|&(_, inputs)| inputs == from.len())?;
-        self.emit(Op::Alu {
-            apply,
-            to,
-            from: padded(from)?,
-        });
+        self.emit(Op::Alu { apply, to, from: padded(from)? });
         Some(())
     }
 
@@ -85,12 +67,7 @@ impl<'a> Builder<'_, 'a> {
         let (to, rest) = operands.split_first()?;
         let rest = values(rest)?;
         let (&members, from) = rest.split_last().filter(|(_, from)| from.len() == inputs)?;
-        self.emit(Op::Collective {
-            kind,
-            members,
-            to: pair(to)?,
-            from: padded(from)?,
-        });
+        self.emit(Op::Collective { kind, members, to: pair(to)?, from: padded(from)? });
         Some(())
     }
 
@@ -119,17 +96,11 @@ impl<'a> Builder<'_, 'a> {
             }
             (["ld" | "ldu", modifiers @ .., ty], [to, address]) => {
                 let access = access(modifiers, Type::any(ty)?, address)?;
-                self.emit(Op::Load {
-                    access,
-                    to: elements(to, access.count)?,
-                });
+                self.emit(Op::Load { access, to: elements(to, access.count)? });
             }
             (["st", modifiers @ .., ty], [address, from]) => {
                 let access = access(modifiers, Type::any(ty)?, address)?;
-                self.emit(Op::Store {
-                    access,
-                    from: elements(from, access.count)?,
-                });
+                self.emit(Op::Store { access, from: elements(from, access.count)? });
             }
             (["atom", rest @ ..], [Value(to), address, from @ ..]) => {
                 self.atomic(rest, *to, address, from)?
@@ -196,26 +167,15 @@ impl<'a> Builder<'_, 'a> {
         [a, b]: [Slot; 2],
     ) -> Option<()> {
         let (ty, base) = (Type::unsigned(ty.bits), name.trim_end_matches('c'));
-        let carry_in = if base == name {
-            self.constant(0)
-        } else {
-            Self::CARRY
-        };
+        let carry_in = if base == name { self.constant(0) } else { Self::CARRY };
         let carry_out = self.temporary();
         self.alu(&format!("{base}c.out"), ty, carry_out, &[a, b, carry_in])?;
         self.alu(&format!("{base}c"), ty, to, &[a, b, carry_in])?;
-        if sets_carry {
-            self.alu("mov", ty, Self::CARRY, &[carry_out])
-        } else {
-            Some(())
-        }
+        if sets_carry { self.alu("mov", ty, Self::CARRY, &[carry_out]) } else { Some(()) }
     }
 
     fn compare(&mut self, parts: &[&str], to: [Slot; 2], from: &[Slot]) -> Option<()> {
-        let (test, ty) = (
-            format!("setp.{}", parts.first()?),
-            Type::integer(parts.last()?)?,
-        );
+        let (test, ty) = (format!("setp.{}", parts.first()?), Type::integer(parts.last()?)?);
         let (combine, other) = match (parts, from) {
             ([_, _], _) if to[1] == Self::SINK => return self.alu(&test, ty, to[0], from),
             ([_, _], [_, _]) => ("or", self.constant(0)),

@@ -22,13 +22,7 @@ pub struct Launch {
 
 /// `0..count` from both ends inward, the last first, so that a kernel cannot rely on order.
 fn scattered(count: u64) -> impl Iterator<Item = u64> {
-    (0..count).map(move |turn| {
-        if turn % 2 == 0 {
-            count - 1 - turn / 2
-        } else {
-            turn / 2
-        }
-    })
+    (0..count).map(move |turn| if turn % 2 == 0 { count - 1 - turn / 2 } else { turn / 2 })
 }
 
 fn coordinate(index: u64, size: [u32; 3], axis: usize) -> u64 {
@@ -49,16 +43,12 @@ impl Launch {
         let mut spare_registers = Vec::new();
         for block in scattered(volume(self.grid)) {
             memory.start_block();
-            self.run_block(block, &mut memory, &mut spare_registers)
-                .map_err(|fault| {
-                    Fault::new(
-                        fault.code,
-                        format!(
-                            "kernel {}, block {block}, {}",
-                            self.kernel.name, fault.message
-                        ),
-                    )
-                })?;
+            self.run_block(block, &mut memory, &mut spare_registers).map_err(|fault| {
+                Fault::new(
+                    fault.code,
+                    format!("kernel {}, block {block}, {}", self.kernel.name, fault.message),
+                )
+            })?;
         }
         Ok(())
     }
@@ -77,21 +67,17 @@ impl Launch {
             let mut barrier = None;
             for warp in &mut warps {
                 if warp.registers.is_empty() {
-                    warp.registers = spare_registers
-                        .pop()
-                        .unwrap_or_else(|| self.new_registers());
+                    warp.registers = spare_registers.pop().unwrap_or_else(|| self.new_registers());
                     self.set_specials(block, warp);
                 }
                 memory.first_thread = warp.index as usize * WARP;
-                let stop = warp
-                    .run(&self.kernel.code, memory)
-                    .and_then(|stop| match stop {
-                        Some(id) if *barrier.get_or_insert(id) != id => Err(Fault::new(
-                            LAUNCH_TIMEOUT,
-                            "the block's warps wait at different barriers",
-                        )),
-                        _ => Ok(stop),
-                    });
+                let stop = warp.run(&self.kernel.code, memory).and_then(|stop| match stop {
+                    Some(id) if *barrier.get_or_insert(id) != id => Err(Fault::new(
+                        LAUNCH_TIMEOUT,
+                        "the block's warps wait at different barriers",
+                    )),
+                    _ => Ok(stop),
+                });
                 let stop = stop.map_err(|fault| {
                     let line = self.kernel.code[warp.pc].line;
                     Fault::new(
@@ -164,11 +150,7 @@ struct Warp {
 impl Warp {
     fn new(index: u64, threads: u64) -> Self {
         let present = !Mask::MAX.unbounded_shl((threads - index * WARP as u64) as u32);
-        let paths = vec![Path {
-            pc: 0,
-            lanes: present,
-            until: NEVER,
-        }];
+        let paths = vec![Path { pc: 0, lanes: present, until: NEVER }];
         Self {
             index,
             registers: Vec::new(),
@@ -190,20 +172,14 @@ impl Warp {
                 self.follow(path, code, memory)?;
             }
         }
-        let Some((pc, lanes)) = self.held.pop() else {
+        let Some(&(pc, lanes)) = std::mem::take(&mut self.held).first() else {
             return Ok(None);
         };
         self.pc = pc;
         match code[pc].op {
             Op::Barrier { id } if lanes == self.alive => {
-                self.paths.push(Path {
-                    pc: pc + 1,
-                    lanes,
-                    until: NEVER,
-                });
-                Ok(Some(
-                    self.registers[id][lanes.trailing_zeros() as usize] as u32,
-                ))
+                self.paths.push(Path { pc: pc + 1, lanes, until: NEVER });
+                Ok(Some(self.registers[id][lanes.trailing_zeros() as usize] as u32))
             }
             _ => Err(missing_lanes(lanes)),
         }
@@ -212,11 +188,7 @@ impl Warp {
     /// Runs the top path until its set of lanes changes.
     fn follow(
         &mut self,
-        Path {
-            pc,
-            mut lanes,
-            until,
-        }: Path,
+        Path { pc, mut lanes, until }: Path,
         code: &[Instruction],
         memory: &mut Memory,
     ) -> Result {
@@ -226,11 +198,7 @@ impl Warp {
             let mut active = self.enabled(instruction, lanes);
             match instruction.op {
                 _ if active == 0 => {}
-                Op::Alu {
-                    apply,
-                    to,
-                    from: [a, b, c, d],
-                } => {
+                Op::Alu { apply, to, from: [a, b, c, d] } => {
                     let registers = &self.registers;
                     let results =
                         apply([&registers[a], &registers[b], &registers[c], &registers[d]]);
@@ -239,16 +207,10 @@ impl Warp {
                 Op::Load { ref access, ref to } => {
                     memory.load(access, &mut self.registers, to, active)?
                 }
-                Op::Store {
-                    ref access,
-                    ref from,
-                } => memory.store(access, &self.registers, from, active)?,
-                Op::Atomic {
-                    ref access,
-                    apply,
-                    to,
-                    from: [b, c],
-                } => {
+                Op::Store { ref access, ref from } => {
+                    memory.store(access, &self.registers, from, active)?
+                }
+                Op::Atomic { ref access, apply, to, from: [b, c] } => {
                     // Last lane first, again so that a kernel cannot rely on order.
                     for lane in (0..WARP).rev().filter(|lane| active >> lane & 1 == 1) {
                         let registers = &self.registers;
@@ -260,12 +222,7 @@ impl Warp {
                     }
                 }
                 Op::ActiveMask { to } => self.write(to, &[active.into(); WARP], active),
-                Op::Collective {
-                    kind,
-                    members,
-                    to,
-                    from,
-                } => {
+                Op::Collective { kind, members, to, from } => {
                     let arrived = active | self.take_held();
                     if !self.all_members_in(arrived, members)? {
                         return self.hold(arrived, active);
@@ -333,23 +290,13 @@ impl Warp {
         if rejoin != path.until {
             self.paths.push(Path { pc: rejoin, ..path });
         }
-        self.paths.push(Path {
-            pc: target,
-            lanes: taken,
-            until: rejoin,
-        });
-        self.paths.push(Path {
-            pc: self.pc + 1,
-            lanes: path.lanes & !taken,
-            until: rejoin,
-        });
+        self.paths.push(Path { pc: target, lanes: taken, until: rejoin });
+        self.paths.push(Path { pc: self.pc + 1, lanes: path.lanes & !taken, until: rejoin });
     }
 
     /// Takes `leaving` off the stack, and moves the rest of the top path on.
     fn step_without(&mut self, leaving: Mask) {
-        self.paths
-            .iter_mut()
-            .for_each(|path| path.lanes &= !leaving);
+        self.paths.iter_mut().for_each(|path| path.lanes &= !leaving);
         self.paths.last_mut().expect("a path is running").pc = self.pc + 1;
     }
 
@@ -366,11 +313,7 @@ impl Warp {
 
     /// Lanes that were held go on wherever `companions` go.
     fn adopt(&mut self, arrived: Mask, companions: Mask) {
-        for path in self
-            .paths
-            .iter_mut()
-            .filter(|path| path.lanes & companions != 0)
-        {
+        for path in self.paths.iter_mut().filter(|path| path.lanes & companions != 0) {
             path.lanes |= arrived;
         }
     }

@@ -12,10 +12,7 @@ pub fn set_rejoin_points(code: &mut [Instruction]) {
                 Op::Exit | Op::Trap => exit,
                 _ => at + 1,
             };
-            [taken]
-                .into_iter()
-                .chain(instruction.guard.map(|_| at + 1))
-                .collect()
+            [taken].into_iter().chain(instruction.guard.map(|_| at + 1)).collect()
         })
         .collect();
 
@@ -30,10 +27,7 @@ pub fn set_rejoin_points(code: &mut [Instruction]) {
     let mut changed = true;
     while std::mem::take(&mut changed) {
         for &node in order.iter().rev().skip(1) {
-            let known = successors[node]
-                .iter()
-                .copied()
-                .filter(|&next| dominator[next].is_some());
+            let known = successors[node].iter().copied().filter(|&next| dominator[next].is_some());
             let common = known.reduce(|mut a, mut b| {
                 while a != b {
                     let further = if rank[a] < rank[b] { &mut a } else { &mut b };

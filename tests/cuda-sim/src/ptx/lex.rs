@@ -18,25 +18,20 @@ impl<'a> Tokens<'a> {
     pub fn new(mut text: &'a str) -> Self {
         let (mut tokens, mut line) = (Vec::new(), 1);
         while let Some(first) = text.chars().next() {
-            let through = |end: &str| {
-                text[1..]
-                    .find(end)
-                    .map_or(text.len(), |at| 1 + at + end.len())
-            };
-            let (len, kept) = if ["//", ".loc\t", ".loc ", ".file"]
-                .iter()
-                .any(|start| text.starts_with(start))
-            {
-                (through("\n"), false)
-            } else if text.starts_with("/*") {
-                (through("*/"), false)
-            } else if first == '"' {
-                (through("\""), true)
-            } else if in_word(first) {
-                (text.find(|c| !in_word(c)).unwrap_or(text.len()), true)
-            } else {
-                (first.len_utf8(), !first.is_whitespace())
-            };
+            let through =
+                |end: &str| text[1..].find(end).map_or(text.len(), |at| 1 + at + end.len());
+            let (len, kept) =
+                if ["//", ".loc\t", ".loc ", ".file"].iter().any(|start| text.starts_with(start)) {
+                    (through("\n"), false)
+                } else if text.starts_with("/*") {
+                    (through("*/"), false)
+                } else if first == '"' {
+                    (through("\""), true)
+                } else if in_word(first) {
+                    (text.find(|c| !in_word(c)).unwrap_or(text.len()), true)
+                } else {
+                    (first.len_utf8(), !first.is_whitespace())
+                };
             let token;
             (token, text) = text.split_at(len);
             if kept {
@@ -45,10 +40,7 @@ impl<'a> Tokens<'a> {
             line += token.matches('\n').count() as u32;
         }
         tokens.reverse();
-        Self {
-            rest: tokens,
-            line: 1,
-        }
+        Self { rest: tokens, line: 1 }
     }
 
     pub fn error(&self, message: impl std::fmt::Display) -> Fault {
@@ -62,10 +54,7 @@ impl<'a> Tokens<'a> {
 
     pub fn take(&mut self) -> Result<&'a str> {
         let token;
-        (token, self.line) = self
-            .rest
-            .pop()
-            .ok_or_else(|| self.error("unexpected end"))?;
+        (token, self.line) = self.rest.pop().ok_or_else(|| self.error("unexpected end"))?;
         Ok(token)
     }
 
@@ -86,8 +75,7 @@ impl<'a> Tokens<'a> {
     }
 
     pub fn at_number(&self) -> bool {
-        self.peek()
-            .starts_with(|c: char| c == '-' || c.is_ascii_digit())
+        self.peek().starts_with(|c: char| c == '-' || c.is_ascii_digit())
     }
 
     /// An integer in two's complement, or the bits of a float.
@@ -102,10 +90,6 @@ impl<'a> Tokens<'a> {
         };
         let value = u64::from_str_radix(&String::from_utf8_lossy(digits), radix)
             .map_err(|_| self.error(format_args!("`{token}` is not a number")))?;
-        Ok(if negative {
-            value.wrapping_neg()
-        } else {
-            value
-        })
+        Ok(if negative { value.wrapping_neg() } else { value })
     }
 }

@@ -94,16 +94,8 @@ impl Checked {
         unsafe {
             match self.element.bits {
                 8 => self.bytes.add(index).write(raw as u8),
-                16 => self
-                    .bytes
-                    .cast::<u16>()
-                    .add(index)
-                    .write_unaligned(raw as u16),
-                32 => self
-                    .bytes
-                    .cast::<u32>()
-                    .add(index)
-                    .write_unaligned(raw as u32),
+                16 => self.bytes.cast::<u16>().add(index).write_unaligned(raw as u16),
+                32 => self.bytes.cast::<u32>().add(index).write_unaligned(raw as u32),
                 _ => self.bytes.cast::<u64>().add(index).write_unaligned(raw),
             }
         }
@@ -147,18 +139,10 @@ impl<'a> Memory<'a> {
         }
         if within(Space::Local) {
             let start = (self.first_thread + lane) * self.local_bytes;
-            return Some(Region::over(
-                Space::Local,
-                &mut self.local[start..][..self.local_bytes],
-            ));
+            return Some(Region::over(Space::Local, &mut self.local[start..][..self.local_bytes]));
         }
-        let known = self
-            .found
-            .iter()
-            .find(|region| region.locate(address, 1).is_some());
-        known
-            .copied()
-            .or_else(|| (self.find)(address).inspect(|&region| self.found.push(region)))
+        let known = self.found.iter().find(|region| region.locate(address, 1).is_some());
+        known.copied().or_else(|| (self.find)(address).inspect(|&region| self.found.push(region)))
     }
 
     /// `recent` carries a region from one lane to the next, which nearly always uses the same.
@@ -186,10 +170,7 @@ impl<'a> Memory<'a> {
             *recent = self.region(access.space, address, lane);
         }
         let Some(region) = recent else {
-            return refuse(
-                ILLEGAL_ADDRESS,
-                "is outside all memory that this device can reach",
-            );
+            return refuse(ILLEGAL_ADDRESS, "is outside all memory that this device can reach");
         };
         let Some(bytes) = region.locate(address, width) else {
             return refuse(ILLEGAL_ADDRESS, "runs past the end of its memory");
@@ -198,12 +179,7 @@ impl<'a> Memory<'a> {
             return refuse(ILLEGAL_ADDRESS, "is to read-only memory");
         }
         let scramble = u64::from_ne_bytes([region.scramble; 8]);
-        Ok(Checked {
-            bytes,
-            scramble,
-            on_host: region.on_host,
-            element: access.element,
-        })
+        Ok(Checked { bytes, scramble, on_host: region.on_host, element: access.element })
     }
 
     pub fn load(
@@ -216,13 +192,8 @@ impl<'a> Memory<'a> {
         let mut recent = None;
         let (mut lines, mut line_count) = ([(0, 0u8); WARP], 0);
         for lane in lanes_of(active) {
-            let checked = self.check(
-                access,
-                registers[access.base][lane],
-                lane,
-                false,
-                &mut recent,
-            )?;
+            let checked =
+                self.check(access, registers[access.base][lane], lane, false, &mut recent)?;
             for (index, &slot) in to[..access.count].iter().enumerate() {
                 registers[slot][lane] = checked.read(index);
             }
@@ -242,9 +213,7 @@ impl<'a> Memory<'a> {
             self.traffic.sectors += u64::from(sectors.count_ones());
             if self.traffic.tracing {
                 let width = access.element.bytes() * access.count;
-                self.traffic
-                    .trace
-                    .push_back([line, sectors.into(), width as u64]);
+                self.traffic.trace.push_back([line, sectors.into(), width as u64]);
             }
         }
         Ok(())
@@ -259,13 +228,8 @@ impl<'a> Memory<'a> {
     ) -> Result {
         let mut recent = None;
         for lane in lanes_of(active) {
-            let checked = self.check(
-                access,
-                registers[access.base][lane],
-                lane,
-                true,
-                &mut recent,
-            )?;
+            let checked =
+                self.check(access, registers[access.base][lane], lane, true, &mut recent)?;
             for (index, &slot) in from[..access.count].iter().enumerate() {
                 checked.write(index, registers[slot][lane]);
             }
@@ -291,8 +255,5 @@ impl<'a> Memory<'a> {
 #[cold]
 fn refusal(code: Code, lane: usize, write: bool, width: u64, address: u64, why: &str) -> Fault {
     let what = if write { "store" } else { "load" };
-    Fault::new(
-        code,
-        format!("lane {lane}'s {what} of {width} bytes at {address:#x} {why}"),
-    )
+    Fault::new(code, format!("lane {lane}'s {what} of {width} bytes at {address:#x} {why}"))
 }

@@ -49,10 +49,7 @@ pub struct Fault {
 
 impl Fault {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        Self {
-            code,
-            message: message.into(),
-        }
+        Self { code, message: message.into() }
     }
 }
 
@@ -182,10 +179,7 @@ impl Type {
     const PREDICATE: Self = Self::unsigned(1);
 
     const fn unsigned(bits: u32) -> Self {
-        Self {
-            bits,
-            signed: false,
-        }
+        Self { bits, signed: false }
     }
 
     fn integer(name: &str) -> Option<Self> {
@@ -193,10 +187,7 @@ impl Type {
             return Some(Self::PREDICATE);
         }
         let bits = name.strip_prefix(['b', 'u', 's'])?.parse().ok()?;
-        [8, 16, 32, 64].contains(&bits).then_some(Self {
-            bits,
-            signed: name.starts_with('s'),
-        })
+        [8, 16, 32, 64].contains(&bits).then_some(Self { bits, signed: name.starts_with('s') })
     }
 
     /// For instructions that only move bits, where floats do no harm.

@@ -21,24 +21,16 @@ pub fn parse(source: &str, isa: u32, capability: u32) -> Result<Vec<Kernel>> {
     let mut tokens = Tokens::new(source);
     tokens.expect(".version")?;
     let version = tokens.take()?;
-    let number = version
-        .replace('.', "")
-        .parse::<u32>()
-        .map_err(|_| tokens.error("bad .version"))?;
+    let number =
+        version.replace('.', "").parse::<u32>().map_err(|_| tokens.error("bad .version"))?;
     if number > isa {
-        let message = format!(
-            "unsupported .version {version}; the newest is {}.{}",
-            isa / 10,
-            isa % 10
-        );
+        let message =
+            format!("unsupported .version {version}; the newest is {}.{}", isa / 10, isa % 10);
         return Err(Fault::new(UNSUPPORTED_PTX_VERSION, message));
     }
     tokens.expect(".target")?;
     let target = tokens.take()?;
-    if target
-        .strip_prefix("sm_")
-        .and_then(|n| n.parse::<u32>().ok())
-        .is_none_or(|n| n > capability)
+    if target.strip_prefix("sm_").and_then(|n| n.parse::<u32>().ok()).is_none_or(|n| n > capability)
     {
         return Err(tokens.error(format_args!("{target} cannot run on sm_{capability}")));
     }
@@ -71,30 +63,16 @@ struct Variable<'a> {
 
 impl<'a> Variable<'a> {
     fn parse(tokens: &mut Tokens<'a>) -> Result<Self> {
-        let align = if tokens.eat(".align") {
-            tokens.number()?
-        } else {
-            1
-        };
+        let align = if tokens.eat(".align") { tokens.number()? } else { 1 };
         let element = tokens.take()?.strip_prefix('.').and_then(Type::any);
-        let element = element
-            .ok_or_else(|| tokens.error("unsupported type"))?
-            .bytes() as u64;
+        let element = element.ok_or_else(|| tokens.error("unsupported type"))?.bytes() as u64;
         let name = tokens.take()?;
         let mut bytes = Some(element);
         if tokens.eat("[") {
-            bytes = if tokens.at_number() {
-                Some(element * tokens.number()?)
-            } else {
-                None
-            };
+            bytes = if tokens.at_number() { Some(element * tokens.number()?) } else { None };
             tokens.expect("]")?;
         }
-        Ok(Self {
-            name,
-            align: align.max(element).max(1),
-            bytes,
-        })
+        Ok(Self { name, align: align.max(element).max(1), bytes })
     }
 
     /// Appends the variable to a space of which `used` bytes are taken, and gives its offset.
@@ -140,11 +118,7 @@ impl<'t, 'a> Builder<'t, 'a> {
         Self {
             tokens,
             module_shared,
-            kernel: Kernel {
-                slots: 2,
-                max_threads: u64::MAX,
-                ..Kernel::default()
-            },
+            kernel: Kernel { slots: 2, max_threads: u64::MAX, ..Kernel::default() },
             scopes: vec![HashMap::from([("_".to_owned(), Self::SINK)])],
             constants: HashMap::new(),
             labels: HashMap::new(),
@@ -169,26 +143,16 @@ impl<'t, 'a> Builder<'t, 'a> {
     }
 
     pub fn emit(&mut self, op: Op) {
-        self.kernel.code.push(Instruction {
-            op,
-            guard: self.guard,
-            line: self.tokens.line,
-        });
+        self.kernel.code.push(Instruction { op, guard: self.guard, line: self.tokens.line });
     }
 
     pub fn emit_branch(&mut self, label: &'a str) {
         self.branches.push((self.kernel.code.len(), label));
-        self.emit(Op::Branch {
-            target: 0,
-            rejoin: 0,
-        });
+        self.emit(Op::Branch { target: 0, rejoin: 0 });
     }
 
     fn declare(&mut self, name: String, slot: Slot) {
-        self.scopes
-            .last_mut()
-            .expect("the parameters' scope stays")
-            .insert(name, slot);
+        self.scopes.last_mut().expect("the parameters' scope stays").insert(name, slot);
     }
 
     fn declare_address(&mut self, name: &str, offset: u64) {
@@ -241,11 +205,7 @@ impl<'t, 'a> Builder<'t, 'a> {
             self.kernel.code[at].op = Op::Branch { target, rejoin: 0 };
         }
         flow::set_rejoin_points(&mut self.kernel.code);
-        if self
-            .kernel
-            .specials
-            .iter()
-            .any(|(_, special)| matches!(special, Special::DynamicShared))
+        if self.kernel.specials.iter().any(|(_, special)| matches!(special, Special::DynamicShared))
         {
             self.kernel.shared_bytes = self.kernel.shared_bytes.next_multiple_of(16);
         }
@@ -295,9 +255,7 @@ impl<'t, 'a> Builder<'t, 'a> {
             let name = self.tokens.take()?;
             let mut names = vec![name.to_owned()];
             if self.tokens.eat("<") {
-                names = (0..self.tokens.number()?)
-                    .map(|n| format!("{name}{n}"))
-                    .collect();
+                names = (0..self.tokens.number()?).map(|n| format!("{name}{n}")).collect();
                 self.tokens.expect(">")?;
             }
             for name in names {
@@ -322,20 +280,14 @@ impl<'t, 'a> Builder<'t, 'a> {
                 self.operand()?
             });
         }
-        self.decode(opcode, &operands).ok_or_else(|| {
-            self.tokens
-                .error(format_args!("unsupported instruction `{opcode}`"))
-        })
+        self.decode(opcode, &operands)
+            .ok_or_else(|| self.tokens.error(format_args!("unsupported instruction `{opcode}`")))
     }
 
     fn operand(&mut self) -> Result<Operand<'a>> {
         if self.tokens.eat("[") {
             let base = self.value()?;
-            let offset = if self.tokens.eat("+") {
-                self.tokens.number()?
-            } else {
-                0
-            };
+            let offset = if self.tokens.eat("+") { self.tokens.number()? } else { 0 };
             self.tokens.expect("]")?;
             return Ok(Operand::Address(base, offset));
         }
@@ -362,8 +314,7 @@ impl<'t, 'a> Builder<'t, 'a> {
         }
         if self.tokens.eat("!") {
             let (predicate, negated) = (self.value()?, self.temporary());
-            self.alu("not", Type::PREDICATE, negated, &[predicate])
-                .expect("`not` exists");
+            self.alu("not", Type::PREDICATE, negated, &[predicate]).expect("`not` exists");
             return Ok(negated);
         }
         let name = self.tokens.take()?;
@@ -379,11 +330,7 @@ impl<'t, 'a> Builder<'t, 'a> {
 
     /// Gives a slot to a name from outside the kernel, at its first use.
     fn outer_name(&mut self, name: &str) -> Option<Slot> {
-        let special = match self
-            .module_shared
-            .iter()
-            .find(|variable| variable.name == name)
-        {
+        let special = match self.module_shared.iter().find(|variable| variable.name == name) {
             Some(Variable { bytes: None, .. }) => Special::DynamicShared,
             Some(variable) => {
                 let offset = variable.place(&mut self.kernel.shared_bytes);

@@ -19,10 +19,7 @@ pub enum Collective {
 
 /// The lanes in which a predicate holds.
 pub fn ballot(predicate: &Lanes) -> Mask {
-    predicate
-        .iter()
-        .rev()
-        .fold(0, |mask, &value| mask << 1 | (value as Mask & 1))
+    predicate.iter().rev().fold(0, |mask, &value| mask << 1 | (value as Mask & 1))
 }
 
 impl Collective {
@@ -77,14 +74,7 @@ impl Collective {
                 _ => {
                     let source = self.source_lane(lane as i32, b[lane] as i32, c[lane] as i32);
                     let read = source.unwrap_or(lane);
-                    (
-                        if members >> read & 1 == 1 {
-                            a[read]
-                        } else {
-                            UNDEFINED
-                        },
-                        source.is_some(),
-                    )
+                    (if members >> read & 1 == 1 { a[read] } else { UNDEFINED }, source.is_some())
                 }
             };
             (results[0][lane], results[1][lane]) = (value, predicate.into());

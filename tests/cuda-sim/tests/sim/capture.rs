@@ -39,28 +39,16 @@ fn forbidden_calls_invalidate_the_capture() {
     simulate("", || {
         let (outside, branch) = (recorded(0), side_stream());
         assert_eq!(cuStreamBeginCapture_v2(0, GLOBAL), 900);
-        assert_eq!(
-            during_capture(RELAXED, |stream| cuStreamSynchronize(stream)),
-            [900, 901]
-        );
+        assert_eq!(during_capture(RELAXED, |stream| cuStreamSynchronize(stream)), [900, 901]);
         assert_eq!(during_capture(RELAXED, |_| cuCtxSynchronize()), [900, 901]);
-        assert_eq!(
-            during_capture(GLOBAL, |_| cuEventQuery(outside)),
-            [900, 901]
-        );
+        assert_eq!(during_capture(GLOBAL, |_| cuEventQuery(outside)), [900, 901]);
         assert_eq!(
             during_capture(GLOBAL, |stream| cuStreamWaitEvent(stream, outside, 0)),
             [905, 901]
         );
         assert_eq!(during_capture(GLOBAL, |_| note(0, 1)), [906, 901]);
-        assert_eq!(
-            during_capture(GLOBAL, |_| cuStreamIsCapturing(0, &mut 0)),
-            [906, 0]
-        );
-        assert_eq!(
-            during_capture(GLOBAL, |stream| cuEventQuery(recorded(stream))),
-            [907, 901]
-        );
+        assert_eq!(during_capture(GLOBAL, |_| cuStreamIsCapturing(0, &mut 0)), [906, 0]);
+        assert_eq!(during_capture(GLOBAL, |stream| cuEventQuery(recorded(stream))), [907, 901]);
         let unjoined = |stream| cuStreamWaitEvent(branch, recorded(stream), 0) + note(branch, 1);
         assert_eq!(during_capture(GLOBAL, unjoined), [0, 904]);
     });
@@ -78,21 +66,9 @@ fn a_global_capture_bans_allocation_on_every_thread() {
             });
             thread.join().unwrap()
         };
-        assert_eq!(
-            during_capture(GLOBAL, |_| allocate_elsewhere(GLOBAL)),
-            [900, 901]
-        );
-        assert_eq!(
-            during_capture(GLOBAL, |_| allocate_elsewhere(RELAXED)),
-            [0, 0]
-        );
-        assert_eq!(
-            during_capture(THREAD_LOCAL, |_| allocate_elsewhere(GLOBAL)),
-            [0, 0]
-        );
-        assert_eq!(
-            during_capture(THREAD_LOCAL, |_| cuMemAlloc_v2(&mut 0, 8)),
-            [900, 901]
-        );
+        assert_eq!(during_capture(GLOBAL, |_| allocate_elsewhere(GLOBAL)), [900, 901]);
+        assert_eq!(during_capture(GLOBAL, |_| allocate_elsewhere(RELAXED)), [0, 0]);
+        assert_eq!(during_capture(THREAD_LOCAL, |_| allocate_elsewhere(GLOBAL)), [0, 0]);
+        assert_eq!(during_capture(THREAD_LOCAL, |_| cuMemAlloc_v2(&mut 0, 8)), [900, 901]);
     });
 }

@@ -104,10 +104,7 @@ fn profiles_have_their_attributes() {
 fn failures_are_injected_where_asked() {
     simulate("", || {
         set("fail=cuMemAlloc_v2:2:9999");
-        assert_eq!(
-            [1, 2, 4].map(|len| cuMemAlloc_v2(&mut 0, len)),
-            [0, 9999, 0]
-        );
+        assert_eq!([1, 2, 4].map(|len| cuMemAlloc_v2(&mut 0, len)), [0, 9999, 0]);
         assert_eq!(
             ["device_bytes", "cuMemAlloc_v2", "allocations", "injected"].map(counter),
             [5, 3, 3, 1]

@@ -48,23 +48,10 @@ struct Case<'a> {
     adjust: fn(&mut Parameters),
 }
 
-const SHIPPED: Case = Case {
-    ptx: PTX,
-    kernel: "gather_2",
-    row_stride: ROW_BYTES,
-    adjust: |_| {},
-};
+const SHIPPED: Case = Case { ptx: PTX, kernel: "gather_2", row_stride: ROW_BYTES, adjust: |_| {} };
 
 fn row(id: u64) -> Vec<u8> {
-    (0..ROW_BYTES)
-        .map(|at| {
-            if id < ROWS {
-                (id * 31 + at % 251) as u8
-            } else {
-                0
-            }
-        })
-        .collect()
+    (0..ROW_BYTES).map(|at| if id < ROWS { (id * 31 + at % 251) as u8 } else { 0 }).collect()
 }
 
 impl Case<'_> {
@@ -97,17 +84,10 @@ impl Case<'_> {
         };
         (self.adjust)(&mut parameters);
         let lines_before = counter("host_lines");
-        ok(launch(
-            load(self.ptx, self.kernel).unwrap(),
-            3,
-            64,
-            &parameters,
-        ));
+        ok(launch(load(self.ptx, self.kernel).unwrap(), 3, 64, &parameters));
         match cuCtxSynchronize() {
             0 if download::<u8>(parameters.out, out_len as usize) == IDS.map(row).concat() => {
-                Outcome::Right {
-                    lines: counter("host_lines") - lines_before,
-                }
+                Outcome::Right { lines: counter("host_lines") - lines_before }
             }
             0 => Outcome::WrongRows,
             code => Outcome::Fault(code),
@@ -118,10 +98,7 @@ impl Case<'_> {
 /// Rewrites every instruction with this opcode, given its operands.
 fn mutate(opcode: &str, rewrite: impl Fn(&str) -> String) -> String {
     let operands = |line: &'static str| line.trim().strip_prefix(opcode)?.strip_prefix([' ', '\t']);
-    assert!(
-        PTX.lines().any(|line| operands(line).is_some()),
-        "the PTX no longer has `{opcode}`"
-    );
+    assert!(PTX.lines().any(|line| operands(line).is_some()), "the PTX no longer has `{opcode}`");
     let lines = PTX
         .lines()
         .map(|line| operands(line).map_or(line.to_owned(), |operands| rewrite(operands.trim())));
@@ -133,10 +110,7 @@ fn every_entry_point_gathers_the_right_rows() {
     simulate("profile=wsl", || {
         for kernel in ["gather_1", "gather_2", "gather_4", "gather_8"] {
             let outcome = Case { kernel, ..SHIPPED }.run();
-            assert!(
-                matches!(outcome, Outcome::Right { .. }),
-                "{kernel}: {outcome:?}"
-            );
+            assert!(matches!(outcome, Outcome::Right { .. }), "{kernel}: {outcome:?}");
         }
     });
 }
@@ -150,10 +124,7 @@ fn bounds_off_by_one_fault() {
         };
         assert_eq!(Case { adjust, ..SHIPPED }.run(), Outcome::Fault(700));
     });
-    assert!(
-        printed.contains("kernel gather_2") && printed.contains("PTX line"),
-        "{printed}"
-    );
+    assert!(printed.contains("kernel gather_2") && printed.contains("PTX line"), "{printed}");
 }
 
 #[test]
@@ -188,10 +159,7 @@ fn a_lane_that_misses_a_shuffle_faults() {
         });
         assert_eq!(Case { ptx, ..SHIPPED }.run(), Outcome::Fault(715));
     });
-    assert!(
-        printed.contains("0xffffffdf wait for lanes that never arrive"),
-        "{printed}"
-    );
+    assert!(printed.contains("0xffffffdf wait for lanes that never arrive"), "{printed}");
 }
 
 #[test]
@@ -207,10 +175,7 @@ fn bytes_not_carried_between_words_give_wrong_rows() {
 #[test]
 fn an_offset_that_loses_its_carry_past_4_gib_gives_wrong_rows() {
     simulate("", || {
-        let sparse = Case {
-            row_stride: 256 << 20,
-            ..SHIPPED
-        };
+        let sparse = Case { row_stride: 256 << 20, ..SHIPPED };
         assert!(matches!(sparse.run(), Outcome::Right { .. }));
         let ptx = &mutate("mul.lo.s64", |operands| {
             format!(
@@ -225,10 +190,7 @@ fn an_offset_that_loses_its_carry_past_4_gib_gives_wrong_rows() {
 #[test]
 fn worse_alignment_shows_in_the_line_count() {
     simulate("", || {
-        let unaligned = Case {
-            adjust: |p| p.window_align = 16,
-            ..SHIPPED
-        };
+        let unaligned = Case { adjust: |p| p.window_align = 16, ..SHIPPED };
         match (SHIPPED.run(), unaligned.run()) {
             (Outcome::Right { lines: fewer }, Outcome::Right { lines: more }) => {
                 assert!(fewer < more, "{fewer} against {more}")

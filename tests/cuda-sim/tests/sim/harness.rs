@@ -96,10 +96,7 @@ unsafe extern "C" {
 fn in_child(settings: &str, body: impl FnOnce()) -> Output {
     const MARK: &str = "CUDA_SIM_TEST_CHILD";
     if std::env::var_os(MARK).is_some() {
-        let no_core = libc::rlimit {
-            rlim_cur: 0,
-            rlim_max: 0,
-        };
+        let no_core = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
         // SAFETY: the pointer is to a live value.
         unsafe { libc::setrlimit(libc::RLIMIT_CORE, &no_core) };
         body();
@@ -107,11 +104,7 @@ fn in_child(settings: &str, body: impl FnOnce()) -> Output {
         std::process::exit(0);
     }
     Command::new(std::env::current_exe().unwrap())
-        .args([
-            std::thread::current().name().unwrap(),
-            "--exact",
-            "--nocapture",
-        ])
+        .args([std::thread::current().name().unwrap(), "--exact", "--nocapture"])
         .envs([(MARK, "1"), ("CUDA_SIM", settings)])
         .output()
         .unwrap()
@@ -121,10 +114,7 @@ fn in_child(settings: &str, body: impl FnOnce()) -> Output {
 pub fn uninitialised(settings: &str, body: impl FnOnce()) -> String {
     let output = in_child(settings, body);
     let printed = String::from_utf8_lossy(&output.stderr).into_owned();
-    assert!(
-        output.status.success() && printed.contains("body finished"),
-        "{printed}"
-    );
+    assert!(output.status.success() && printed.contains("body finished"), "{printed}");
     printed
 }
 
@@ -165,10 +155,7 @@ pub fn get<T: Default>(call: impl FnOnce(&mut T) -> u32) -> T {
 
 pub fn set(settings: &str) {
     // SAFETY: the argument is a C string that outlives the call.
-    assert_eq!(
-        unsafe { cudaSimSet(CString::new(settings).unwrap().as_ptr()) },
-        0
-    );
+    assert_eq!(unsafe { cudaSimSet(CString::new(settings).unwrap().as_ptr()) }, 0);
 }
 
 pub fn counter(name: &str) -> u64 {
@@ -186,9 +173,7 @@ pub fn take_trace(capacity: usize) -> Vec<[u64; 3]> {
 
 pub fn enter(device: i32) {
     ok(cuInit(0));
-    ok(cuCtxPushCurrent_v2(get(|context| {
-        cuDevicePrimaryCtxRetain(context, device)
-    })));
+    ok(cuCtxPushCurrent_v2(get(|context| cuDevicePrimaryCtxRetain(context, device))));
 }
 
 pub fn side_stream() -> Handle {
@@ -214,11 +199,7 @@ pub fn upload<T>(values: &[T]) -> u64 {
 
 pub fn download<T: Default + Clone>(address: u64, count: usize) -> Vec<T> {
     let mut values = vec![T::default(); count];
-    ok(cuMemcpyDtoH_v2(
-        values.as_mut_ptr() as u64,
-        address,
-        size_of_val(&values[..]) as u64,
-    ));
+    ok(cuMemcpyDtoH_v2(values.as_mut_ptr() as u64, address, size_of_val(&values[..]) as u64));
     values
 }
 
@@ -232,12 +213,7 @@ pub fn map(len: u64, access: i32, flags: i32, file: i32) -> u64 {
 pub const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 
 pub fn pages(len: u64) -> u64 {
-    map(
-        len,
-        READ_WRITE,
-        libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE,
-        -1,
-    )
+    map(len, READ_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, -1)
 }
 
 pub fn poke(host: u64, bytes: &[u8]) {
@@ -258,20 +234,10 @@ pub fn load(ptx: &str, name: &str) -> Result<Handle, (u32, String)> {
     let mut values = [log.as_mut_ptr() as usize, log.len()];
     // SAFETY: both strings end in NUL, and the two options describe `log`.
     unsafe {
-        match cuModuleLoadDataEx(
-            &mut module,
-            ptx.as_ptr(),
-            2,
-            [5, 6].as_ptr(),
-            values.as_mut_ptr(),
-        ) {
-            0 => Ok(get(|function| {
-                cuModuleGetFunction(function, module, name.as_ptr())
-            })),
-            code => Err((
-                code,
-                String::from_utf8_lossy(&log[..values[1]]).into_owned(),
-            )),
+        match cuModuleLoadDataEx(&mut module, ptx.as_ptr(), 2, [5, 6].as_ptr(), values.as_mut_ptr())
+        {
+            0 => Ok(get(|function| cuModuleGetFunction(function, module, name.as_ptr()))),
+            code => Err((code, String::from_utf8_lossy(&log[..values[1]]).into_owned())),
         }
     }
 }
@@ -281,18 +247,6 @@ pub fn launch<T>(function: Handle, blocks: u32, threads: u32, parameter: &T) -> 
     let arguments = [std::ptr::from_ref(parameter).cast()];
     // SAFETY: there is one pointer for the kernel's one parameter.
     unsafe {
-        cuLaunchKernel(
-            function,
-            blocks,
-            1,
-            1,
-            threads,
-            1,
-            1,
-            0,
-            0,
-            arguments.as_ptr(),
-            null(),
-        )
+        cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, 0, arguments.as_ptr(), null())
     }
 }

@@ -57,26 +57,14 @@ fn arithmetic_follows_the_isa() {
             ("abs.s32 %r0, -5;", 5),
             ("mul.hi.s32 %r0, -2, 3;", 0xffff_ffff),
             ("mul.hi.u32 %r0, -2, 3;", 2),
-            (
-                "mul.hi.u64 %rd0, -1, -1; cvt.u32.u64 %r0, %rd0;",
-                0xffff_fffe,
-            ),
-            (
-                "mul.wide.s32 %rd0, -2, 3; mov.b64 {_, %r0}, %rd0;",
-                0xffff_ffff,
-            ),
+            ("mul.hi.u64 %rd0, -1, -1; cvt.u32.u64 %r0, %rd0;", 0xffff_fffe),
+            ("mul.wide.s32 %rd0, -2, 3; mov.b64 {_, %r0}, %rd0;", 0xffff_ffff),
             ("bfe.u32 %r0, 0xabcd, 4, 8;", 0xbc),
             ("bfe.s32 %r0, 0xabcd, 4, 8;", 0xffff_ffbc),
             ("bfi.b32 %r0, 0x12, 0xabcd, 4, 8;", 0xa12d),
             ("prmt.b32 %r0, 0x33221180, 0x77665544, 0x8741;", 0xff77_4411),
-            (
-                "shf.l.wrap.b32 %r0, 0x11223344, 0x55667788, 40;",
-                0x6677_8811,
-            ),
-            (
-                "shf.r.clamp.b32 %r0, 0x11223344, 0x55667788, 40;",
-                0x5566_7788,
-            ),
+            ("shf.l.wrap.b32 %r0, 0x11223344, 0x55667788, 40;", 0x6677_8811),
+            ("shf.r.clamp.b32 %r0, 0x11223344, 0x55667788, 40;", 0x5566_7788),
             ("lop3.b32 %r0, 0xf0, 0xcc, 0xaa, 0x96;", 0x96),
             ("clz.b32 %r0, 0x100;", 23),
             ("bfind.s32 %r0, -256;", 7),
@@ -84,10 +72,7 @@ fn arithmetic_follows_the_isa() {
             ("brev.b32 %r0, 6;", 0x6000_0000),
             ("cvt.s32.s8 %r0, 0x180;", 0xffff_ff80),
             ("cvt.u16.s8 %r0, 0x80;", 0xff80),
-            (
-                "mov.b16 %h0, -1; mov.b16 %h1, 2; mov.b32 %r0, {%h0, %h1};",
-                0x2_ffff,
-            ),
+            ("mov.b16 %h0, -1; mov.b16 %h1, 2; mov.b32 %r0, {%h0, %h1};", 0x2_ffff),
             ("add.cc.u32 %r1, -1, 1; addc.u32 %r0, 5, 0;", 6),
             ("sub.cc.u32 %r1, 0, 1; subc.u32 %r0, 5, 0;", 4),
             (
@@ -99,10 +84,7 @@ fn arithmetic_follows_the_isa() {
                 "mov.b64 %rd0, data; ld.param.u64 %rd1, [%rd0]; sub.u64 %rd1, %rd1, %data; cvt.u32.u64 %r0, %rd1;",
                 0,
             ),
-            (
-                "st.u8 [%mine], 0x80; ld.volatile.global.s8 %r0, [%mine];",
-                0xffff_ff80,
-            ),
+            ("st.u8 [%mine], 0x80; ld.volatile.global.s8 %r0, [%mine];", 0xffff_ff80),
         ] {
             check_lanes(body, |_| expected);
         }
@@ -115,25 +97,24 @@ fn lanes_exchange_values() {
         check_lanes("shfl.sync.up.b32 %r0, %thread, 3, 0x1800, -1;", |l| {
             if l % 8 < 3 { l } else { l - 3 }
         });
-        check_lanes("shfl.sync.down.b32 %r0, %thread, 3, 31, -1;", |l| {
-            if l > 28 { l } else { l + 3 }
-        });
+        check_lanes(
+            "shfl.sync.down.b32 %r0, %thread, 3, 31, -1;",
+            |l| {
+                if l > 28 { l } else { l + 3 }
+            },
+        );
         check_lanes(
             "shfl.sync.down.b32 %r1|%p0, %thread, 3, 31, -1; selp.u32 %r0, 1, 0, %p0;",
             |l| (l < 29).into(),
         );
         check_lanes("shfl.sync.bfly.b32 %r0, %thread, 5, 31, -1;", |l| l ^ 5);
-        check_lanes("shfl.sync.idx.b32 %r0, %thread, 10, 0x181f, -1;", |l| {
-            l / 8 * 8 + 2
+        check_lanes("shfl.sync.idx.b32 %r0, %thread, 10, 0x181f, -1;", |l| l / 8 * 8 + 2);
+        check_lanes("setp.lt.u32 %p0, %thread, 3; vote.sync.ballot.b32 %r0, !%p0, -1;", |_| {
+            0xffff_fff8
         });
-        check_lanes(
-            "setp.lt.u32 %p0, %thread, 3; vote.sync.ballot.b32 %r0, !%p0, -1;",
-            |_| 0xffff_fff8,
-        );
-        check_lanes(
-            "shr.u32 %r1, %thread, 2; match.any.sync.b32 %r0, %r1, -1;",
-            |l| 0xf << (l / 4 * 4),
-        );
+        check_lanes("shr.u32 %r1, %thread, 2; match.any.sync.b32 %r0, %r1, -1;", |l| {
+            0xf << (l / 4 * 4)
+        });
     });
 }
 
@@ -145,10 +126,7 @@ fn divergent_lanes_rejoin_wherever_the_blocks_are_laid_out() {
             COLD: activemask.b32 %r3; st.global.u32 [%mine+4], %r3;
             LOOP: add.u32 %r2, %r2, 1; setp.lt.u32 %p1, %r2, 9; @%p1 bra LOOP; bra BACK;
             END:";
-        check_lanes(
-            body,
-            |lane| if lane < 4 { 0xf_ffff_ffff } else { 0xffff_ffff },
-        );
+        check_lanes(body, |lane| if lane < 4 { 0xf_ffff_ffff } else { 0xffff_ffff });
     });
 }
 
@@ -174,8 +152,8 @@ fn a_member_that_has_exited_is_missing() {
 const REVERSE_BLOCK: &str = ".shared .align 4 .b8 tile[384];
     mov.u32 %r3, tile; mad.lo.u32 %r4, %r2, 4, %r3; st.shared.u32 [%r4], %thread;
     bar.sync 0;
-    mad.lo.s32 %r4, %r2, -4, %r3; cvt.u64.u32 %rd0, %r4; cvta.shared.u64 %rd0, %rd0;
-    ld.u32 %r0, [%rd0+380]; st.global.u32 [%mine], %r0;";
+    mad.lo.s32 %r4, %r2, -4, %r3; add.s32 %r4, %r4, 380; cvt.u64.u32 %rd0, %r4; cvta.shared.u64 %rd0, %rd0;
+    ld.u32 %r0, [%rd0]; st.global.u32 [%mine], %r0;";
 
 #[test]
 fn a_barrier_orders_shared_memory_and_its_absence_shows() {
@@ -216,11 +194,7 @@ fn host_reads_are_counted_and_traced() {
     simulate("profile=wsl,trace=1", || {
         let host = pages(4096);
         // 32 lanes of 8 bytes from byte 40: sectors 1 to 9.
-        ok(fault(
-            "ld.global.nc.u64 %rd0, [%mine+40];",
-            32,
-            pin(host, 4096),
-        ));
+        ok(fault("ld.global.nc.u64 %rd0, [%mine+40];", 32, pin(host, 4096)));
         ok(fault("ld.global.u64 %rd0, [%mine];", 32, alloc(256)));
         assert_eq!((counter("host_lines"), counter("host_sectors")), (3, 9));
         assert_eq!(take_trace(2), [[host, 0b1110, 8], [host + 128, 0b1111, 8]]);
@@ -240,10 +214,7 @@ fn a_fault_is_sticky_and_skips_later_work() {
         assert_eq!(cuMemAlloc_v2(&mut 0, 1), 700);
         assert_eq!(counter("pending"), 0);
     });
-    assert!(
-        printed.contains("PTX line 10: lane 31's load of 8 bytes"),
-        "{printed}"
-    );
+    assert!(printed.contains("PTX line 10: lane 31's load of 8 bytes"), "{printed}");
 }
 
 #[test]
@@ -271,10 +242,7 @@ fn kernels_reach_only_what_is_mapped_for_them() {
 fn bad_modules_and_launches_are_refused() {
     simulate("", || {
         let (code, log) = load(&source("add.f32 %r0, %r0, %r0;"), "test").unwrap_err();
-        assert_eq!(
-            (code, &log[..]),
-            (218, "line 10: unsupported instruction `add.f32`")
-        );
+        assert_eq!((code, &log[..]), (218, "line 10: unsupported instruction `add.f32`"));
         // What the driver sees of an image with no NUL of its own.
         assert_eq!(load(&(source("") + "\x07\x7f"), "test").unwrap_err().0, 218);
         let function = load(&source(""), "test").unwrap();

@@ -25,10 +25,7 @@ fn registrations_are_byte_ranges() {
         ok(cuMemHostUnregister(host + 10));
         let allocated = get(|host| cuMemHostAlloc(host, 64, 3));
         assert_eq!(
-            [
-                cuMemHostRegister_v2(allocated, 64, 3),
-                cuMemHostUnregister(allocated)
-            ],
+            [cuMemHostRegister_v2(allocated, 64, 3), cuMemHostUnregister(allocated)],
             [1, 1]
         );
         set("profile=no-register");
@@ -45,12 +42,7 @@ fn only_some_mappings_pin() {
             code
         };
         let path = format!("{}/pin-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
-        let file = File::options()
-            .read(true)
-            .write(true)
-            .create_new(true)
-            .open(&path)
-            .unwrap();
+        let file = File::options().read(true).write(true).create_new(true).open(&path).unwrap();
         std::fs::remove_file(path).unwrap();
         file.set_len(4096).unwrap();
         // SAFETY: the name is a C string, and `facts` is plain data for fstatfs to fill.
@@ -61,24 +53,12 @@ fn only_some_mappings_pin() {
             assert_eq!(libc::fstatfs(file.as_raw_fd(), &mut facts), 0);
             (memfd, facts.f_type != libc::TMPFS_MAGIC)
         };
+        assert_eq!(attempt(map(4096, READ_WRITE, libc::MAP_SHARED, memfd), 3), 0);
         assert_eq!(
-            attempt(map(4096, READ_WRITE, libc::MAP_SHARED, memfd), 3),
+            attempt(map(4096, READ_WRITE, libc::MAP_SHARED | libc::MAP_ANONYMOUS, -1), 3),
             0
         );
-        assert_eq!(
-            attempt(
-                map(4096, READ_WRITE, libc::MAP_SHARED | libc::MAP_ANONYMOUS, -1),
-                3
-            ),
-            0
-        );
-        assert_eq!(
-            attempt(
-                map(4096, READ_WRITE, libc::MAP_PRIVATE, file.as_raw_fd()),
-                3
-            ),
-            0
-        );
+        assert_eq!(attempt(map(4096, READ_WRITE, libc::MAP_PRIVATE, file.as_raw_fd()), 3), 0);
         assert_eq!(
             attempt(map(4096, READ_WRITE, libc::MAP_SHARED, file.as_raw_fd()), 3),
             u32::from(on_disk)
@@ -86,17 +66,9 @@ fn only_some_mappings_pin() {
         assert_eq!(attempt(4096, 3), 1);
 
         let read_only = map(4096, libc::PROT_READ, libc::MAP_SHARED, memfd);
-        for (profile, codes) in [
-            ("pcie", [1, 801]),
-            ("pcie-readonly", [1, 0]),
-            ("gh200", [0, 0]),
-        ] {
+        for (profile, codes) in [("pcie", [1, 801]), ("pcie-readonly", [1, 0]), ("gh200", [0, 0])] {
             set(&format!("profile={profile}"));
-            assert_eq!(
-                [attempt(read_only, 3), attempt(read_only, 0xb)],
-                codes,
-                "{profile}"
-            );
+            assert_eq!([attempt(read_only, 3), attempt(read_only, 0xb)], codes, "{profile}");
         }
     });
 }
@@ -152,24 +124,7 @@ fn a_pitched_copy_leaves_the_gaps() {
         let (rows, device) = ([1u8, 2, 3, 4], alloc(4 << 30));
         let copy = |pitch| {
             cuMemcpy2DAsync_v2(
-                &[
-                    0,
-                    0,
-                    1,
-                    rows.as_ptr() as u64,
-                    0,
-                    0,
-                    2,
-                    1,
-                    0,
-                    2,
-                    0,
-                    device,
-                    0,
-                    pitch,
-                    2,
-                    2,
-                ],
+                &[0, 0, 1, rows.as_ptr() as u64, 0, 0, 2, 1, 0, 2, 0, device, 0, pitch, 2, 2],
                 0,
             )
         };
@@ -183,22 +138,11 @@ fn huge_ranges_cost_no_memory() {
     simulate("", || {
         let (device, host) = (alloc(10 << 30), pages(10 << 30));
         poke(host + (9 << 30), &[7]);
-        ok(cuMemcpyDtoDAsync_v2(
-            device + (9 << 30),
-            pin(host, 10 << 30) + (9 << 30),
-            1,
-            0,
-        ));
+        ok(cuMemcpyDtoDAsync_v2(device + (9 << 30), pin(host, 10 << 30) + (9 << 30), 1, 0));
         assert_eq!(download::<u8>(device + (9 << 30), 2), [7, 0xa5]);
         assert_eq!(cuMemAlloc_v2(&mut 0, 7 << 30), 2);
         let status = std::fs::read_to_string("/proc/self/status").unwrap();
-        let peak_kib = status
-            .split("VmHWM:")
-            .nth(1)
-            .unwrap()
-            .split_whitespace()
-            .next()
-            .unwrap();
+        let peak_kib = status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap();
         assert!(peak_kib.parse::<u64>().unwrap() < 64 << 10);
     });
 }
@@ -248,13 +192,8 @@ fn unmapping_before_unregistering_aborts() {
 
 #[test]
 fn a_leak_aborts_at_exit() {
-    dies(
-        libc::SIGABRT,
-        "check_leaks=1",
-        "leaked at exit: device allocation of 24 bytes",
-        || {
-            ok(cuMemFree_v2(alloc(8)));
-            alloc(24);
-        },
-    );
+    dies(libc::SIGABRT, "check_leaks=1", "leaked at exit: device allocation of 24 bytes", || {
+        ok(cuMemFree_v2(alloc(8)));
+        alloc(24);
+    });
 }

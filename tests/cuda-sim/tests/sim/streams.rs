@@ -72,11 +72,7 @@ fn polling_ends_at_the_64th_query() {
             ok(note(stream, 1));
             let event = recorded(stream);
             let query = || {
-                if by_event {
-                    cuEventQuery(event)
-                } else {
-                    cuStreamQuery(stream)
-                }
+                if by_event { cuEventQuery(event) } else { cuStreamQuery(stream) }
             };
             assert!((1..64).all(|_| query() == 600) && ran().is_empty());
             assert_eq!((query(), ran()), (0, vec![1]));
