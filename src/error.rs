@@ -1,7 +1,7 @@
 //! The one error type.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -67,6 +67,21 @@ pub enum Error {
         reason: String,
     },
 
+    /// A file or a store has no table of that name.
+    #[error("{}: no table is named {key:?}; the names are {}", path.display(), list(known))]
+    MissingKey {
+        /// The file or the store.
+        path: PathBuf,
+        /// The name that was asked for.
+        key: String,
+        /// The names that it has.
+        known: Vec<String>,
+    },
+
+    /// A progress callback asked to stop.
+    #[error("interrupted")]
+    Interrupted,
+
     /// A device does not exist, or cannot be used from this process.
     #[error("{device} is unavailable: {reason}")]
     DeviceUnavailable {
@@ -110,6 +125,26 @@ pub enum Error {
 impl Error {
     pub(crate) fn io(action: impl Into<String>, source: io::Error) -> Self {
         Self::Io { action: action.into(), source }
+    }
+
+    /// The system refused to `verb` the file.
+    pub(crate) fn at(verb: &str, path: &Path, source: io::Error) -> Self {
+        Self::io(format!("{verb} {}", path.display()), source)
+    }
+
+    pub(crate) fn format(path: &Path, reason: impl ToString) -> Self {
+        Self::Format { path: path.into(), reason: reason.to_string() }
+    }
+}
+
+/// Names for a message: quoted, and not too many.
+pub(crate) fn list(names: &[String]) -> String {
+    const MOST: usize = 40;
+    let shown: Vec<_> = names.iter().take(MOST).map(|name| format!("{name:?}")).collect();
+    match names.len() {
+        0 => "(none)".into(),
+        1..=MOST => shown.join(", "),
+        count => format!("{} and {} more", shown.join(", "), count - MOST),
     }
 }
 

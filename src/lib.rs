@@ -13,13 +13,17 @@ mod backend;
 #[doc(hidden)]
 pub mod cli;
 mod error;
+mod format;
 mod memory;
 mod os;
+mod store;
 mod tensor;
 mod unified;
 
 pub use backend::{Array, ArrayMut, ArrayRef, Device, DeviceInfo, Pinning, Plan, Stream, devices};
 pub use error::{Error, Result};
+pub use format::Progress;
 pub use memory::{Backing, Numa};
+pub use store::{OpenOptions, Residency, open};
 pub use tensor::{Bounds, DType, Element, HostTensor, Layout};
 pub use unified::{GatherOptions, MappingInfo, Route, TableInfo, UnifiedTensor, WriteOptions};

@@ -2,7 +2,9 @@
 
 mod bench;
 mod doctor;
+mod gather;
 mod report;
+mod source;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -24,6 +26,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Print or save some rows of a table
+    Gather(gather::Arguments),
     /// Measure every route on this machine
     Bench(bench::Arguments),
     /// Show what this machine can do, and what would make it do more
@@ -51,6 +55,7 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> 
 
 fn dispatch(Arguments { command, json }: Arguments) -> Result<()> {
     let report = match command {
+        Command::Gather(arguments) => gather::run(&arguments, json)?,
         Command::Bench(arguments) => bench::run(&arguments)?,
         Command::Doctor => doctor::run(),
     };

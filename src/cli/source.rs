@@ -1,0 +1,78 @@
+//! The arguments that say how to read a file.
+
+use std::path::Path;
+
+use crate::{DType, Device, Numa, OpenOptions, Residency, Result, UnifiedTensor};
+
+/// How to find a table in a file.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Reading the source")]
+pub(super) struct ReadArguments {
+    /// Which table, where there are several: a member, a tensor, a column or a store's entry
+    #[arg(long)]
+    pub key: Option<String>,
+    /// The number columns that make up a row (Arrow, Parquet, CSV)
+    #[arg(long, value_delimiter = ',', value_name = "A,B", conflicts_with = "key")]
+    columns: Option<Vec<String>>,
+    /// The element type of raw binary, raw items or text, such as float32
+    #[arg(long)]
+    dtype: Option<DType>,
+    /// The shape of raw binary; one length may be -1
+    #[arg(long, value_delimiter = ',', allow_hyphen_values = true, value_name = "R,C")]
+    shape: Option<Vec<i64>>,
+    /// Read the file as raw binary from this byte on
+    #[arg(long, value_name = "BYTES")]
+    offset: Option<u64>,
+    /// CSV: whether the first row names the columns [default: detected]
+    #[arg(long)]
+    header: Option<bool>,
+    /// CSV: what parts the fields, such as ';' or tab [default: detected]
+    #[arg(long, value_parser = separator, value_name = "CHAR")]
+    separator: Option<char>,
+    /// CSV: the decimal mark [default: detected]
+    #[arg(long, value_name = "CHAR")]
+    decimal: Option<char>,
+    /// CSV: lines before the header or the data [default: detected]
+    #[arg(long, value_name = "N")]
+    skip_lines: Option<usize>,
+}
+
+fn separator(text: &str) -> Result<char, std::char::ParseCharError> {
+    match text {
+        "tab" | "\\t" => Ok('\t'),
+        "space" => Ok(' '),
+        _ => text.parse(),
+    }
+}
+
+impl ReadArguments {
+    pub(super) fn options(&self) -> OpenOptions {
+        let mut options = OpenOptions::new();
+        let read = &mut options.read;
+        (read.key, read.columns) = (self.key.clone(), self.columns.clone());
+        (read.dtype, read.shape, read.offset) = (self.dtype, self.shape.clone(), self.offset);
+        (read.header, read.separator) = (self.header, self.separator);
+        (read.decimal, read.skip_lines) = (self.decimal, self.skip_lines);
+        options
+    }
+}
+
+/// How to find a table in a file, and where to keep its rows. Flatten it in last.
+#[derive(clap::Args)]
+pub(super) struct SourceArguments {
+    /// Where the rows live: auto, map or load
+    #[arg(long, default_value_t)]
+    residency: Residency,
+    /// The NUMA nodes for a loaded table
+    #[arg(long, default_value_t)]
+    numa: Numa,
+    #[command(flatten)]
+    read: ReadArguments,
+}
+
+impl SourceArguments {
+    pub(super) fn open(&self, path: &Path, device: Device) -> Result<UnifiedTensor> {
+        let options = self.read.options().residency(self.residency).numa(self.numa);
+        crate::open(path, &options.device(device))
+    }
+}

@@ -1,0 +1,106 @@
+//! One reader for each file format, all behind [`Container`].
+
+mod fortran;
+mod input;
+pub(crate) mod npy;
+mod npz;
+mod progress;
+mod raw;
+mod safetensors;
+mod sink;
+mod source;
+
+use std::path::Path;
+
+pub(crate) use input::Input;
+pub use progress::Progress;
+pub(crate) use progress::{Monitor, ProgressFn};
+pub(crate) use sink::{Checksums, Sink, Writer, fill_memory};
+pub(crate) use source::{BATCH_BYTES, Checksum, Decode, Plain, Source, Typing};
+
+use crate::error::list;
+use crate::{DType, Error, Result};
+
+/// What the caller says about a file, beyond what the file says itself.
+#[derive(Clone, Default)]
+pub(crate) struct ReadOptions {
+    pub key: Option<String>,
+    pub columns: Option<Vec<String>>,
+    pub dtype: Option<DType>,
+    pub shape: Option<Vec<i64>>,
+    pub offset: Option<u64>,
+    pub header: Option<bool>,
+    pub separator: Option<char>,
+    pub decimal: Option<char>,
+    pub skip_lines: Option<usize>,
+    pub writable: bool,
+    pub progress: Option<ProgressFn>,
+}
+
+/// A file or a directory that holds tables.
+pub(crate) trait Container: Send + Sync {
+    /// The format's name.
+    fn format(&self) -> &'static str;
+
+    /// The names of the tables. A format that holds one nameless table has none.
+    fn keys(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// The table that `options` picks.
+    fn table(&self, options: &ReadOptions) -> Result<Source>;
+}
+
+/// Recognises a file, by its content before its name.
+pub(crate) fn recognise(path: &Path, options: &ReadOptions) -> Result<Box<dyn Container>> {
+    let input = Input::open(path, options.writable)?;
+    if options.offset.is_some() {
+        return Ok(Box::new(raw::Raw(input)));
+    }
+    let head = input.head(4096)?;
+    Ok(match &head[..] {
+        head if head.starts_with(npy::MAGIC) => Box::new(npy::Npy(input)),
+        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Box::new(npz::Npz::open(input)?),
+        head if safetensors::matches(head, &input) => {
+            Box::new(safetensors::Safetensors::open(input)?)
+        }
+        _ if options.shape.is_some() => Box::new(raw::Raw(input)),
+        head => return Err(input.damaged(unrecognised(head))),
+    })
+}
+
+fn unrecognised(head: &[u8]) -> &'static str {
+    match head {
+        [] => "the file is empty",
+        [0x80, 2..=5, ..] => "this is a pickle, which is never loaded; save the array as .npy",
+        [0x89, b'H', b'D', b'F', ..] => "HDF5 is not supported; save the array as .npy",
+        _ if head.starts_with(b"version https://git-lfs") => {
+            "this is a Git LFS pointer, not the data; run `git lfs pull`"
+        }
+        _ => "not a known format; if it is raw binary, give its dtype and shape",
+    }
+}
+
+/// The place in `keys` of the one asked for, or of the only one.
+pub(crate) fn choose(path: &Path, keys: &[String], key: Option<&str>) -> Result<usize> {
+    let reason =
+        match (key, keys) {
+            (Some(key), _) => {
+                return keys.iter().position(|known| known == key).ok_or_else(|| {
+                    Error::MissingKey { path: path.into(), key: key.into(), known: keys.into() }
+                });
+            }
+            (None, [_]) => return Ok(0),
+            (None, []) => "it holds no table".into(),
+            (None, _) => format!("it holds several tables, so give a key: {}", list(keys)),
+        };
+    Err(Error::Format { path: path.into(), reason })
+}
+
+/// Refuses a key for a format that has none.
+fn expect_no_key(input: &Input, options: &ReadOptions) -> Result<()> {
+    match &options.key {
+        Some(key) => choose(input.path(), &[], Some(key)).map(drop),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,186 @@
+//! A table that has been found and checked, but not yet read.
+
+use std::path::{Path, PathBuf};
+
+use super::{Checksums, Input, Sink};
+use crate::os::threads;
+use crate::{DType, Error, HostTensor, Layout, Result};
+
+/// Bytes that one thread decodes at a time.
+pub(crate) const BATCH_BYTES: usize = 1 << 20;
+
+/// Produces every byte of a table, in bounded batches.
+pub(crate) trait Decode: Send + Sync {
+    fn decode(&self, sink: &dyn Sink) -> Result<()>;
+}
+
+pub(crate) struct Source {
+    pub path: PathBuf,
+    /// Contiguous.
+    pub layout: Layout,
+    pub typing: Typing,
+    pub bytes: Bytes,
+}
+
+/// How firmly the file sets the element type.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Typing {
+    Declared,
+    /// Only the size is known: the layout has the unsigned integer of that size.
+    Opaque,
+    /// Any type that holds the values will do, as for text.
+    Inferred,
+}
+
+pub(crate) enum Bytes {
+    Plain(Plain),
+    Encoded {
+        /// Why it cannot be mapped; it completes "it must be decoded, since ...".
+        reason: &'static str,
+        decoder: Box<dyn Decode>,
+    },
+}
+
+/// Rows that lie in a file exactly as they would in memory: row `i` is at `offset + i * row_bytes`.
+#[derive(Clone)]
+pub(crate) struct Plain {
+    pub input: Input,
+    pub offset: u64,
+    pub len: usize,
+    /// Checked whenever the rows are read in full. Writing in place would break it.
+    pub checksum: Option<Checksum>,
+}
+
+/// The CRC-32 of a file from byte `from` to the end of the rows.
+#[derive(Clone, Copy)]
+pub(crate) struct Checksum {
+    pub from: u64,
+    pub crc32: u32,
+}
+
+impl Source {
+    /// Fails unless the file is long enough.
+    pub(crate) fn plain(input: &Input, offset: u64, layout: Layout) -> Result<Self> {
+        let plain = Plain { input: input.clone(), offset, len: layout.nbytes(), checksum: None };
+        input.check_holds(offset, plain.len as u64)?;
+        let (path, typing) = (input.path().into(), Typing::Declared);
+        Ok(Self { path, layout, typing, bytes: Bytes::Plain(plain) })
+    }
+
+    pub(crate) fn encoded(
+        path: &Path,
+        layout: Layout,
+        reason: &'static str,
+        decoder: impl Decode + 'static,
+    ) -> Self {
+        let bytes = Bytes::Encoded { reason, decoder: Box::new(decoder) };
+        Self { path: path.into(), layout, typing: Typing::Declared, bytes }
+    }
+
+    pub(crate) fn with_checksum(mut self, checksum: Checksum) -> Self {
+        if let Bytes::Plain(plain) = &mut self.bytes {
+            plain.checksum = Some(checksum);
+        }
+        self
+    }
+
+    /// Where the rows lie in their file, or why they must be decoded.
+    pub(crate) fn as_plain(&self) -> Result<&Plain, &'static str> {
+        match &self.bytes {
+            Bytes::Plain(plain) => Ok(plain),
+            Bytes::Encoded { reason, .. } => Err(reason),
+        }
+    }
+
+    pub(crate) fn decode(&self, sink: &dyn Sink) -> Result<()> {
+        match &self.bytes {
+            Bytes::Plain(plain) => plain.decode(sink),
+            Bytes::Encoded { decoder, .. } => decoder.decode(sink),
+        }
+    }
+
+    /// The same bytes as `dtype`, for types that the format cannot name.
+    pub(crate) fn reinterpret(self, dtype: Option<DType>) -> Result<Self> {
+        let own = self.layout.dtype();
+        let size = own.size();
+        let fits = match (self.typing, dtype) {
+            (Typing::Opaque, None) => {
+                let example = if size == 1 { "float8_e4m3fn" } else { "bfloat16" };
+                return Err(self.damaged(format!(
+                    "its items are {size} raw byte(s) each; give their dtype, such as {example}"
+                )));
+            }
+            (_, None) => return Ok(self),
+            (Typing::Opaque, Some(dtype)) => dtype.size() == size,
+            // Without a name for these types, people save their bits as integers.
+            (_, Some(dtype @ (DType::BF16 | DType::F8E4M3Fn | DType::F8E5M2))) => {
+                dtype == own || own.is_integer() && dtype.size() == size
+            }
+            (_, Some(dtype)) => dtype == own,
+        };
+        let dtype = dtype.unwrap_or(own);
+        if !fits {
+            let held = match self.typing {
+                Typing::Opaque => format!("items of {size} byte(s)"),
+                _ => own.to_string(),
+            };
+            return Err(self.damaged(format!(
+                "it holds {held}, not {dtype}; `hostgather import --as {dtype}` converts"
+            )));
+        }
+        let layout = Layout::new(self.layout.shape(), dtype)?;
+        Ok(Self { layout, typing: Typing::Declared, ..self })
+    }
+
+    /// The same elements in another shape, one axis of which may be -1.
+    pub(crate) fn reshape(self, shape: &[i64]) -> Result<Self> {
+        let (dtype, nbytes) = (self.layout.dtype(), self.layout.nbytes());
+        let layout = super::raw::fit(&self.path, shape, dtype, nbytes as u64, true)?;
+        Ok(Self { layout, ..self })
+    }
+
+    pub(crate) fn damaged(&self, reason: impl ToString) -> Error {
+        Error::format(&self.path, reason)
+    }
+}
+
+impl Plain {
+    /// Gives `None` where the file system cannot map files.
+    pub(crate) fn map(&self, layout: &Layout, writable: bool) -> Result<Option<HostTensor>> {
+        let failed = |error| Error::at("map", self.input.path(), error);
+        let file = self.input.file().try_clone().map_err(failed)?;
+        match HostTensor::map_file(file, self.offset, layout.clone(), writable) {
+            Err(Error::Io { source, .. }) if source.raw_os_error() == Some(libc::ENODEV) => {
+                Ok(None)
+            }
+            Err(Error::Io { source, .. }) => Err(failed(source)),
+            Err(error) => Err(self.input.damaged(error)),
+            Ok(table) => Ok(Some(table)),
+        }
+    }
+}
+
+impl Decode for Plain {
+    fn decode(&self, sink: &dyn Sink) -> Result<()> {
+        let sums = Checksums::default();
+        threads::try_for_each(self.len.div_ceil(BATCH_BYTES), |batch| {
+            let at = batch * BATCH_BYTES;
+            let offset = self.offset + at as u64;
+            sink.fill(at, BATCH_BYTES.min(self.len - at), &mut |out| {
+                self.input.read_at(offset, out)?;
+                self.checksum.inspect(|checksum| sums.add(offset - checksum.from, out));
+                Ok(())
+            })
+        })?;
+        let Some(Checksum { from, crc32 }) = self.checksum else { return Ok(()) };
+        sums.add(0, &self.input.bytes(from, (self.offset - from) as usize)?);
+        check_crc(&self.input, sums.finish(self.offset - from + self.len as u64), crc32)
+    }
+}
+
+pub(super) fn check_crc(input: &Input, found: Option<u32>, recorded: u32) -> Result<()> {
+    if found == Some(recorded) {
+        return Ok(());
+    }
+    Err(input.damaged(format!("the data is damaged: its checksum is not {recorded:08x}")))
+}

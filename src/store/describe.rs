@@ -1,0 +1,25 @@
+//! From a path and the caller's options to a [`Source`].
+
+use std::path::Path;
+
+use super::convert;
+use crate::Result;
+use crate::format::{self, Container, ReadOptions, Source, Typing};
+
+/// Recognises a file or a directory.
+pub(crate) fn container(path: &Path, options: &ReadOptions) -> Result<Box<dyn Container>> {
+    format::recognise(path, options)
+}
+
+/// The table that `options` picks, in the type and the shape that they give.
+pub(crate) fn describe(container: &dyn Container, options: &ReadOptions) -> Result<Source> {
+    let source = container.table(options)?;
+    let source = match (source.typing, options.dtype) {
+        (Typing::Inferred, Some(dtype)) => convert::converted(source, dtype)?,
+        (_, dtype) => source.reinterpret(dtype)?,
+    };
+    match &options.shape {
+        Some(shape) => source.reshape(shape),
+        None => Ok(source),
+    }
+}

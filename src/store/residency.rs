@@ -1,0 +1,104 @@
+//! Where the rows of a file live once it is open.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::OpenOptions;
+use crate::error::invalid;
+use crate::format::{Monitor, Source, fill_memory};
+use crate::{Error, HostTensor, Result, UnifiedTensor};
+
+/// Where the rows of a file live once it is open.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Residency {
+    /// [`Map`](Self::Map) if the file allows it and the device, if any, can pin the mapping;
+    /// otherwise loaded. Ask for [`Load`](Self::Load) if the table must take writes.
+    #[default]
+    Auto,
+    /// The file's own pages. It is an error if the rows must be decoded.
+    Map,
+    /// Read once, in parallel, into writable memory that the library owns.
+    Load,
+}
+
+impl FromStr for Residency {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "map" => Ok(Self::Map),
+            "load" => Ok(Self::Load),
+            _ => Err(invalid!("unknown residency {text:?}; use auto, map or load")),
+        }
+    }
+}
+
+impl fmt::Display for Residency {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Map => "map",
+            Self::Load => "load",
+        })
+    }
+}
+
+/// Gives the rows of `source` the home that `options` asks for.
+pub(super) fn settle(source: &Source, options: &OpenOptions) -> Result<UnifiedTensor> {
+    let device = options.device_or_host();
+    // Before a long load, not after it.
+    if !device.is_cpu() {
+        crate::backend::registry::context(device)?;
+    }
+    let host = match (options.residency, options.read.writable) {
+        (Residency::Load, true) => {
+            return Err(invalid!(
+                "writable sends writes to the file, so it needs residency \"map\"; \
+                 a loaded table takes writes without it"
+            ));
+        }
+        (Residency::Load, false) => load(source, options)?,
+        (Residency::Map, _) | (Residency::Auto, true) => map(source, options)?,
+        (Residency::Auto, false) => {
+            if let Ok(plain) = source.as_plain()
+                && let Some(mapped) = plain.map(&source.layout, false)?
+                && let Some(tensor) = UnifiedTensor::if_direct(mapped, device)?
+            {
+                return Ok(tensor);
+            }
+            load(source, options)?
+        }
+    };
+    UnifiedTensor::new(host, device)
+}
+
+fn map(source: &Source, options: &OpenOptions) -> Result<HostTensor> {
+    let writable = options.read.writable;
+    let plain = source.as_plain().map_err(|reason| {
+        source.damaged(format!(
+            "it cannot be mapped, since {reason}; use residency \"load\", or import it into a store"
+        ))
+    })?;
+    if writable && plain.checksum.is_some() {
+        return Err(source.damaged("it cannot be writable, since that would break its checksum"));
+    }
+    match plain.map(&source.layout, writable)? {
+        Some(mapped) => Ok(mapped),
+        None if writable => Err(source.damaged("its file system cannot map it for writing")),
+        None => {
+            log::warn!("{}: its file system cannot map it, so it is read", source.path.display());
+            load(source, options)
+        }
+    }
+}
+
+pub(super) fn load(source: &Source, options: &OpenOptions) -> Result<HostTensor> {
+    let layout = &source.layout;
+    let monitor = Monitor::new(options.read.progress.as_ref(), layout.nbytes() as u64);
+    monitor.advance(0)?;
+    HostTensor::build(layout.shape(), layout.dtype(), options.numa, |bytes| {
+        fill_memory(source, bytes, &monitor)
+    })
+}
