@@ -7,6 +7,7 @@
 mod array;
 mod array_ref;
 pub(crate) mod cpu;
+mod cuda;
 mod device;
 pub(crate) mod interface;
 mod plan;

@@ -24,7 +24,7 @@ struct Opened {
 }
 
 pub(crate) fn backends() -> impl Iterator<Item = &'static dyn Backend> {
-    [].into_iter()
+    [&super::cuda::Cuda as &dyn Backend].into_iter()
 }
 
 pub(crate) fn backend(name: &str) -> Option<&'static dyn Backend> {

@@ -76,7 +76,8 @@ DEVICE void store_window(const Gather& g, u8* row, i64 offset, uint4 word, u32 l
     if (lane == 0 && shift != 0) {
         // What the rotation brought to the first lane is the end of the window.
         offset += lanes * WORD;
-        store_part(row + offset, word, 0, min(shift, clamp_to_word(g.row_bytes - offset)));
+        int to = min(shift, clamp_to_word(g.row_bytes - offset));
+        store_part(row + offset, word, clamp_to_word(-offset), to);
     }
 }
 
@@ -133,9 +134,9 @@ DEVICE void gather(const Gather& g) {
 }
 
 // The number of loads in flight sizes register arrays, so each choice is an entry point.
-#define GATHER_KERNEL(LOADS)                                                         \
+#define GATHER_KERNEL(LOADS)                                                              \
     extern "C" __global__ void __launch_bounds__(512, 1) gather_##LOADS(const Gather g) { \
-        gather<LOADS>(g);                                                            \
+        gather<LOADS>(g);                                                                 \
     }
 
 GATHER_KERNEL(1)

@@ -4,7 +4,7 @@
 
 enum Bounds : u32 { RAISE, ZERO, REMAINDER };
 
-// Mapped host memory, one for each table and stream. Mirrors `FaultRecord` in fault.rs.
+// Mapped host memory, one for each table and stream. Mirrors `FaultRecord` in interface.rs.
 struct Fault {
     u64 lowest;  // the lowest bad position so far, or NONE; kept with device-scope atomics
     u64 id;

@@ -1,0 +1,38 @@
+//! NVIDIA GPUs, through the driver API. Nothing here runs until a CUDA device is asked for.
+
+mod context;
+mod driver;
+mod facts;
+mod gpu;
+mod launch;
+mod mapping;
+mod module;
+mod pins;
+mod plan;
+mod registration;
+
+use self::driver::driver;
+use self::facts::Facts;
+use self::gpu::Gpu;
+use super::DeviceInfo;
+use super::interface::{Accelerator, Backend};
+use crate::Result;
+
+pub(super) struct Cuda;
+
+impl Backend for Cuda {
+    fn name(&self) -> &'static str {
+        "cuda"
+    }
+
+    fn devices(&self) -> Result<Vec<DeviceInfo>> {
+        let (driver, mut count) = (driver()?, 0);
+        // SAFETY: the out-pointer is valid.
+        unsafe { driver.cuDeviceGetCount(&mut count) }?;
+        (0..count as u32).map(|index| Ok(Facts::of(driver, index)?.info())).collect()
+    }
+
+    fn open(&self, index: u32) -> Result<Box<dyn Accelerator>> {
+        Ok(Box::new(Gpu::open(driver()?, index)?))
+    }
+}

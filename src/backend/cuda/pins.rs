@@ -1,0 +1,287 @@
+//! The process's pins, shared by every view of the same bytes and by every GPU.
+//!
+//! The driver refuses to register a byte twice. So the ranges in the table never overlap: a storage
+//! inside one joins it, and a storage that sticks out replaces all that it touches by their union.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+
+use super::context::PrimaryContext;
+use super::driver::{Failure, Outcome, code};
+use super::facts::Facts;
+use super::registration::{Registration, find_pinned};
+use crate::backend::interface::Pinning;
+use crate::memory::access::{self, Span, overlap};
+use crate::memory::{Backing, Buffer};
+use crate::tensor::HostTensor;
+use crate::{Device, Error, Result};
+
+/// Taken before any guard of `access`, and never by a gather.
+static PINNED: Mutex<Vec<Pinned>> = Mutex::new(Vec::new());
+
+/// Why a table cannot be pinned, in words for the user.
+type Refusal = String;
+
+struct Pinned {
+    registration: Registration,
+    /// Together they cover the registration, and keep it mapped.
+    storages: Vec<Buffer>,
+    users: Vec<Arc<User>>,
+}
+
+/// One table on one GPU.
+struct User {
+    device: Device,
+    context: PrimaryContext,
+    host: usize,
+    /// Changes only under a write guard on the table. 0 if the pin was lost.
+    address: AtomicU64,
+    pinning: Mutex<Pinning>,
+    frozen: AtomicBool,
+}
+
+/// Lets one GPU read one table. It must not be dropped under queued work or a guard of `access`.
+pub(super) struct Pin {
+    user: Arc<User>,
+    _storage: Buffer,
+}
+
+impl Pin {
+    /// Pins the whole storage of `table`, or shares a pin that is there.
+    pub(super) fn new(
+        table: &HostTensor,
+        facts: &Facts,
+        context: PrimaryContext,
+    ) -> Result<Self, Refusal> {
+        let user = Arc::new(User {
+            device: facts.device,
+            context,
+            host: table.as_ptr().expose_provenance(),
+            address: AtomicU64::new(0),
+            pinning: Mutex::new(Pinning::Whole),
+            frozen: AtomicBool::new(false),
+        });
+        let pin = Self { user, _storage: table.buffer().clone() };
+        let outcome = pin_or_share(table, facts, &pin.user);
+        match outcome {
+            Err(_) if facts.shares_page_tables => {
+                pin.user.set(pin.user.host as u64, Pinning::NotNeeded)
+            }
+            outcome => outcome?,
+        }
+        Ok(pin)
+    }
+
+    /// The table's first byte on the device. It holds for as long as the caller's read guard.
+    pub(super) fn address(&self) -> Result<u64> {
+        match self.user.address.load(Ordering::Acquire) {
+            0 => Err(Error::NoDirectRoute {
+                device: self.user.device.to_string(),
+                reason: "its pin was lost while being widened for another table; wrap it again"
+                    .into(),
+            }),
+            address => Ok(address),
+        }
+    }
+
+    pub(super) fn pinning(&self) -> Pinning {
+        *self.user.pinning.lock()
+    }
+
+    pub(super) fn freeze(&self) {
+        self.user.frozen.store(true, Ordering::Release);
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        let mut table = PINNED.lock();
+        table
+            .iter_mut()
+            .for_each(|pinned| pinned.users.retain(|user| !Arc::ptr_eq(user, &self.user)));
+        let unused = table.extract_if(.., |pinned| pinned.users.is_empty());
+        let storages: Vec<_> = unused.map(Pinned::unpin).collect();
+        // A storage's owner may run any code as it goes, such as Python's, which may drop a table.
+        drop(table);
+        drop(storages);
+    }
+}
+
+impl User {
+    fn set(&self, address: u64, pinning: Pinning) {
+        *self.pinning.lock() = pinning;
+        self.address.store(address, Ordering::Release);
+    }
+
+    fn point_at(&self, registration: &Registration) -> Result<(), Refusal> {
+        let address = registration.address(self.context, self.host).map_err(words)?;
+        let scattered =
+            "the driver pins it only in chunks, which the GPU does not see side by side";
+        self.set(address.ok_or(scattered)?, registration.pinning());
+        Ok(())
+    }
+}
+
+impl Pinned {
+    /// Returns the storages if they may now be freed. Freeing pinned memory would leave the driver
+    /// an entry that the next allocation at that address collides with.
+    fn unpin(mut self) -> Vec<Buffer> {
+        if !self.registration.unregister() {
+            std::mem::forget(std::mem::take(&mut self.storages));
+        }
+        self.storages
+    }
+
+    /// Registers the range again after a union with it has failed.
+    fn restore(&mut self, context: PrimaryContext) {
+        let Registration { bytes, read_only, .. } = &self.registration;
+        // SAFETY: `storages` keeps the bytes mapped.
+        let again = unsafe { Registration::new(context, bytes.clone(), *read_only) };
+        let restored = again.map(|registration| self.registration = registration).is_ok();
+        for user in &self.users {
+            if !restored || user.point_at(&self.registration).is_err() {
+                user.address.store(0, Ordering::Release);
+            }
+        }
+    }
+}
+
+fn pin_or_share(table: &HostTensor, facts: &Facts, user: &Arc<User>) -> Result<(), Refusal> {
+    let storage = table.buffer();
+    let bytes = storage.addresses();
+    let mut all = PINNED.lock();
+    if let Some(pinned) = all.iter_mut().find(|pinned| covers(&pinned.registration.bytes, &bytes)) {
+        user.point_at(&pinned.registration)?;
+        pinned.users.push(Arc::clone(user));
+        return Ok(());
+    }
+    if borrow_foreign(table, &all, user) {
+        return Ok(());
+    }
+    if !facts.registers {
+        return Err("this platform's driver does not pin existing memory".into());
+    }
+    let mut touched: Vec<_> =
+        all.extract_if(.., |pinned| overlap(&pinned.registration.bytes, &bytes)).collect();
+    match pin_union(&mut touched, storage, facts, user) {
+        Ok(union) => {
+            all.push(union);
+            Ok(())
+        }
+        Err(refusal) => {
+            all.append(&mut touched);
+            Err(refusal)
+        }
+    }
+}
+
+/// Points `user` at somebody else's pin, if one holds all of `table`. It is never unregistered.
+fn borrow_foreign(table: &HostTensor, ours: &[Pinned], user: &User) -> bool {
+    let Ok(Some((pinned, address))) = find_pinned(user.context, user.host) else {
+        return false;
+    };
+    // The driver may answer by the page, and so mistake the table for a neighbour that we pinned.
+    let is_ours = ours.iter().any(|ours| overlap(&ours.registration.bytes, &pinned));
+    let usable = !is_ours && covers(&pinned, &table.addresses());
+    if usable {
+        user.set(address, Pinning::Foreign);
+    }
+    usable
+}
+
+/// Pins `storage` together with the ranges that it touches, whose users move to the new pin.
+/// After a failure they are as they were.
+fn pin_union(
+    touched: &mut [Pinned],
+    storage: &Buffer,
+    facts: &Facts,
+    user: &Arc<User>,
+) -> Result<Pinned, Refusal> {
+    let ranges = touched.iter().map(|pinned| &pinned.registration.bytes);
+    let union = ranges.fold(storage.addresses(), |a, b| a.start.min(b.start)..a.end.max(b.end));
+    let users: Vec<_> =
+        touched.iter().flat_map(|pinned| &pinned.users).chain([user]).cloned().collect();
+    let storages: Vec<_> =
+        touched.iter().flat_map(|pinned| &pinned.storages).chain([storage]).cloned().collect();
+
+    let drain =
+        || access::write(&Span::new(union.clone(), None)).map_err(|error| error.to_string());
+    let _drained = (!touched.is_empty()).then(drain).transpose()?;
+    if users.iter().any(|user| user.frozen.load(Ordering::Acquire)) {
+        return Err(
+            "a part of it is pinned for a table that a graph has captured; close that table, \
+                    or wrap the wider one first"
+                .into(),
+        );
+    }
+    touched.iter_mut().for_each(|pinned| _ = pinned.registration.unregister());
+
+    let writable = storages.iter().all(Buffer::is_writable);
+    // SAFETY: `storages` covers the union, and stays with the registration.
+    let registered = unsafe { register(user.context, union.clone(), writable, facts) };
+    let pinned =
+        registered.map_err(|failure| explain(failure, storage, facts)).and_then(|registration| {
+            let pinned = Pinned { registration, storages, users };
+            match pinned.users.iter().try_for_each(|user| user.point_at(&pinned.registration)) {
+                Ok(()) => Ok(pinned),
+                Err(refusal) => {
+                    pinned.unpin();
+                    Err(refusal)
+                }
+            }
+        });
+    pinned.inspect_err(|_| touched.iter_mut().for_each(|pinned| pinned.restore(user.context)))
+}
+
+/// # Safety
+/// As for [`Registration::new`].
+unsafe fn register(
+    context: PrimaryContext,
+    bytes: Range<usize>,
+    writable: bool,
+    facts: &Facts,
+) -> Outcome<Registration> {
+    // SAFETY: the caller's promise.
+    let attempt = |read_only| unsafe { Registration::new(context, bytes.clone(), read_only) };
+    match (writable, facts.registers_read_only) {
+        // Linux refuses a write pin on a shared mapping of a disk file, but allows one for reading.
+        (true, true) => attempt(false).or_else(|failure| match failure.code {
+            code::INVALID_VALUE => attempt(true),
+            _ => Err(failure),
+        }),
+        (false, true) => attempt(true),
+        // A table that refuses writes may still lie in writable pages.
+        (_, false) => attempt(false),
+    }
+}
+
+fn explain(failure: Failure, storage: &Buffer, facts: &Facts) -> Refusal {
+    let (len, backing) = (storage.addresses().len(), storage.backing());
+    let is_file = backing == Backing::Mapped || !storage.is_writable();
+    let cause = match failure.code {
+        code::ALREADY_REGISTERED => {
+            "something else has pinned a part of it; pin all of it or none, or copy the table"
+        }
+        code::OUT_OF_MEMORY => {
+            "the limit on pinned memory is likely used up (under WSL it can be as low as 1 GiB); \
+             close other tables, or free host memory"
+        }
+        code::INVALID_VALUE | code::NOT_SUPPORTED if is_file && !facts.registers_read_only => {
+            "this GPU cannot pin a file's pages or read-only memory; open it with residency \
+             \"load\", or copy the table"
+        }
+        _ => "the driver does not pin this kind of memory; a copy of the table may do",
+    };
+    format!("pinning {len} bytes of {backing} memory was refused: {cause} [{}]", words(failure))
+}
+
+fn words(failure: Failure) -> Refusal {
+    Error::from(failure).to_string()
+}
+
+fn covers(outer: &Range<usize>, inner: &Range<usize>) -> bool {
+    outer.start <= inner.start && inner.end <= outer.end
+}
