@@ -2,7 +2,7 @@
 
 use cudarc::driver::sys::{CUcontext, CUstreamCaptureMode};
 
-use super::driver::{Driver, Outcome, log_failure};
+use super::driver::{Driver, Failure, Outcome, log_failure};
 use super::facts::Facts;
 
 /// A GPU's primary context: the one that PyTorch, CuPy and JAX use too.
@@ -49,8 +49,12 @@ impl PrimaryContext {
         }
     }
 
-    /// Like [`enter`](Self::enter), for calls that release something.
-    pub(super) fn release(&self, calls: impl FnOnce(&Driver) -> Outcome) {
-        log_failure(self.enter(calls));
+    /// Like [`enter`](Self::enter), for a call that releases something. Returns whether it is gone.
+    ///
+    /// A failure is a leak for good, which is worth a second try.
+    pub(super) fn release(&self, call: impl Fn(&Driver) -> Outcome) -> bool {
+        let outcome = self.enter(&call).or_else(|_| self.enter(&call));
+        log_failure(outcome);
+        outcome.err().is_none_or(Failure::is_shutdown)
     }
 }

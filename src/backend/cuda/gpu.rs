@@ -145,10 +145,8 @@ impl Accelerator for Gpu {
     unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
         let mut status = 0;
         // SAFETY: the caller vouches for the stream, and the out-pointer is valid.
-        match self
-            .context
-            .enter(|cuda| unsafe { cuda.cuStreamIsCapturing(handle(stream), &mut status) })
-        {
+        let ask = |cuda: &Driver| unsafe { cuda.cuStreamIsCapturing(handle(stream), &mut status) };
+        match self.context.enter(ask) {
             Ok(()) => Ok(status != 0),
             Err(Failure { code: code::STREAM_CAPTURE_IMPLICIT, .. }) => Err(Error::Capturing {
                 operation: "work on the default stream, while a stream that it waits for captures,",

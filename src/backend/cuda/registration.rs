@@ -6,7 +6,7 @@ use std::ops::Range;
 use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute as Attribute};
 
 use super::context::PrimaryContext;
-use super::driver::{Driver, Outcome, code, log_failure};
+use super::driver::{Driver, Outcome, code};
 use super::gpu::handle;
 use crate::backend::interface::Pinning;
 use crate::memory::page_size;
@@ -83,12 +83,7 @@ impl Registration {
         let context = self.context;
         self.chunks.retain(|&start| {
             // SAFETY: `start` is the base of a registration of ours.
-            let attempt =
-                || context.enter(|cuda| unsafe { cuda.cuMemHostUnregister(handle(start)) });
-            // What a failure costs is the table's memory, for good, which is worth a second try.
-            let outcome = attempt().or_else(|_| attempt());
-            log_failure(outcome);
-            outcome.is_err_and(|failure| !failure.is_shutdown())
+            !context.release(|cuda| unsafe { cuda.cuMemHostUnregister(handle(start)) })
         });
         self.chunks.is_empty()
     }

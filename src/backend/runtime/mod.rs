@@ -3,6 +3,8 @@
 //!
 //! A forked child never reaches these types, so they are free to use parking_lot.
 
+#[cfg(feature = "cli")]
+pub(crate) mod ceiling;
 mod device_memory;
 mod fault;
 mod fence;
@@ -16,7 +18,7 @@ pub(crate) use device_memory::DeviceMemory;
 pub(crate) use fault::Faults;
 pub(crate) use fence::{Fence, InFlight};
 use parking_lot::Mutex;
-pub(crate) use pinned::Pinned;
+use pinned::Pinned;
 pub(crate) use queue::{Piece, Queue};
 
 use self::device_memory::DevicePool;

@@ -1,0 +1,185 @@
+//! One suite for every route: each case must give the same bytes as a naive oracle, and touch no others.
+
+mod arguments;
+mod bounds;
+mod large;
+mod lifetimes;
+mod properties;
+mod shapes;
+mod writes;
+
+use hostgather::{
+    Array, ArrayMut, ArrayRef, Bounds, DType, Device, GatherOptions, Plan, Route, UnifiedTensor,
+};
+
+use crate::support::{bad_id, bytes_of, gpus, layout, on};
+
+const GUARD: u8 = 0xC3;
+const GUARD_BYTES: usize = 256;
+
+/// Where ids start, where rows end, and the route between.
+#[derive(Clone, Copy, Debug)]
+struct Path {
+    ids_on: Device,
+    rows_on: Device,
+    route: Route,
+}
+
+impl Path {
+    fn all() -> Vec<Self> {
+        let path = |ids_on, rows_on, route| Self { ids_on, rows_on, route };
+        let (cpu, gpus) = (Device::CPU, gpus());
+        let mut paths = vec![path(cpu, cpu, Route::Cpu)];
+        if let Some(&gpu) = gpus.first() {
+            paths.extend([
+                path(gpu, gpu, Route::Direct),
+                path(cpu, gpu, Route::Direct),
+                path(gpu, gpu, Route::Staged),
+                path(cpu, gpu, Route::Staged),
+                path(gpu, cpu, Route::Cpu),
+            ]);
+        }
+        if let [first, second, ..] = gpus[..] {
+            paths.extend([path(second, second, Route::Direct), path(first, second, Route::Direct)]);
+        }
+        paths
+    }
+
+    fn options(&self) -> GatherOptions {
+        GatherOptions::new().device(self.rows_on).route(self.route).check(true)
+    }
+
+    /// Whether a kernel, and not the host, is the first to look at the ids.
+    fn checks_on_device(&self) -> bool {
+        self.route == Route::Direct && self.ids_on == self.rows_on
+    }
+}
+
+/// A gather into the caller's memory.
+#[derive(Clone, Debug)]
+struct Case {
+    ids: Vec<i128>,
+    id_dtype: DType,
+    bounds: Bounds,
+    out_offset: usize,
+    out_gap: usize,
+    plan: Plan,
+}
+
+impl Case {
+    fn of(ids: impl IntoIterator<Item = i128>) -> Self {
+        Self {
+            ids: ids.into_iter().collect(),
+            id_dtype: DType::I64,
+            bounds: Bounds::Raise,
+            out_offset: 0,
+            out_gap: 0,
+            plan: Plan::default(),
+        }
+    }
+
+    fn ids_on(&self, device: Device) -> Array {
+        let bytes: Vec<u8> = self
+            .ids
+            .iter()
+            .flat_map(|id| id.to_le_bytes().into_iter().take(self.id_dtype.size()))
+            .collect();
+        on(
+            device,
+            ArrayRef::from(&bytes).view(0, &layout(&[self.ids.len()], self.id_dtype)).unwrap(),
+        )
+    }
+
+    #[track_caller]
+    fn check_on_every_path(&self, table: &UnifiedTensor) {
+        Path::all().iter().for_each(|path| self.check(table, path));
+    }
+
+    #[track_caller]
+    fn check(&self, table: &UnifiedTensor, path: &Path) {
+        let row_bytes = table.host().layout().row_bytes();
+        let (start, stride) = (GUARD_BYTES + self.out_offset, row_bytes + self.out_gap);
+        let untouched = vec![GUARD; start + self.ids.len() * stride + GUARD_BYTES];
+
+        let rows: Vec<_> =
+            self.ids.iter().map(|&id| oracle(id, table.len(), self.bounds)).collect();
+        let mut expected = untouched.clone();
+        for (position, row) in rows.iter().enumerate() {
+            let bytes =
+                row.map_or(vec![0; row_bytes], |row| crate::support::rows_of(table.host(), &[row]));
+            expected[start + position * stride..][..row_bytes].copy_from_slice(&bytes);
+        }
+
+        let mut buffer = on(path.rows_on, &untouched);
+        let shape = [&[self.ids.len()], table.host().layout().row_shape()].concat();
+        let out_layout = layout(&shape, table.dtype()).with_row_stride(stride).unwrap();
+        let out = ArrayMut::from(&mut buffer).view(start, &out_layout).unwrap();
+        let options = path.options().bounds(self.bounds).plan(self.plan);
+        let outcome = table.gather_into(&self.ids_on(path.ids_on), out, &options);
+
+        let context = || {
+            format!("{path:?} {:?} at {:?} {self:?}", table.host().layout(), table.host().as_ptr())
+        };
+        match rows.iter().position(Option::is_none).filter(|_| self.bounds != Bounds::Zero) {
+            None => outcome.unwrap_or_else(|error| panic!("{error}: {}", context())),
+            Some(position) => {
+                assert_eq!(
+                    bad_id(outcome),
+                    (self.ids[position], position, table.len()),
+                    "{}",
+                    context()
+                );
+                if !path.checks_on_device() || table.host().layout().nbytes() == 0 {
+                    expected = untouched;
+                }
+            }
+        }
+        let actual = bytes_of(&buffer);
+        if actual != expected {
+            let wrong = actual.iter().zip(&expected).position(|(a, b)| a != b).unwrap();
+            panic!(
+                "byte {} of the output is wrong: {}",
+                wrong as isize - start as isize,
+                context()
+            );
+        }
+    }
+}
+
+/// The row that `id` names.
+fn oracle(id: i128, rows: usize, bounds: Bounds) -> Option<usize> {
+    let rows = rows as i128;
+    let row = match bounds {
+        Bounds::Raise if id < 0 => id + rows,
+        Bounds::Remainder if rows > 0 => id.rem_euclid(rows),
+        _ => id,
+    };
+    (0..rows).contains(&row).then_some(row as usize)
+}
+
+/// A table of bytes that starts `misalignment` bytes after a 128-byte line. Its storage ends where
+/// it does, so that reading past it is a fault.
+fn table_at(misalignment: usize, rows: usize, row_bytes: usize, gap: usize) -> UnifiedTensor {
+    let layout = layout(&[rows, row_bytes], DType::U8).with_row_stride(row_bytes + gap).unwrap();
+    let extent = (rows * layout.row_stride()).saturating_sub(layout.row_stride() - row_bytes);
+    let mut bytes = crate::support::pattern(extent + 256, 11);
+    let start = bytes.as_mut_ptr().map_addr(|address| address.next_multiple_of(128) + misalignment);
+    // SAFETY: the range lies within the vector, which becomes its owner.
+    let storage = unsafe { hostgather::HostTensor::from_raw_parts(start, extent, true, bytes) };
+    storage.unwrap().view(0, layout).unwrap().into()
+}
+
+/// The least and the greatest id of a type.
+fn id_range(dtype: DType) -> (i128, i128) {
+    let bits = 8 * dtype.size();
+    match dtype.name().starts_with('u') {
+        true => (0, (1 << bits) - 1),
+        false => (-(1 << (bits - 1)), (1 << (bits - 1)) - 1),
+    }
+}
+
+fn id_dtypes() -> Vec<DType> {
+    DType::ALL.iter().copied().filter(|dtype| dtype.is_integer()).collect()
+}
+
+const ALL_BOUNDS: [Bounds; 3] = [Bounds::Raise, Bounds::Zero, Bounds::Remainder];

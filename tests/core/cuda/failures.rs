@@ -1,0 +1,91 @@
+//! A driver that is absent, old or failing gives errors, and never a panic, a leak or a wrong byte.
+
+use hostgather::{Array, Device, Error, GatherOptions, Route, Stream, UnifiedTensor};
+
+use super::{GPU, assert_gathers, assert_staged};
+use crate::support::process::isolated;
+use crate::support::sim::{counter, set, simulated};
+use crate::support::{assert_refused, byte_table, counting_table, driver, on, skip};
+
+fn assert_only_the_cpu_works(because: &str) {
+    assert_refused(UnifiedTensor::new(byte_table(2, 2), GPU), because);
+    assert_eq!((Device::auto(), hostgather::devices().len()), (Device::CPU, 1));
+    assert_gathers(&byte_table(5, 5).into(), Device::CPU);
+}
+
+#[test]
+fn without_a_driver_the_error_says_what_to_install() {
+    isolated(&[("LD_LIBRARY_PATH", "")], || match driver::symbol("cuInit") {
+        Some(_) => skip("this machine has a driver"),
+        None => assert_only_the_cpu_works("libcuda.so.1) was not found"),
+    });
+}
+
+#[test]
+fn a_driver_with_no_gpu_says_why() {
+    simulated("profile=stub", || assert_only_the_cpu_works("stubs folder"));
+    simulated("profile=no-device", || assert_only_the_cpu_works("CUDA_VISIBLE_DEVICES"));
+}
+
+#[test]
+fn a_driver_too_old_for_the_kernels_is_staged_to() {
+    simulated("ptx_isa=70", || {
+        assert_staged(&UnifiedTensor::new(byte_table(9, 9), GPU).unwrap(), "code 222");
+    });
+}
+
+#[test]
+fn a_result_code_from_the_future_is_an_ordinary_error() {
+    simulated("fail=cuLaunchKernel:1:9999", || {
+        let table = UnifiedTensor::from(byte_table(9, 9));
+        let outcome = table.gather(&on(GPU, &[1]));
+        assert!(
+            matches!(outcome, Err(Error::Driver { call: "cuLaunchKernel", code: 9999, .. })),
+            "{outcome:?}"
+        );
+        assert_gathers(&table, GPU);
+    });
+}
+
+/// Everything that a table does with a GPU, from mapping to closing.
+fn whole_life() -> hostgather::Result<()> {
+    let table = UnifiedTensor::new(counting_table(20, 3), GPU)?;
+    let options = GatherOptions::new().device(GPU).stream(&Stream::new(GPU)?);
+    let ids = Array::copy_of(&[19], GPU)?;
+    let results = [
+        table.gather_with(&ids, &options)?,
+        table.gather_with(&[19], &options)?,
+        table.gather_with(&ids, &options.clone().route(Route::Staged))?,
+    ];
+    table.write(&[19], &[0u32; 3])?;
+    for rows in results {
+        assert_eq!(rows.to_vec::<u32>()?, [19; 3]);
+    }
+    table.close()
+}
+
+#[test]
+fn a_failure_at_any_driver_call_is_survived() {
+    simulated("", || {
+        // A driver that fails to start stays unavailable, so that call is left out.
+        assert_eq!(hostgather::devices().len(), 3);
+        let mut errors = 0;
+        for call in 1.. {
+            let injected = counter("injected");
+            set(&format!("fail=*:{call}:999"));
+            errors += u32::from(whole_life().is_err());
+            set("fail=none");
+            assert_eq!(
+                ["context_depth", "registrations", "pending"].map(counter),
+                [0; 3],
+                "call {call}"
+            );
+            if counter("injected") == injected {
+                break;
+            }
+            whole_life().unwrap();
+        }
+        assert!(errors > 30, "{errors}");
+        assert_eq!(["device_bytes", "host_alloc_bytes", "streams"].map(counter), [0; 3]);
+    });
+}

@@ -1,0 +1,139 @@
+//! Allocated, mapped and pooled memory, and the thread pool.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use hostgather::{Backing, DType, Error, HostTensor, Numa, UnifiedTensor};
+
+use crate::support::process::{isolated, memory};
+use crate::support::{assert_refused, byte_table, counting_table, layout, skip};
+
+const MIB: usize = 1 << 20;
+
+fn threads() -> usize {
+    std::fs::read_dir("/proc/self/task").unwrap().count()
+}
+
+#[test]
+fn a_table_larger_than_memory_is_an_error() {
+    let outcome = HostTensor::zeros(&[1 << 50], DType::U8);
+    assert!(matches!(&outcome, Err(Error::OutOfMemory { needed, .. }) if *needed == 1 << 50));
+    assert_refused(outcome, "bytes available");
+    let ids = vec![0u8; 1 << 24];
+    assert_refused(UnifiedTensor::from(byte_table(1, 1 << 24)).gather(&ids), "bytes available");
+}
+
+#[test]
+fn an_allocated_table_is_present_costs_its_size_and_goes_with_its_last_user() {
+    isolated(&[], || {
+        let (before, len) = (memory("RssShmem"), (1 << 27) + 4096);
+        let table = HostTensor::zeros(&[len], DType::U8).unwrap();
+        // The kernel's figure is a few pages behind on each core.
+        assert!((len - MIB..=len + 2 * MIB).contains(&(memory("RssShmem") - before)));
+        drop(table);
+        assert!(memory("RssShmem") < before + MIB);
+    });
+}
+
+#[test]
+fn huge_pages_are_reported_as_the_kernel_granted_them() {
+    isolated(&[], || {
+        let table = UnifiedTensor::from(HostTensor::zeros(&[9 * MIB], DType::U8).unwrap());
+        let Some(reported @ 1..) = table.info().huge_page_bytes else {
+            return skip("the kernel granted no huge pages");
+        };
+        let rollup = std::fs::read_to_string("/proc/self/smaps_rollup").unwrap();
+        let line = rollup.lines().find(|line| line.starts_with("ShmemPmdMapped")).unwrap();
+        assert_eq!(line.split_whitespace().nth(1).unwrap(), (reported / 1024).to_string());
+    });
+}
+
+#[test]
+fn a_table_is_bound_to_the_node_that_is_asked_for() {
+    assert_refused(counting_table(1, 1).copy(Numa::Node(999)), "no NUMA node 999");
+    match counting_table(1000, 100).copy(Numa::Node(0)) {
+        Ok(table) => {
+            let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap();
+            assert!(maps.contains(&format!("{:x} bind:0", table.as_ptr().addr())), "{maps}");
+        }
+        Err(error) => skip(&error.to_string()),
+    }
+}
+
+#[test]
+fn a_descriptor_gives_another_mapping_of_the_same_bytes() {
+    let table = counting_table(6, 2).copy(Numa::default()).unwrap().slice_rows(4..6).unwrap();
+    let (fd, offset) = table.shared_fd().unwrap();
+    let file = File::from(fd.try_clone_to_owned().unwrap());
+    let other = HostTensor::map_file(file, offset, table.layout().clone(), true).unwrap();
+    UnifiedTensor::from(other).write(&[0], &[8u32, 9]).unwrap();
+    assert_eq!(
+        (table.backing(), table.to_vec::<u32>().unwrap()),
+        (Backing::Allocated, vec![8, 9, 5, 5])
+    );
+    assert!(counting_table(1, 1).shared_fd().is_none());
+}
+
+#[test]
+fn writes_to_a_writable_mapping_reach_the_file() {
+    let file = tempfile::tempfile().unwrap();
+    file.set_len(9).unwrap();
+    let map = |rows| {
+        HostTensor::map_file(file.try_clone().unwrap(), 3, layout(&[rows, 2], DType::U8), true)
+    };
+    assert_refused(map(4), "do not fit a file of 9 bytes");
+    let table = UnifiedTensor::from(map(3).unwrap());
+    table.write(&[-1], &[7u8, 8]).unwrap();
+    table.host().flush().unwrap();
+    let mut bytes = [1; 9];
+    file.read_exact_at(&mut bytes, 0).unwrap();
+    assert_eq!(bytes, [0, 0, 0, 0, 0, 0, 0, 7, 8]);
+}
+
+#[test]
+fn borrowed_memory_is_not_copied_and_its_owner_outlives_every_use() {
+    let (mut values, owner) = (vec![1u8, 2, 3], Arc::new(()));
+    // SAFETY: `values` outlives the table, and is not touched meanwhile.
+    let host =
+        unsafe { HostTensor::from_raw_parts(values.as_mut_ptr(), 3, true, Arc::clone(&owner)) }
+            .unwrap();
+    let view = UnifiedTensor::from(host.slice_rows(1..3).unwrap());
+    drop(host);
+    view.write(&[1], &[9u8]).unwrap();
+    assert_eq!(Arc::strong_count(&owner), 2);
+    drop(view);
+    assert_eq!((Arc::strong_count(&owner), values), (1, vec![1, 2, 9]));
+}
+
+#[test]
+fn results_reuse_memory_within_the_pools_bound() {
+    isolated(&[("HOSTGATHER_POOL_BYTES", "20000000")], || {
+        let table = UnifiedTensor::from(byte_table(2, MIB));
+        let first = table.gather(&[0; 8]).unwrap();
+        let address = first.as_ptr();
+        drop(first);
+        let _in_the_way = std::hint::black_box(vec![1u8; 10 * MIB]);
+        assert_eq!(table.gather(&[1; 7]).unwrap().as_ptr(), address);
+
+        let before = memory("RssAnon");
+        let many: Vec<_> = (0..10).map(|_| table.gather(&[0; 8]).unwrap()).collect();
+        assert!(memory("RssAnon") > before + 70 * MIB);
+        drop(many);
+        assert!(memory("RssAnon") < before + 12 * MIB);
+    });
+}
+
+#[test]
+fn small_batches_start_no_threads_and_large_ones_as_many_as_asked() {
+    isolated(&[("HOSTGATHER_NUM_THREADS", "5")], || {
+        let table = UnifiedTensor::from(byte_table(10, 400));
+        let before = threads();
+        table.gather(&[3; 200]).unwrap();
+        assert_eq!(threads(), before);
+        for _ in 0..2 {
+            table.gather(&vec![3; 20_000]).unwrap();
+            assert_eq!(threads(), before + 4);
+        }
+    });
+}
