@@ -24,6 +24,6 @@ pub use backend::{Array, ArrayMut, ArrayRef, Device, DeviceInfo, Pinning, Plan, 
 pub use error::{Error, Result};
 pub use format::Progress;
 pub use memory::{Backing, Numa};
-pub use store::{OpenOptions, Residency, open};
+pub use store::{FeatureStore, OpenOptions, Residency, open, open_shards};
 pub use tensor::{Bounds, DType, Element, HostTensor, Layout};
 pub use unified::{GatherOptions, MappingInfo, Route, TableInfo, UnifiedTensor, WriteOptions};

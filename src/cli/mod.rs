@@ -3,8 +3,12 @@
 mod bench;
 mod doctor;
 mod gather;
+mod import;
+mod info;
+mod progress;
 mod report;
 mod source;
+mod verify;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -32,6 +36,12 @@ enum Command {
     Bench(bench::Arguments),
     /// Show what this machine can do, and what would make it do more
     Doctor,
+    /// Describe a file, a data set or a store
+    Info(info::Arguments),
+    /// Stream tables from any source into a store
+    Import(import::Arguments),
+    /// Check a store against its checksums
+    Verify(verify::Arguments),
 }
 
 /// Runs the command line `arguments`, program name first, and returns the exit status.
@@ -58,6 +68,12 @@ fn dispatch(Arguments { command, json }: Arguments) -> Result<()> {
         Command::Gather(arguments) => gather::run(&arguments, json)?,
         Command::Bench(arguments) => bench::run(&arguments)?,
         Command::Doctor => doctor::run(),
+        Command::Info(arguments) => info::run(&arguments)?,
+        Command::Import(arguments) => import::run(&arguments)?,
+        Command::Verify(arguments) => {
+            let (report, outcome) = verify::run(&arguments)?;
+            return report.print(json).and(outcome);
+        }
     };
     report.print(json)
 }

@@ -65,9 +65,11 @@ struct Spill<'a> {
 
 impl Sink for Spill<'_> {
     fn fill(&self, at: usize, len: usize, write: &mut Writer<'_>) -> Result<()> {
-        let mut bytes = vec![0; len];
-        write(&mut bytes)?;
-        self.input.file().write_all_at(&bytes, at as u64).map_err(spill_failed)?;
+        self.fill_through_buffer(at, len, write)
+    }
+
+    fn put(&self, at: usize, bytes: &[u8]) -> Result<()> {
+        self.input.file().write_all_at(bytes, at as u64).map_err(spill_failed)?;
         self.sink.poll()
     }
 }

@@ -16,7 +16,7 @@ pub(crate) use input::Input;
 pub use progress::Progress;
 pub(crate) use progress::{Monitor, ProgressFn};
 pub(crate) use sink::{Checksums, Sink, Writer, fill_memory};
-pub(crate) use source::{BATCH_BYTES, Checksum, Decode, Plain, Source, Typing};
+pub(crate) use source::{BATCH_BYTES, Checksum, Decode, Source, Typing};
 
 use crate::error::list;
 use crate::{DType, Error, Result};
@@ -45,6 +45,17 @@ pub(crate) trait Container: Send + Sync {
     /// The names of the tables. A format that holds one nameless table has none.
     fn keys(&self) -> Vec<String> {
         Vec::new()
+    }
+
+    /// Whether the keys are columns, of which one table may take several.
+    fn has_columns(&self) -> bool {
+        false
+    }
+
+    /// Whether the columns make no one table unless the caller picks among them.
+    #[cfg(feature = "cli")]
+    fn is_ambiguous(&self) -> bool {
+        false
     }
 
     /// The table that `options` picks.

@@ -6,8 +6,8 @@ use std::sync::Mutex;
 use crc32fast::Hasher;
 
 use super::{Monitor, Source};
+use crate::Result;
 use crate::os::lock;
-use crate::{Error, Result};
 
 /// Overwrites the whole of the slice that it is given.
 pub(crate) type Writer<'a> = dyn FnMut(&mut [u8]) -> Result<()> + 'a;
@@ -25,6 +25,13 @@ pub(crate) trait Sink: Sync {
         })
     }
 
+    /// [`fill`](Self::fill), for a sink that has its own [`put`](Self::put) and no memory to lend.
+    fn fill_through_buffer(&self, at: usize, len: usize, write: &mut Writer<'_>) -> Result<()> {
+        let mut bytes = vec![0; len];
+        write(&mut bytes)?;
+        self.put(at, &bytes)
+    }
+
     /// Gives the caller a chance to stop work that has no output yet.
     fn poll(&self) -> Result<()> {
         self.put(0, &[])
@@ -37,7 +44,7 @@ pub(crate) fn fill_memory(source: &Source, out: &mut [u8], monitor: &Monitor<'_>
     let memory = Memory { source, gaps, monitor };
     source.decode(&memory)?;
     let complete = lock(&memory.gaps).is_empty();
-    if complete { Ok(()) } else { Err(memory.changed()) }
+    if complete { Ok(()) } else { Err(source.changed()) }
 }
 
 struct Memory<'a> {
@@ -56,18 +63,25 @@ impl<'a> Memory<'a> {
         gaps.extend([(start, before), (at + len, after)].into_iter().filter(|g| !g.1.is_empty()));
         Some(claimed)
     }
-
-    fn changed(&self) -> Error {
-        self.source.damaged("it does not hold as many rows as it did when it was opened")
-    }
 }
 
 impl Sink for Memory<'_> {
     fn fill(&self, at: usize, len: usize, write: &mut Writer<'_>) -> Result<()> {
         if len > 0 {
-            write(self.claim(at, len).ok_or_else(|| self.changed())?)?;
+            write(self.claim(at, len).ok_or_else(|| self.source.changed())?)?;
         }
         self.monitor.advance(len)
+    }
+}
+
+/// Counts the bytes and drops them.
+impl Sink for Monitor<'_> {
+    fn fill(&self, at: usize, len: usize, write: &mut Writer<'_>) -> Result<()> {
+        self.fill_through_buffer(at, len, write)
+    }
+
+    fn put(&self, _: usize, bytes: &[u8]) -> Result<()> {
+        self.advance(bytes.len())
     }
 }
 

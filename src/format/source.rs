@@ -9,6 +9,8 @@ use crate::{DType, Error, HostTensor, Layout, Result};
 /// Bytes that one thread decodes at a time.
 pub(crate) const BATCH_BYTES: usize = 1 << 20;
 
+pub(super) const CHANGED: &str = "it does not hold the rows that it declared when it was opened";
+
 /// Produces every byte of a table, in bounded batches.
 pub(crate) trait Decode: Send + Sync {
     fn decode(&self, sink: &dyn Sink) -> Result<()>;
@@ -19,6 +21,8 @@ pub(crate) struct Source {
     /// Contiguous.
     pub layout: Layout,
     pub typing: Typing,
+    /// The columns that make up a row, in formats that have them.
+    pub columns: Vec<String>,
     pub bytes: Bytes,
 }
 
@@ -64,7 +68,7 @@ impl Source {
         let plain = Plain { input: input.clone(), offset, len: layout.nbytes(), checksum: None };
         input.check_holds(offset, plain.len as u64)?;
         let (path, typing) = (input.path().into(), Typing::Declared);
-        Ok(Self { path, layout, typing, bytes: Bytes::Plain(plain) })
+        Ok(Self { path, layout, typing, columns: Vec::new(), bytes: Bytes::Plain(plain) })
     }
 
     pub(crate) fn encoded(
@@ -74,7 +78,19 @@ impl Source {
         decoder: impl Decode + 'static,
     ) -> Self {
         let bytes = Bytes::Encoded { reason, decoder: Box::new(decoder) };
-        Self { path: path.into(), layout, typing: Typing::Declared, bytes }
+        Self { path: path.into(), layout, typing: Typing::Declared, columns: Vec::new(), bytes }
+    }
+
+    /// Every byte of a file that should have this checksum.
+    pub(crate) fn whole_file(input: &Input, crc32: u32) -> Result<Self> {
+        let layout = Layout::new(&[input.len() as usize], DType::U8)?;
+        Ok(Self::plain(input, 0, layout)?.with_checksum(Checksum { from: 0, crc32 }))
+    }
+
+    /// Rows that are in memory; `path` stands for them in messages.
+    pub(crate) fn of_tensor(path: &Path, table: &HostTensor) -> Result<Self> {
+        let layout = Layout::new(table.shape(), table.dtype())?;
+        Ok(Self::encoded(path, layout, "it is in memory", table.clone()))
     }
 
     pub(crate) fn with_checksum(mut self, checksum: Checksum) -> Self {
@@ -139,6 +155,10 @@ impl Source {
         Ok(Self { layout, ..self })
     }
 
+    pub(crate) fn changed(&self) -> Error {
+        self.damaged(CHANGED)
+    }
+
     pub(crate) fn damaged(&self, reason: impl ToString) -> Error {
         Error::format(&self.path, reason)
     }
@@ -175,6 +195,20 @@ impl Decode for Plain {
         let Some(Checksum { from, crc32 }) = self.checksum else { return Ok(()) };
         sums.add(0, &self.input.bytes(from, (self.offset - from) as usize)?);
         check_crc(&self.input, sums.finish(self.offset - from + self.len as u64), crc32)
+    }
+}
+
+impl Decode for HostTensor {
+    fn decode(&self, sink: &dyn Sink) -> Result<()> {
+        let (rows, row_bytes) = (self.layout().rows(), self.layout().row_bytes());
+        let step = BATCH_BYTES.checked_div(row_bytes).unwrap_or(rows).max(1);
+        threads::try_for_each(rows.div_ceil(step), |batch| {
+            let part = self.slice_rows(batch * step..rows.min((batch + 1) * step))?;
+            sink.fill(batch * step * row_bytes, part.layout().nbytes(), &mut |out| {
+                part.copy_into(out);
+                Ok(())
+            })
+        })
     }
 }
 

@@ -205,7 +205,8 @@ pub(crate) fn converted(source: Source, to: DType) -> Result<Source> {
     }
     let (path, layout) = (source.path.clone(), Layout::new(source.layout.shape(), to)?);
     let reason = source.as_plain().err().unwrap_or("its type is converted");
-    Ok(Source::encoded(&path, layout, reason, Converted { source, to }))
+    let columns = source.columns.clone();
+    Ok(Source { columns, ..Source::encoded(&path, layout, reason, Converted { source, to }) })
 }
 
 struct Converted {
@@ -226,9 +227,7 @@ struct Converting<'a> {
 
 impl Sink for Converting<'_> {
     fn fill(&self, at: usize, len: usize, write: &mut Writer<'_>) -> Result<()> {
-        let mut values = vec![0; len];
-        write(&mut values)?;
-        self.put(at, &values)
+        self.fill_through_buffer(at, len, write)
     }
 
     fn put(&self, at: usize, values: &[u8]) -> Result<()> {

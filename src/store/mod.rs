@@ -2,14 +2,22 @@
 
 pub(crate) mod convert;
 mod describe;
+mod directory;
+mod feature_store;
+mod manifest;
 mod options;
 mod residency;
+pub(crate) mod shards;
+mod writer;
 
 use std::path::Path;
 
 pub(crate) use describe::{container, describe};
+pub use feature_store::FeatureStore;
 pub use options::OpenOptions;
 pub use residency::Residency;
+#[cfg(feature = "cli")]
+pub(crate) use {directory::stem, writer::NewEntry};
 
 use crate::{Result, UnifiedTensor};
 
@@ -23,6 +31,13 @@ use crate::{Result, UnifiedTensor};
 /// # Ok::<(), hostgather::Error>(())
 /// ```
 pub fn open(path: impl AsRef<Path>, options: &OpenOptions) -> Result<UnifiedTensor> {
-    let container = container(path.as_ref(), &options.read)?;
+    open_shards(&[path], options)
+}
+
+/// Opens several files as one table, with their rows in the order of `paths`.
+///
+/// To take the Arrow or Parquet files of a directory in natural order, [`open`] the directory.
+pub fn open_shards(paths: &[impl AsRef<Path>], options: &OpenOptions) -> Result<UnifiedTensor> {
+    let container = shards::container_of(paths, &options.read)?;
     residency::settle(&describe(&*container, &options.read)?, options)
 }
