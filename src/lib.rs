@@ -25,5 +25,7 @@ pub use error::{Error, Result};
 pub use format::Progress;
 pub use memory::{Backing, Numa};
 pub use store::{FeatureStore, OpenOptions, Residency, open, open_shards};
+#[cfg(feature = "arrow")]
+pub use store::{from_arrow, from_arrow_stream};
 pub use tensor::{Bounds, DType, Element, HostTensor, Layout};
 pub use unified::{GatherOptions, MappingInfo, Route, TableInfo, UnifiedTensor, WriteOptions};

@@ -35,6 +35,9 @@ pub(super) struct ReadArguments {
     /// CSV: lines before the header or the data [default: detected]
     #[arg(long, value_name = "N")]
     skip_lines: Option<usize>,
+    /// CSV: skip rows whose cells are all empty
+    #[arg(long)]
+    skip_empty_rows: bool,
 }
 
 fn separator(text: &str) -> Result<char, std::char::ParseCharError> {
@@ -53,6 +56,7 @@ impl ReadArguments {
         (read.dtype, read.shape, read.offset) = (self.dtype, self.shape.clone(), self.offset);
         (read.header, read.separator) = (self.header, self.separator);
         (read.decimal, read.skip_lines) = (self.decimal, self.skip_lines);
+        read.skip_empty_rows = self.skip_empty_rows;
         options
     }
 }

@@ -1,5 +1,9 @@
 //! One reader for each file format, all behind [`Container`].
 
+#[cfg(feature = "arrow")]
+pub(crate) mod arrow;
+#[cfg(feature = "csv")]
+mod csv;
 mod fortran;
 mod input;
 pub(crate) mod npy;
@@ -21,6 +25,8 @@ pub(crate) use source::{BATCH_BYTES, Checksum, Decode, Source, Typing};
 use crate::error::list;
 use crate::{DType, Error, Result};
 
+const LFS_POINTER: &[u8] = b"version https://git-lfs";
+
 /// What the caller says about a file, beyond what the file says itself.
 #[derive(Clone, Default)]
 pub(crate) struct ReadOptions {
@@ -33,6 +39,7 @@ pub(crate) struct ReadOptions {
     pub separator: Option<char>,
     pub decimal: Option<char>,
     pub skip_lines: Option<usize>,
+    pub skip_empty_rows: bool,
     pub writable: bool,
     pub progress: Option<ProgressFn>,
 }
@@ -69,23 +76,57 @@ pub(crate) fn recognise(path: &Path, options: &ReadOptions) -> Result<Box<dyn Co
         return Ok(Box::new(raw::Raw(input)));
     }
     let head = input.head(4096)?;
+    let named_otherwise = input.has_extension(&["csv", "tsv", "txt", "gz", "arrow", "arrows"]);
+    let is_raw = options.shape.is_some() && !named_otherwise;
     Ok(match &head[..] {
         head if head.starts_with(npy::MAGIC) => Box::new(npy::Npy(input)),
         [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Box::new(npz::Npz::open(input)?),
         head if safetensors::matches(head, &input) => {
             Box::new(safetensors::Safetensors::open(input)?)
         }
-        _ if options.shape.is_some() => Box::new(raw::Raw(input)),
+        [b'P', b'A', b'R', b'1' | b'E', ..] if !is_text(&head) => open_parquet(input)?,
+        [b'A', b'R', b'R', b'O', b'W', b'1', 0, 0, ..] => open_ipc(input)?,
+        // A stream's marker is weak: raw int32 that starts with -1 has it too.
+        [0xff, 0xff, 0xff, 0xff, ..] if !is_raw => open_ipc(input)?,
+        _ if is_raw => Box::new(raw::Raw(input)),
+        head if is_text(head) && !head.starts_with(LFS_POINTER) => open_csv(input, options)?,
+        [0x1f, 0x8b, ..] | [0xff, 0xfe, _, 0, ..] | [0xfe, 0xff, 0, ..] => {
+            open_csv(input, options)?
+        }
         head => return Err(input.damaged(unrecognised(head))),
     })
 }
+
+fn is_text(head: &[u8]) -> bool {
+    !head.is_empty() && head.iter().all(|&byte| byte >= b' ' || b"\t\n\r\x0c\x1a".contains(&byte))
+}
+
+/// Defines a function that opens a format, or says which cargo feature it needs.
+macro_rules! optional {
+($name:ident($input:ident $(, $options:ident)?), $feature:literal, $open:path) => {
+fn $name($input: Input $(, $options: &ReadOptions)?) -> Result<Box<dyn Container>> {
+#[cfg(feature = $feature)]
+return Ok(Box::new($open($input $(, $options)?)?));
+#[cfg(not(feature = $feature))]
+{
+$(let _ = $options;)?
+Err($input.damaged(concat!("reading it needs the cargo feature ", $feature)))
+}
+}
+};
+}
+
+optional!(open_parquet(input), "parquet", arrow::Parquet::open);
+optional!(open_ipc(input), "arrow", arrow::Ipc::open);
+optional!(open_csv(input, options), "csv", csv::Csv::open);
 
 fn unrecognised(head: &[u8]) -> &'static str {
     match head {
         [] => "the file is empty",
         [0x80, 2..=5, ..] => "this is a pickle, which is never loaded; save the array as .npy",
+        [b'F', b'E', b'A', b'1', ..] => "Feather version 1 is not supported; save it as version 2",
         [0x89, b'H', b'D', b'F', ..] => "HDF5 is not supported; save the array as .npy",
-        _ if head.starts_with(b"version https://git-lfs") => {
+        _ if head.starts_with(LFS_POINTER) => {
             "this is a Git LFS pointer, not the data; run `git lfs pull`"
         }
         _ => "not a known format; if it is raw binary, give its dtype and shape",

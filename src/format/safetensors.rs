@@ -11,7 +11,7 @@ const MOST_HEADER_BYTES: u64 = 100_000_000;
 /// The format has no magic number, so this looks for a length followed by JSON.
 pub(super) fn matches(head: &[u8], input: &Input) -> bool {
     matches!(head, [_, _, _, _, 0, 0, 0, 0, b'{', b'"', b' '..=b'~', ..])
-        || input.has_extension(&["safetensors"]) && !head.starts_with(b"version ")
+        || input.has_extension(&["safetensors"]) && !head.starts_with(super::LFS_POINTER)
 }
 
 pub(super) struct Safetensors {

@@ -1,5 +1,7 @@
 //! Opening a path at a residency, and keeping tables in a store.
 
+#[cfg(feature = "arrow")]
+mod arrow;
 pub(crate) mod convert;
 mod describe;
 mod directory;
@@ -12,6 +14,8 @@ mod writer;
 
 use std::path::Path;
 
+#[cfg(feature = "arrow")]
+pub use arrow::{from_arrow, from_arrow_stream};
 pub(crate) use describe::{container, describe};
 pub use feature_store::FeatureStore;
 pub use options::OpenOptions;

@@ -87,6 +87,13 @@ impl OpenOptions {
         self
     }
 
+    /// Whether a CSV row whose cells are all empty is a spacer to skip, and not missing values.
+    /// Blank lines are always skipped.
+    pub fn skip_empty_rows(mut self, skip: bool) -> Self {
+        self.read.skip_empty_rows = skip;
+        self
+    }
+
     /// Where the rows live.
     pub fn residency(self, residency: Residency) -> Self {
         Self { residency, ..self }

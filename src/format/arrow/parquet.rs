@@ -1,0 +1,160 @@
+//! Parquet, with one task for each row group.
+
+use std::io::BufReader;
+
+use arrow_array::ArrayRef;
+use bytes::Bytes;
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
+};
+use parquet::errors::ParquetError;
+use parquet::file::reader::{ChunkReader, Length};
+
+use super::columns::{self, Selection, item};
+use super::rows::Rows;
+use super::{MOST_METADATA_BYTES, guarded};
+use crate::format::input::Reader;
+use crate::format::source::CHANGED;
+use crate::format::{Container, Decode, Input, ReadOptions, Sink, Source};
+use crate::os::threads;
+use crate::{Error, Result};
+
+#[derive(Clone)]
+pub(crate) struct Parquet {
+    input: Input,
+    metadata: ArrowReaderMetadata,
+}
+
+impl Parquet {
+    pub(crate) fn open(input: Input) -> Result<Self> {
+        let footer = match input.bytes(input.len().saturating_sub(8), 8)?[..] {
+            [a, b, c, d, b'P', b'A', b'R', b'1'] => u32::from_le_bytes([a, b, c, d]) as usize,
+            [.., b'P', b'A', b'R', b'E'] => return Err(input.damaged("it is encrypted")),
+            _ => return Err(input.damaged("truncated: it does not end with Parquet's footer")),
+        };
+        if footer > MOST_METADATA_BYTES {
+            let reason =
+                format!("its footer of {footer} bytes is over the limit, {MOST_METADATA_BYTES}");
+            return Err(input.damaged(reason));
+        }
+        let load = || ArrowReaderMetadata::load(&input, ArrowReaderOptions::new());
+        Ok(Self { metadata: guarded(input.path(), load)?, input })
+    }
+
+    /// Gives `take` the selected columns of a row group, `step` rows at a time, until it says no.
+    fn read_group(
+        &self,
+        group: usize,
+        selection: &Selection,
+        step: usize,
+        mut take: impl FnMut(Vec<ArrayRef>) -> Result<bool>,
+    ) -> Result<()> {
+        let (Self { input, metadata }, path) = (self.clone(), self.input.path());
+        let mask = ProjectionMask::roots(metadata.parquet_schema(), selection.projection());
+        let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(input, metadata);
+        let builder = builder.with_projection(mask).with_row_groups(vec![group]);
+        let place = |error: Error| match error {
+            Error::Format { reason, .. } => {
+                Error::format(path, format!("row group {group}: {reason}"))
+            }
+            error => error,
+        };
+        let mut batches = guarded(path, || builder.with_batch_size(step).build()).map_err(place)?;
+        while let Some(batch) = guarded(path, || batches.next().transpose()).map_err(place)? {
+            if !take(selection.arrange(&batch))? {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Container for Parquet {
+    fn format(&self) -> &'static str {
+        "parquet"
+    }
+
+    fn keys(&self) -> Vec<String> {
+        columns::keys(self.metadata.schema())
+    }
+
+    fn has_columns(&self) -> bool {
+        true
+    }
+
+    #[cfg(feature = "cli")]
+    fn is_ambiguous(&self) -> bool {
+        columns::obvious(self.metadata.schema()).is_none()
+    }
+
+    fn table(&self, options: &ReadOptions) -> Result<Source> {
+        let selection = Selection::new(self.input.path(), self.metadata.schema(), options)?;
+        let file = self.metadata.metadata();
+        let mut starts = vec![0usize];
+        for group in file.row_groups() {
+            let rows = usize::try_from(group.num_rows()).unwrap_or(usize::MAX);
+            starts.push(starts[starts.len() - 1].saturating_add(rows));
+        }
+        let rows = starts[starts.len() - 1];
+        if i64::try_from(rows) != Ok(file.file_metadata().num_rows()) {
+            return Err(self.input.damaged("its row groups do not add up to its number of rows"));
+        }
+        let mut lengths = selection.declared_lengths();
+        if item(selection.fields[0].data_type()).is_some()
+            && let Some(group) = starts.windows(2).position(|pair| pair[0] < pair[1])
+        {
+            self.read_group(group, &selection, 1, |first| {
+                lengths = selection.measure(&first)?;
+                Ok(false)
+            })?;
+        }
+        let layout = selection.layout(rows, &lengths)?;
+        let rows = Rows { selection: selection.clone(), lengths, row_bytes: layout.row_bytes() };
+        Ok(selection.source(layout, "it is Parquet", Groups { file: self.clone(), rows, starts }))
+    }
+}
+
+struct Groups {
+    file: Parquet,
+    rows: Rows,
+    /// The first row of each group, and the end of the last.
+    starts: Vec<usize>,
+}
+
+impl Decode for Groups {
+    fn decode(&self, sink: &dyn Sink) -> Result<()> {
+        let Self { file, rows, starts } = self;
+        threads::try_for_each(starts.len() - 1, |group| {
+            let (mut row, end) = (starts[group], starts[group + 1]);
+            file.read_group(group, &rows.selection, rows.step(), |columns| {
+                let first = row;
+                row += columns[0].len();
+                if row <= end {
+                    rows.write(&columns, first, sink)?;
+                }
+                Ok(row <= end)
+            })?;
+            if row == end { Ok(()) } else { Err(file.input.damaged(CHANGED)) }
+        })
+    }
+}
+
+impl Length for Input {
+    fn len(&self) -> u64 {
+        Input::len(self)
+    }
+}
+
+/// The crate's own reader for a `File` moves a cursor that all threads share.
+impl ChunkReader for Input {
+    type T = BufReader<Reader>;
+
+    fn get_read(&self, start: u64) -> Result<Self::T, ParquetError> {
+        Ok(BufReader::new(self.reader(start..self.len())))
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
+        self.bytes(start, length).map(Bytes::from).map_err(|e| ParquetError::External(e.into()))
+    }
+}

@@ -1,0 +1,122 @@
+//! Splitting a record into cells, and reading one cell.
+
+use memchr::memchr;
+
+/// The cells of `record`, without padding or quotes. A space stands for any run of blanks.
+pub(super) fn split(record: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
+    let mut rest = Some(if separator == b' ' { record.trim_ascii() } else { record });
+    std::iter::from_fn(move || {
+        let bytes = rest?;
+        let is_padding = |byte: &&u8| **byte == b' ' || **byte == b'\t' && separator != b'\t';
+        let bytes = &bytes[bytes.iter().take_while(is_padding).count()..];
+        let mut at = 0;
+        // A doubled quote closes one quotation and opens the next.
+        while bytes.get(at) == Some(&b'"') {
+            at = memchr(b'"', &bytes[at + 1..]).map_or(bytes.len(), |len| at + len + 2);
+        }
+        let ends = |&byte: &u8| byte == separator || separator == b' ' && byte == b'\t';
+        let end = bytes[at..].iter().position(ends).map(|len| at + len);
+        rest = end.map(|end| &bytes[end + 1..]);
+        Some(match bytes[..end.unwrap_or(bytes.len())].trim_ascii() {
+            [b'"', inner @ .., b'"'] => inner.trim_ascii(),
+            cell => cell,
+        })
+    })
+}
+
+/// How numbers are spelt.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Notation {
+    pub decimal: u8,
+    /// Whether the other mark may part thousands.
+    pub grouped: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Cell {
+    Bool(bool),
+    Integer(i128),
+    Float(f64),
+    Missing,
+    Text,
+}
+
+impl Cell {
+    pub(super) fn is_number(self) -> bool {
+        !matches!(self, Self::Missing | Self::Text)
+    }
+}
+
+impl Notation {
+    pub(super) const POINT: Self = Self { decimal: b'.', grouped: false };
+    pub(super) const COMMA: Self = Self { decimal: b',', grouped: false };
+
+    pub(super) fn with_groups(self) -> Self {
+        Self { grouped: true, ..self }
+    }
+
+    /// Whether `cell` is a number in any notation.
+    pub(super) fn any_reads(cell: &[u8]) -> bool {
+        [Self::POINT, Self::COMMA].iter().any(|each| each.with_groups().read(cell).is_number())
+    }
+
+    pub(super) fn read(self, cell: &[u8]) -> Cell {
+        let plain = if self.decimal == b'.' { read_plain(cell) } else { Cell::Text };
+        match plain {
+            Cell::Text => self.respell(cell).map_or(Cell::Text, |cell| read_plain(&cell)),
+            plain => plain,
+        }
+    }
+
+    /// The cell with a decimal point, an ASCII minus and no marks between thousands.
+    fn respell(self, cell: &[u8]) -> Option<smallvec::SmallVec<[u8; 32]>> {
+        let cell = match cell.is_ascii() {
+            true => cell,
+            false => std::str::from_utf8(cell).ok()?.trim().as_bytes(),
+        };
+        let (mut out, mut rest) = (smallvec::SmallVec::new(), cell);
+        if let Some(after) = cell.strip_prefix(b"-").or(cell.strip_prefix("\u{2212}".as_bytes())) {
+            out.push(b'-');
+            rest = after;
+        }
+        let digits = |bytes: &[u8]| bytes.iter().take_while(|byte| byte.is_ascii_digit()).count();
+        let (lead, other) = (digits(rest), if self.decimal == b'.' { b',' } else { b'.' });
+        let may_group = (1..=3).contains(&lead) && rest[0] != b'0';
+        out.extend_from_slice(&rest[..lead]);
+        rest = &rest[lead..];
+        // No separator can be taken for these marks, so they need no permission.
+        let marks =
+            ["\u{a0}".as_bytes(), "\u{202f}".as_bytes(), "\u{2019}".as_bytes(), b"'", &[other]];
+        let marks = &marks[..if may_group { 4 + usize::from(self.grouped) } else { 0 }];
+        while let Some(after) = marks.iter().find_map(|mark| rest.strip_prefix(*mark)) {
+            (digits(after) == 3).then(|| out.extend_from_slice(&after[..3]))?;
+            rest = &after[3..];
+        }
+        out.extend(rest.iter().map(|&byte| if byte == self.decimal { b'.' } else { byte }));
+        (!rest.contains(&other)).then_some(out)
+    }
+}
+
+fn read_plain(cell: &[u8]) -> Cell {
+    let is = |word: &str| cell.eq_ignore_ascii_case(word.as_bytes());
+    let digits = cell.strip_prefix(b"-").or(cell.strip_prefix(b"+")).unwrap_or(cell);
+    if digits.iter().all(u8::is_ascii_digit)
+        && let Some(integer) = std::str::from_utf8(cell).ok().and_then(|text| text.parse().ok())
+    {
+        Cell::Integer(integer)
+    } else if let Ok(float) = fast_float2::parse(cell) {
+        Cell::Float(float)
+    } else if is("true") || is("false") {
+        Cell::Bool(is("true"))
+    } else if ["", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n", "-", "?"].into_iter().any(is)
+    {
+        Cell::Missing
+    } else {
+        Cell::Text
+    }
+}
+
+/// A cell as a message shows it.
+pub(super) fn quote(cell: &[u8]) -> String {
+    format!("{:?}", String::from_utf8_lossy(&cell[..cell.len().min(40)]))
+}
