@@ -14,6 +14,8 @@ mod backend;
 pub mod cli;
 mod error;
 mod format;
+mod graph;
+mod loader;
 mod memory;
 mod os;
 mod store;
@@ -23,6 +25,8 @@ mod unified;
 pub use backend::{Array, ArrayMut, ArrayRef, Device, DeviceInfo, Pinning, Plan, Stream, devices};
 pub use error::{Error, Result};
 pub use format::Progress;
+pub use graph::{Flow, Graph, KnnOptions, NeighborSampler, Subgraph, knn_graph};
+pub use loader::{Batch, Epoch, Loader, LoaderOptions};
 pub use memory::{Backing, Numa};
 pub use store::{FeatureStore, OpenOptions, Residency, open, open_shards};
 #[cfg(feature = "arrow")]

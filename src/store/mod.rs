@@ -17,11 +17,12 @@ use std::path::Path;
 #[cfg(feature = "arrow")]
 pub use arrow::{from_arrow, from_arrow_stream};
 pub(crate) use describe::{container, describe};
+#[cfg(feature = "cli")]
+pub(crate) use directory::stem;
 pub use feature_store::FeatureStore;
 pub use options::OpenOptions;
 pub use residency::Residency;
-#[cfg(feature = "cli")]
-pub(crate) use {directory::stem, writer::NewEntry};
+pub(crate) use writer::NewEntry;
 
 use crate::{Result, UnifiedTensor};
 

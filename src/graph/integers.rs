@@ -1,0 +1,73 @@
+//! Reading a caller's list of integers, of any width and on any device.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use crate::backend::{Array, ArrayRef, Place};
+use crate::error::invalid;
+use crate::tensor::DType;
+use crate::{Error, Result};
+
+/// A 1-D array of integers that the CPU can read.
+pub(crate) struct Integers<'a> {
+    array: ArrayRef<'a>,
+    /// Of an array that is on a device.
+    copy: Option<Array>,
+}
+
+impl<'a> Integers<'a> {
+    pub(crate) fn new(array: ArrayRef<'a>, what: &'static str) -> Result<Self> {
+        let view = &array.view;
+        if !view.dtype.is_integer() {
+            return Err(Error::WrongDType { what, expected: "integers", found: view.dtype.name() });
+        }
+        if view.shape.len() != 1 {
+            return Err(invalid!("{what} must be 1-D, not of shape {:?}", &view.shape[..]));
+        }
+        view.contiguous_bytes(what)?;
+        let copy = view.place.on_device().map(|_| array.to_host(None)).transpose()?;
+        Ok(Self { array, copy })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.array.view.len()
+    }
+
+    /// Calls `visit` with each position and its value.
+    ///
+    /// Another language's thread may be changing the array, so two visits need not agree.
+    #[inline(always)]
+    pub(crate) fn for_each(&self, positions: Range<usize>, mut visit: impl FnMut(usize, i128)) {
+        assert!(positions.end <= self.len());
+        let start = match (&self.copy, self.array.view.place) {
+            (Some(copy), _) => copy.as_ptr(),
+            (None, Place::Host(start)) => start,
+            (None, Place::Device(_)) => unreachable!("`new` copied it"),
+        };
+        macro_rules! visit_as {
+            ($($dtype:ident $rust:ty),*) => {
+                match self.array.view.dtype {
+                    $(DType::$dtype => for at in positions {
+                        // SAFETY: `self` borrows or owns `len` contiguous integers of this type.
+                        visit(at, unsafe { start.cast::<$rust>().add(at).read_unaligned() }.into());
+                    })*
+                    _ => unreachable!("`new` checked the type"),
+                }
+            };
+        }
+        visit_as!(I8 i8, I16 i16, I32 i32, I64 i64, U8 u8, U16 u16, U32 u32, U64 u64);
+    }
+
+    /// All the values, or an error for the first that `i64` cannot hold.
+    pub(crate) fn to_vec(&self) -> Result<Vec<i64>> {
+        let (mut values, mut too_large) = (Vec::with_capacity(self.len()), None);
+        self.for_each(0..self.len(), |at, value| match i64::try_from(value) {
+            Ok(value) => values.push(value),
+            Err(_) => _ = too_large.get_or_insert((at, value)),
+        });
+        match too_large {
+            None => Ok(values),
+            Some((at, value)) => Err(invalid!("{value} at position {at} does not fit in int64")),
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! How a loader makes its batches.
+
+use std::sync::Arc;
+
+use super::source::Tables;
+use crate::error::invalid;
+use crate::{Device, NeighborSampler, Result, UnifiedTensor};
+
+/// How a [`Loader`](crate::Loader) makes its batches.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct LoaderOptions {
+    pub(super) batch_size: usize,
+    pub(super) sampler: Option<NeighborSampler>,
+    pub(super) edge_tables: Tables,
+    pub(super) shuffle: bool,
+    pub(super) seed: u64,
+    pub(super) drop_last: bool,
+    pub(super) rank: usize,
+    pub(super) world_size: usize,
+    pub(super) device: Device,
+    pub(super) prefetch: usize,
+    pub(super) threads: Option<usize>,
+    pub(super) max_sms: Option<u32>,
+}
+
+impl LoaderOptions {
+    /// Batches of `batch_size` seeds, in order and on the host, made up to two ahead.
+    pub fn new(batch_size: usize) -> Self {
+        Self {
+            batch_size,
+            sampler: None,
+            edge_tables: Vec::new(),
+            shuffle: false,
+            seed: 0,
+            drop_last: false,
+            rank: 0,
+            world_size: 1,
+            device: Device::CPU,
+            prefetch: 2,
+            threads: None,
+            max_sms: None,
+        }
+    }
+
+    /// Adds each batch's sampled neighbourhood to its seeds.
+    pub fn sampler(self, sampler: &NeighborSampler) -> Self {
+        Self { sampler: Some(sampler.clone()), ..self }
+    }
+
+    /// Adds a table with a row for each edge of the sampler's graph, to be gathered by edge id.
+    pub fn edge_table(mut self, name: impl Into<String>, table: Arc<UnifiedTensor>) -> Self {
+        self.edge_tables.push((name.into(), table));
+        self
+    }
+
+    /// Whether each epoch takes the seeds in a new order.
+    pub fn shuffle(self, shuffle: bool) -> Self {
+        Self { shuffle, ..self }
+    }
+
+    /// Picks the shuffles and the samples. All ranks must give the same one; the default is 0.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Whether to leave out the seeds that would not fill a batch on every rank.
+    pub fn drop_last(self, drop_last: bool) -> Self {
+        Self { drop_last, ..self }
+    }
+
+    /// Takes one of `world_size` shares of each epoch.
+    ///
+    /// Every seed goes to exactly one rank, and every rank gets the same number of batches, so that
+    /// none waits for ever in a collective. A last batch is empty only if there are fewer seeds than
+    /// batches on all ranks together.
+    pub fn shard(self, rank: usize, world_size: usize) -> Self {
+        Self { rank, world_size, ..self }
+    }
+
+    /// Where the batches go.
+    pub fn device(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    /// The most batches that are ready or being made, besides those that the consumer has taken.
+    /// With 0, each is made on the consumer's thread when it is asked for.
+    pub fn prefetch(self, prefetch: usize) -> Self {
+        Self { prefetch, ..self }
+    }
+
+    /// The most batches that are made at once, each on its own thread. The default is
+    /// [`prefetch`](Self::prefetch), or the size of the library's thread pool if that is less.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// The most multiprocessors that a gather may occupy, leaving the rest to the model.
+    pub fn max_sms(self, max_sms: u32) -> Self {
+        Self { max_sms: Some(max_sms), ..self }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let counts = [
+            ("batch_size", Some(self.batch_size)),
+            ("world_size", Some(self.world_size)),
+            ("threads", self.threads),
+            ("max_sms", self.max_sms.map(|sms| sms as usize)),
+        ];
+        let Self { rank, world_size, .. } = self;
+        match counts.into_iter().find(|&(_, count)| count == Some(0)) {
+            Some((name, _)) => Err(invalid!("{name} must be at least 1")),
+            None if rank >= world_size => {
+                Err(invalid!("rank {rank} is not below world_size {world_size}"))
+            }
+            None => Ok(()),
+        }
+    }
+}

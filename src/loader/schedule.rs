@@ -1,0 +1,94 @@
+//! Which seeds go into which batch.
+
+use std::ops::Range;
+
+use super::LoaderOptions;
+use crate::graph::Random;
+
+/// One rank's share of the seeds, cut into batches.
+pub(super) struct Schedule {
+    seeds: usize,
+    rank: usize,
+    world_size: usize,
+    /// The number of seeds that this rank takes.
+    share: usize,
+    batch_size: usize,
+    batches: usize,
+}
+
+impl Schedule {
+    /// `options` must have passed their check.
+    pub(super) fn new(seeds: usize, options: &LoaderOptions) -> Self {
+        let LoaderOptions { batch_size, rank, world_size, drop_last, .. } = *options;
+        let (share, batches) = if drop_last {
+            let batches = seeds / world_size / batch_size;
+            (batches * batch_size, batches)
+        } else {
+            let share = seeds.saturating_sub(rank).div_ceil(world_size);
+            (share, seeds.div_ceil(world_size).div_ceil(batch_size))
+        };
+        Self { seeds, rank, world_size, share, batch_size, batches }
+    }
+
+    pub(super) fn batches(&self) -> usize {
+        self.batches
+    }
+
+    /// The positions of this rank's seeds among all of them, in the order in which it takes them.
+    pub(super) fn order(&self, shuffle: Option<Random>) -> Vec<i64> {
+        let mut order: Vec<i64> = (0..self.seeds as i64).collect();
+        if let Some(mut random) = shuffle {
+            random.shuffle(&mut order);
+        }
+        order =
+            order.into_iter().skip(self.rank).step_by(self.world_size).take(self.share).collect();
+        order.shrink_to_fit();
+        order
+    }
+
+    /// The part of the order that is in a batch.
+    pub(super) fn part(&self, batch: usize) -> Range<usize> {
+        // A rank with one seed fewer than others may have none left for its last batch. That one
+        // then takes a seed from the batch before, if it has one to spare.
+        let start = |batch: usize| match batch.saturating_mul(self.batch_size) {
+            start if start < self.share => start,
+            _ if batch < self.batches && self.share >= self.batches => self.share - 1,
+            _ => self.share,
+        };
+        start(batch)..start(batch + 1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn batches(seeds: usize, options: &LoaderOptions) -> Vec<Vec<i64>> {
+        let schedule = Schedule::new(seeds, options);
+        let order = schedule.order(Some(Random::new(&[1])));
+        (0..schedule.batches()).map(|batch| order[schedule.part(batch)].to_vec()).collect()
+    }
+
+    #[test]
+    fn ranks_get_as_many_batches_and_every_seed_once() {
+        for (seeds, size, world) in
+            (0..40).flat_map(|n| (1..6).flat_map(move |b| (1..5).map(move |w| (n, b, w))))
+        {
+            for drop_last in [false, true] {
+                let options =
+                    |rank| LoaderOptions::new(size).shard(rank, world).drop_last(drop_last);
+                let ranks: Vec<_> = (0..world).map(|rank| batches(seeds, &options(rank))).collect();
+                assert!(ranks.iter().all(|rank| rank.len() == ranks[0].len()));
+                let all = ranks.concat();
+                let smallest = if drop_last { size } else { usize::from(seeds >= all.len()) };
+                assert!(all.iter().all(|batch| (smallest..=size).contains(&batch.len())));
+                let mut taken = all.concat();
+                let expected = if drop_last { seeds - seeds % (size * world) } else { seeds };
+                assert_eq!(taken.len(), expected);
+                taken.sort_unstable();
+                taken.dedup();
+                assert_eq!(taken.len(), expected);
+            }
+        }
+    }
+}
