@@ -3,8 +3,7 @@
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use super::{BATCH_BYTES, Decode, Input, Sink, Source, Writer};
-use crate::os::threads;
+use super::{BATCH_BYTES, Decode, Input, Sink, Source, Writer, for_each_part};
 use crate::{Error, Result};
 
 /// Rows are turned in blocks of this size, so that each column is read in long runs.
@@ -21,7 +20,7 @@ impl Decode for ColumnMajor {
         let (input, start) = self.seekable(sink)?;
         let (rows, row_bytes, size) = (layout.rows(), layout.row_bytes(), layout.dtype().size());
         let (block_rows, columns) = ((BLOCK_BYTES / row_bytes).max(1), row_bytes / size);
-        threads::try_for_each(rows.div_ceil(block_rows), |block| {
+        for_each_part(rows.div_ceil(block_rows), |block| {
             let first = block * block_rows;
             let count = block_rows.min(rows - first);
             let mut band = vec![0; BAND.min(columns) * count * size];

@@ -20,7 +20,7 @@ pub(crate) use input::Input;
 pub use progress::Progress;
 pub(crate) use progress::{Monitor, ProgressFn};
 pub(crate) use sink::{Checksums, Sink, Writer, fill_memory};
-pub(crate) use source::{BATCH_BYTES, Checksum, Decode, Source, Typing};
+pub(crate) use source::{BATCH_BYTES, Checksum, Decode, Source, Typing, for_each_part};
 
 use crate::error::list;
 use crate::{DType, Error, Result};

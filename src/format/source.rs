@@ -1,9 +1,10 @@
 //! A table that has been found and checked, but not yet read.
 
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use super::{Checksums, Input, Sink};
-use crate::os::threads;
+use crate::os::{lock, threads};
 use crate::{DType, Error, HostTensor, Layout, Result};
 
 /// Bytes that one thread decodes at a time.
@@ -33,6 +34,7 @@ pub(crate) enum Typing {
     /// Only the size is known: the layout has the unsigned integer of that size.
     Opaque,
     /// Any type that holds the values will do, as for text.
+    #[cfg_attr(not(any(feature = "arrow", feature = "csv")), expect(dead_code))]
     Inferred,
 }
 
@@ -183,7 +185,7 @@ impl Plain {
 impl Decode for Plain {
     fn decode(&self, sink: &dyn Sink) -> Result<()> {
         let sums = Checksums::default();
-        threads::try_for_each(self.len.div_ceil(BATCH_BYTES), |batch| {
+        for_each_part(self.len.div_ceil(BATCH_BYTES), |batch| {
             let at = batch * BATCH_BYTES;
             let offset = self.offset + at as u64;
             sink.fill(at, BATCH_BYTES.min(self.len - at), &mut |out| {
@@ -202,7 +204,7 @@ impl Decode for HostTensor {
     fn decode(&self, sink: &dyn Sink) -> Result<()> {
         let (rows, row_bytes) = (self.layout().rows(), self.layout().row_bytes());
         let step = BATCH_BYTES.checked_div(row_bytes).unwrap_or(rows).max(1);
-        threads::try_for_each(rows.div_ceil(step), |batch| {
+        for_each_part(rows.div_ceil(step), |batch| {
             let part = self.slice_rows(batch * step..rows.min((batch + 1) * step))?;
             sink.fill(batch * step * row_bytes, part.layout().nbytes(), &mut |out| {
                 part.copy_into(out);
@@ -210,6 +212,21 @@ impl Decode for HostTensor {
             })
         })
     }
+}
+
+/// Runs parts of a table on every thread. Of several faults it gives the earliest, on any run.
+pub(crate) fn for_each_part(parts: usize, run: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
+    let earliest = Mutex::new((parts, Ok(())));
+    threads::for_each(parts, usize::MAX, |part| {
+        let is_wanted = part < lock(&earliest).0;
+        if is_wanted && let Err(error) = run(part) {
+            let mut earliest = lock(&earliest);
+            if part < earliest.0 {
+                *earliest = (part, Err(error));
+            }
+        }
+    });
+    std::mem::replace(&mut lock(&earliest).1, Ok(()))
 }
 
 pub(super) fn check_crc(input: &Input, found: Option<u32>, recorded: u32) -> Result<()> {

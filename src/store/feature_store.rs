@@ -59,6 +59,7 @@ impl FeatureStore {
         Self::open(path, options)
     }
 
+    #[cfg(feature = "cli")]
     pub(crate) fn open_or_create(path: &Path, options: &OpenOptions) -> Result<Self> {
         writer::create(path, options.read.progress.as_ref())?;
         Self::open(path, options)

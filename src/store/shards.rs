@@ -4,8 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::{container, describe};
 use crate::error::invalid;
-use crate::format::{Container, Decode, ReadOptions, Sink, Source, Writer};
-use crate::os::threads;
+use crate::format::{Container, Decode, ReadOptions, Sink, Source, Writer, for_each_part};
 use crate::{Layout, Result};
 
 /// One path as itself, or several as shards in the order given.
@@ -110,7 +109,7 @@ struct Joined {
 
 impl Decode for Joined {
     fn decode(&self, sink: &dyn Sink) -> Result<()> {
-        threads::try_for_each(self.shards.len(), |index| {
+        for_each_part(self.shards.len(), |index| {
             let Shard { path, first_row, layout } = &self.shards[index];
             let source = describe(&*container(path, &self.options)?, &self.options)?;
             if source.layout != *layout {

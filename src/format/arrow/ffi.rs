@@ -19,8 +19,7 @@ use super::columns::{self, NUMBERS, Selection};
 use super::guarded;
 use super::rows::Rows;
 use crate::error::invalid;
-use crate::format::{Container, Decode, ReadOptions, Sink, Source};
-use crate::os::threads;
+use crate::format::{Container, Decode, ReadOptions, Sink, Source, for_each_part};
 use crate::{Array, DType, HostTensor, Result};
 
 /// What messages call data that has no file.
@@ -140,7 +139,7 @@ impl Decode for Selected {
             parts.extend((0..chunk[0].len()).step_by(step).map(|start| (chunk, start, first_row)));
             first_row += chunk[0].len();
         }
-        threads::try_for_each(parts.len(), |index| {
+        for_each_part(parts.len(), |index| {
             let (chunk, start, first_row) = parts[index];
             let slice = |column: &ArrayRef| column.slice(start, step.min(column.len() - start));
             self.rows.write(&chunk.iter().map(slice).collect::<Vec<_>>(), first_row + start, sink)

@@ -13,8 +13,7 @@ use super::columns::{self, Selection};
 use super::ipc_buffers::{Batch, Packed};
 use super::rows::Rows;
 use super::{MOST_METADATA_BYTES, guarded};
-use crate::format::{Container, Decode, Input, ReadOptions, Sink, Source};
-use crate::os::threads;
+use crate::format::{Container, Decode, Input, ReadOptions, Sink, Source, for_each_part};
 use crate::{Error, Result};
 
 #[derive(Clone)]
@@ -170,7 +169,7 @@ struct Batches {
 impl Decode for Batches {
     fn decode(&self, sink: &dyn Sink) -> Result<()> {
         let Self { file, rows, starts } = self;
-        threads::try_for_each(file.batches.len(), |index| {
+        for_each_part(file.batches.len(), |index| {
             let batch = &file.batches[index];
             match Packed::find(&file.input, &file.schema, batch, &rows.selection) {
                 Some(packed) if packed.lengths == rows.lengths => {

@@ -200,6 +200,9 @@ impl<'a> Packed<'a> {
     }
 
     pub(super) fn write(&self, rows: &Rows, first_row: usize, sink: &dyn Sink) -> Result<()> {
+        if rows.row_bytes == 0 {
+            return Ok(());
+        }
         let failed = |error| self.input.failed(error);
         let readers = self.values.iter().map(|values| values.reader(self.input).map_err(failed));
         let mut readers = readers.collect::<Result<Vec<_>>>()?;

@@ -16,8 +16,7 @@ use super::rows::Rows;
 use super::{MOST_METADATA_BYTES, guarded};
 use crate::format::input::Reader;
 use crate::format::source::CHANGED;
-use crate::format::{Container, Decode, Input, ReadOptions, Sink, Source};
-use crate::os::threads;
+use crate::format::{Container, Decode, Input, ReadOptions, Sink, Source, for_each_part};
 use crate::{Error, Result};
 
 #[derive(Clone)]
@@ -125,7 +124,7 @@ struct Groups {
 impl Decode for Groups {
     fn decode(&self, sink: &dyn Sink) -> Result<()> {
         let Self { file, rows, starts } = self;
-        threads::try_for_each(starts.len() - 1, |group| {
+        for_each_part(starts.len() - 1, |group| {
             let (mut row, end) = (starts[group], starts[group + 1]);
             file.read_group(group, &rows.selection, rows.step(), |columns| {
                 let first = row;

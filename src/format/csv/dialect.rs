@@ -60,7 +60,10 @@ impl Line<'_> {
     }
 
     fn is_comment(&self) -> bool {
-        self.bytes.starts_with(b"#") && !self.bytes.starts_with(b"#N/A")
+        // A row of data may start with a label such as #7, or with a spreadsheet's #DIV/0!.
+        let is_data = Notation::POINT.read(self.cells[0]) == Cell::Missing
+            || self.cells[1..].iter().any(|cell| Notation::any_reads(cell));
+        self.bytes.starts_with(b"# ") || self.bytes.starts_with(b"#") && !is_data
     }
 }
 

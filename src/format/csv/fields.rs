@@ -61,7 +61,14 @@ impl Notation {
     }
 
     pub(super) fn read(self, cell: &[u8]) -> Cell {
-        let plain = if self.decimal == b'.' { read_plain(cell) } else { Cell::Text };
+        let plain = if self.decimal == b'.' {
+            read_plain(cell)
+        } else if matches!(cell, [b'#', b'A'..=b'Z', .., b'!' | b'?']) {
+            // What a spreadsheet leaves of a formula that failed.
+            Cell::Missing
+        } else {
+            Cell::Text
+        };
         match plain {
             Cell::Text => self.respell(cell).map_or(Cell::Text, |cell| read_plain(&cell)),
             plain => plain,

@@ -1,0 +1,133 @@
+"""Opening, loading and importing files, beside NumPy and pyarrow in the same run.
+
+    python benches/files.py target/release/hostgather [open] [load] [parquet] [csv] [import]
+
+Our times are those of the whole command, start and exit included. A peer's are of its call alone.
+Files go under TMPDIR, which should be a disk with 21 GiB free.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
+
+Rows = np.ndarray[Any, Any]
+MIB, GIB = 1 << 20, 1 << 30
+BLOCK = np.random.default_rng(0).standard_normal((65536, 128), np.float32)
+
+
+def timed(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    _kept_until_the_clock_stops = call()
+    return time.perf_counter() - start
+
+
+def last_row(path: Path, *options: str) -> Any:
+    line = [sys.argv[1], "gather", str(path), "--ids", "-1", "--json", *options]
+    return json.loads(subprocess.check_output(line))["rows"][0]
+
+
+def peak(field: str, *arguments: object) -> int:
+    """The most that a field of the command's /proc status reaches, sampled every 2 ms."""
+    child = subprocess.Popen([sys.argv[1], *map(str, arguments)], stdout=subprocess.DEVNULL)
+    most = 0
+    while child.poll() is None:
+        words = Path(f"/proc/{child.pid}/status").read_text().split()
+        most = max(most, int(words[words.index(field) + 1]) if field in words else 0)
+        time.sleep(0.002)
+    assert child.returncode == 0
+    return most * 1024
+
+
+def write_npy(path: Path, size: int, *, sparse: bool = False) -> Path:
+    header = {"descr": "<f4", "fortran_order": False, "shape": (size // 512, 128)}
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        if sparse:
+            file.seek(size - BLOCK.nbytes, os.SEEK_CUR)
+        for _ in range(1 if sparse else size // BLOCK.nbytes):
+            file.write(BLOCK.data)
+        file.flush()
+        os.fsync(file.fileno())
+    return path
+
+
+def race(name: str, path: Path, peer: Callable[[], Rows]) -> None:
+    assert last_row(path, "--residency", "load") == peer()[-1].tolist()
+    runs = [(timed(lambda: last_row(path, "--residency", "load")), timed(peer)) for _ in range(3)]
+    ours, theirs = map(statistics.median, zip(*runs, strict=True))
+    print(f"{name}: {ours:.3f} s, peer {theirs:.3f} s, {theirs / ours:.2f}x")
+
+
+def bench_open(folder: Path) -> None:
+    def measure(size: int) -> float:
+        path = write_npy(folder / "a.npy", size, sparse=True)
+        assert last_row(path) == BLOCK[-1].tolist()
+        return statistics.median(timed(lambda: last_row(path)) for _ in range(21))
+
+    for gibibytes in [1, 1024]:
+        print(f"open a sparse .npy of {gibibytes} GiB: {measure(gibibytes * GIB) * 1e3:.1f} ms")
+
+
+def bench_load(folder: Path) -> None:
+    path = write_npy(folder / "a.npy", GIB)
+    race("load a 1 GiB .npy", path, lambda: np.load(path))
+    most = peak("VmHWM:", "gather", path, "--ids", 0, "--residency", "load")
+    print(f"  peak memory: the table plus {most / GIB - 1:.1%}")
+
+
+def side_by_side(table: Any) -> Rows:
+    rows: Rows = np.asarray(table.combine_chunks().to_batches()[0].to_tensor())
+    return rows
+
+
+def bench_parquet(folder: Path) -> None:
+    path, rows = folder / "a.parquet", np.tile(BLOCK, (4, 1))
+
+    def lists() -> Rows:
+        values: Rows = pa.parquet.read_table(path)["emb"].combine_chunks().flatten().to_numpy()
+        return values.reshape(-1, 128)
+
+    table = pa.table({"emb": pa.FixedSizeListArray.from_arrays(rows.ravel(), 128)})
+    for name, group in [("one row group", None), ("8 row groups", len(rows) // 8)]:
+        pa.parquet.write_table(table, path, group)
+        race(f"Parquet list column, 128 MiB, {name}", path, lists)
+    pa.parquet.write_table(pa.table({f"c{at}": rows[:, at] for at in range(128)}), path)
+    race("Parquet, 128 columns, 128 MiB", path, lambda: side_by_side(pa.parquet.read_table(path)))
+
+
+def bench_csv(folder: Path) -> None:
+    def measure(path: Path) -> None:
+        with pa.output_stream(path) as stream:
+            pa.csv.write_csv(pa.table({f"c{at}": BLOCK[:, at] for at in range(128)}), stream)
+        race(f"{path.name}, 65,536 x 128", path, lambda: side_by_side(pa.csv.read_csv(path)))
+
+    measure(folder / "floats.csv")
+    measure(folder / "floats.csv.gz")
+
+
+def bench_import(folder: Path) -> None:
+    for gibibytes in [1, 10]:
+        path, store = write_npy(folder / "a.npy", gibibytes * GIB), folder / f"store{gibibytes}"
+        start = time.perf_counter()
+        most = peak("RssAnon:", "import", path, "-o", store)
+        rate = (time.perf_counter() - start) / gibibytes
+        assert last_row(store) == BLOCK[-1].tolist()
+        print(f"import {gibibytes} GiB: {rate:.2f} s/GiB, {most / MIB:.1f} MiB anonymous")
+
+
+if __name__ == "__main__":
+    for part in sys.argv[2:] or ["open", "load", "parquet", "csv", "import"]:
+        with tempfile.TemporaryDirectory() as scratch:
+            globals()[f"bench_{part}"](Path(scratch))
