@@ -40,7 +40,7 @@ impl Text {
         };
         let mut head = Vec::new();
         bytes.by_ref().take(3).read_to_end(&mut head)?;
-        let (mark, unit): (_, Option<fn([u8; 2]) -> u16>) = match head[..] {
+        let (mark, unit): (_, Option<ReadUnit>) = match head[..] {
             [0xef, 0xbb, 0xbf] => (3, None),
             [0xff, 0xfe, ..] => (2, Some(u16::from_le_bytes)),
             [0xfe, 0xff, ..] => (2, Some(u16::from_be_bytes)),
@@ -200,10 +200,12 @@ impl<'a> Iterator for Records<'a> {
     }
 }
 
+type ReadUnit = fn([u8; 2]) -> u16;
+
 /// What spreadsheets call Unicode text, as UTF-8.
 struct Utf16<R> {
     units: R,
-    unit: fn([u8; 2]) -> u16,
+    unit: ReadUnit,
     ready: io::Cursor<Vec<u8>>,
 }
 
