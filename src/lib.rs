@@ -22,7 +22,9 @@ mod store;
 mod tensor;
 mod unified;
 
-pub use backend::{Array, ArrayMut, ArrayRef, Device, DeviceInfo, Pinning, Plan, Stream, devices};
+pub use backend::{
+    Array, ArrayMut, ArrayRef, Device, DeviceInfo, Event, Pinning, Plan, Stream, devices,
+};
 pub use error::{Error, Result};
 pub use format::Progress;
 pub use graph::{Flow, Graph, KnnOptions, NeighborSampler, Subgraph, knn_graph};
