@@ -1,1 +1,69 @@
-//! The Python extension module.
+//! `hostgather._native`: converts arguments, calls the crate and converts errors.
+//!
+//! It knows NumPy's arrays and DLPack's capsules. All that is particular to a framework is in the
+//! Python package around it.
+#![deny(unsafe_code)]
+
+mod array;
+mod call;
+mod create;
+mod dlpack;
+mod lent;
+mod ndarray;
+mod table;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use std::ffi::OsString;
+
+    use hostgather::{DType, Device};
+    use pyo3::prelude::*;
+    use pyo3::types::PyDict;
+
+    #[pymodule_export]
+    use crate::array::Array;
+    use crate::call::{self, parse};
+    #[pymodule_export]
+    use crate::create::{borrow, map_descriptor, open, zeros};
+    #[pymodule_export]
+    use crate::table::Table;
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        call::collect_warnings();
+        module.add("VERSION", env!("CARGO_PKG_VERSION"))
+    }
+
+    /// The full name of a device, such as `cuda:0` for `cuda`.
+    #[pyfunction]
+    fn device_name(py: Python<'_>, name: &str) -> PyResult<String> {
+        call::detached(py, || name.parse::<Device>()).map(|device| device.to_string())
+    }
+
+    /// The full name of an element type, such as `float32` for `f32`.
+    #[pyfunction]
+    fn dtype_name(name: &str) -> PyResult<&'static str> {
+        parse(name).map(DType::name)
+    }
+
+    #[pyfunction]
+    fn devices(py: Python<'_>) -> PyResult<Vec<Bound<'_, PyDict>>> {
+        let describe = |info: hostgather::DeviceInfo| {
+            let entry = PyDict::new(py);
+            entry.set_item("device", info.device.to_string())?;
+            entry.set_item("name", info.name)?;
+            entry.set_item("memory_bytes", info.memory_bytes)?;
+            entry.set_item("maps_writable", info.maps_writable)?;
+            entry.set_item("maps_read_only", info.maps_read_only)?;
+            Ok(entry)
+        };
+        py.detach(hostgather::devices).into_iter().map(describe).collect()
+    }
+
+    #[pyfunction]
+    fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+        py.detach(|| hostgather::cli::run(arguments))
+    }
+}

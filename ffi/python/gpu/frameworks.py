@@ -1,0 +1,135 @@
+"""The package with real frameworks on a real GPU. It needs no pytest, which such a host may lack."""
+
+import importlib
+import sys
+import unittest
+
+import numpy as np
+from numpy.testing import assert_array_equal
+
+import hostgather as hg
+
+X = np.random.default_rng(0).random((65536, 128), np.float32)
+IDS = np.random.default_rng(1).integers(len(X), size=8192, dtype=np.int32)
+
+
+def with_gpu(name, count_gpus):
+    try:
+        module = importlib.import_module(name)
+        if count_gpus(module):
+            return module
+    except (ImportError, OSError, RuntimeError) as error:
+        raise unittest.SkipTest(f"{name}: {error}") from None
+    raise unittest.SkipTest(f"{name} sees no GPU")
+
+
+class Case(unittest.TestCase):
+    def check_bad_then_good(self, to_device, to_host):
+        with hg.UnifiedTensor(X, "cuda:0") as feats:
+            with self.assertRaisesRegex(IndexError, "id 65536 at position 1"):
+                feats.gather(to_device(np.array([0, len(X)], np.int32)), check=True)
+            assert_array_equal(to_host(feats[to_device(IDS)]), X[IDS])
+
+
+class NumPy(Case):
+    def test_rows_on_the_device(self):
+        with hg.UnifiedTensor(X[:64], "cuda:0") as feats:
+            rows = feats.gather([3, -1], device="cuda:0", route="direct")
+            assert_array_equal(np.from_dlpack(rows.copy_to("cpu")), X[[3, 63]])
+
+
+class Torch(Case):
+    def setUp(self):
+        self.torch = with_gpu("torch", lambda torch: torch.cuda.is_available())
+        self.x, self.ids = self.torch.tensor(X), self.torch.tensor(IDS).long().cuda()
+        self.feats = hg.UnifiedTensor(self.x, self.torch.device("cuda"))
+        self.addCleanup(self.feats.close)
+
+    def test_keys(self):
+        ids, on_gpu = self.ids, self.x.cuda()
+        pairs, mask = (ids, ids % 128), on_gpu[:, 0] > 0.5
+        for key in (
+            ids,
+            ids[0],
+            ids[:0],
+            ids.view(2, -1).T,
+            (ids, slice(5)),
+            (ids, 3),
+            pairs,
+            mask,
+        ):
+            self.assertTrue(self.torch.equal(self.feats[key], on_gpu[key]))
+        self.assertTrue(self.torch.equal(self.feats[ids.cpu()], self.x[ids.cpu()]))
+        self.feats[ids[:1]] = -on_gpu[:1]
+        assert_array_equal(self.x[IDS[0]], -X[0])
+
+    def test_pinned_in_place_until_closed(self):
+        self.assertTrue(self.x.is_pinned())
+        self.x.share_memory_()
+        assert_array_equal(self.feats[self.ids].cpu(), X[IDS])
+        self.assertTrue(self.x.is_pinned())
+        self.feats.close()
+        self.assertFalse(self.x.is_pinned())
+
+    def test_ids_made_late_on_a_side_stream(self):
+        side = self.torch.cuda.Stream()
+        side.wait_stream(self.torch.cuda.current_stream())
+        with self.torch.cuda.stream(side):
+            self.torch.cuda._sleep(100_000_000)
+            assert_array_equal(self.feats[self.ids.flip(0)].cpu(), X[IDS[::-1]])
+            self.torch.cuda._sleep(100_000_000)
+        rows = self.feats.gather(self.ids.flip(0), stream=side)
+        self.torch.zeros_like(self.ids)  # would reuse the ids' block, had it been let go
+        side.synchronize()
+        assert_array_equal(rows.cpu(), X[IDS[::-1]])
+
+    def test_graph_capture(self):
+        graph, ids = self.torch.cuda.CUDAGraph(), self.torch.zeros_like(self.ids)
+        self.feats[ids]
+        with self.torch.cuda.graph(graph):
+            rows = self.feats[ids]
+        ids.copy_(self.ids)
+        graph.replay()
+        assert_array_equal(rows.cpu(), X[IDS])
+
+    def test_compile(self):
+        feats = self.feats
+        step = self.torch.compile(lambda ids: feats[ids] * 2, backend="aot_eager", fullgraph=True)
+        for batch in (5, 9, 17):
+            assert_array_equal(step(self.ids[:batch]).cpu(), 2 * X[IDS[:batch]])
+
+    def test_a_bad_id_and_then_a_good_one(self):
+        self.check_bad_then_good(lambda ids: self.torch.tensor(ids).cuda(), lambda rows: rows.cpu())
+
+
+class CuPy(Case):
+    def setUp(self):
+        self.cupy = with_gpu("cupy", lambda cupy: cupy.cuda.runtime.getDeviceCount())
+
+    def test_a_side_stream_and_graph_capture(self):
+        with (
+            hg.UnifiedTensor(X, "cuda:0") as feats,
+            self.cupy.cuda.Stream(non_blocking=True) as side,
+        ):
+            ids = self.cupy.asarray(IDS)
+            rows = feats[ids]
+            assert_array_equal(rows.get(), X[IDS])
+            side.begin_capture()
+            feats.gather(ids, out=rows)
+            graph = side.end_capture()
+            ids.set(IDS[::-1].copy())
+            graph.launch(side)
+            assert_array_equal(rows.get(), X[IDS[::-1]])
+
+    def test_a_bad_id_and_then_a_good_one(self):
+        self.check_bad_then_good(self.cupy.asarray, lambda rows: rows.get())
+
+
+class Jax(Case):
+    def test_a_bad_id_and_then_a_good_one(self):
+        jax = with_gpu("jax", lambda jax: jax.devices("gpu"))
+        self.check_bad_then_good(jax.numpy.asarray, lambda rows: np.asarray(rows + 0))
+
+
+if __name__ == "__main__":
+    sys.exit(not unittest.main(verbosity=2, exit=False).result.wasSuccessful())

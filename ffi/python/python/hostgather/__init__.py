@@ -1,0 +1,19 @@
+"""A zero-copy feature store: one table in host memory, gathered from by any number of GPUs.
+
+import hostgather as hg
+
+feats = hg.UnifiedTensor(x, "cuda:0")  # pins x in place
+rows = feats[ids]                      # read by the GPU if the ids are there, else by the CPU
+"""
+
+from . import _native
+from ._create import open as open
+from ._create import zeros
+from ._devices import devices
+from ._errors import DeviceError, FallbackWarning, FormatError
+from ._tensor import UnifiedTensor
+
+__version__: str = _native.VERSION
+
+# Without `open`, so that `import *` leaves the built-in alone.
+__all__ = ["DeviceError", "FallbackWarning", "FormatError", "UnifiedTensor", "devices", "zeros"]

@@ -1,0 +1,75 @@
+"""PyTorch. Device results come from its allocator, and work goes on its current stream."""
+
+from typing import Any
+
+import torch
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
+
+from .. import _devices
+from .._native import Array
+from .base import Framework
+from .numpy import as_bits, from_bits
+
+# Older releases hold these types but cannot pass them by DLPack, so they cross as bytes.
+_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+
+
+class Torch(Framework):
+    name = "torch"
+
+    def dtype(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def device(self, name: str) -> Any:
+        return torch.device(str(name))
+
+    def device_of(self, array: Any) -> str:
+        return "cpu" if array.is_cpu else _devices.name_of(array.device)
+
+    def current_stream(self, device: str) -> int:
+        return int(torch.cuda.current_stream(device).cuda_stream)
+
+    def borrow(self, array: Any, stream: int = 0) -> Array:
+        if array.layout != torch.strided or array.is_conj() or array.is_neg():
+            raise ValueError("a sparse, conjugate or negated tensor does not hold its own values")
+        if (
+            array.is_cuda
+            and stream != (current := torch.cuda.current_stream(array.device)).cuda_stream
+        ):
+            other: Any = torch.cuda.ExternalStream
+            waiter = (
+                other(stream, array.device) if stream else torch.cuda.default_stream(array.device)
+            )
+            waiter.wait_stream(current)
+        # Unlike `__dlpack__`, `to_dlpack` takes a tensor that is not on the current device.
+        if (
+            array.element_size() == 1
+            and (name := str(array.dtype).removeprefix("torch.")) in _FLOAT8
+        ):
+            return Array.from_capsule(to_dlpack(array.detach().view(torch.uint8))).reinterpret(name)
+        return Array.from_capsule(to_dlpack(array))
+
+    def contiguous(self, array: Any) -> Any:
+        if array.is_conj() or array.is_neg():
+            array = array.resolve_conj().resolve_neg()
+        return array.contiguous()
+
+    def to_host(self, array: Any) -> Array:
+        return self.borrow(self.contiguous(array.detach().cpu()))
+
+    def empty(self, shape: tuple[int, ...], dtype: str, device: str) -> Any:
+        return torch.empty(shape, dtype=self.dtype(dtype), device=device)
+
+    def adopt(self, memory: Array) -> Any:
+        if memory.dtype in _FLOAT8:
+            return self.adopt(from_bits(as_bits(memory), "uint8")).view(self.dtype(memory.dtype))
+        return from_dlpack(memory.__dlpack__())
+
+    def send(self, memory: Array, device: str) -> Any:
+        return self.adopt(memory).to(self.device(device))
+
+    def as_ids(self, key: Any) -> Any:
+        return key if key.dtype in (torch.int64, torch.int32) else None
+
+
+TORCH = Torch()

@@ -1,0 +1,98 @@
+"""Pickling: by value for files, and by handle for child processes.
+
+A table is rebuilt unmapped, so that a worker which only uses the CPU never loads a driver. Stored
+pickles name `from_values`, which must therefore keep its name and its arguments.
+"""
+
+import copyreg
+import os
+import weakref
+from multiprocessing import context, reduction
+from typing import Any
+
+import numpy as np
+
+from . import _frameworks, _native, _source
+from ._errors import warn_of_fallback
+from ._frameworks import NUMPY
+from ._frameworks.numpy import as_bits
+from ._source import Source, TorchSource
+
+
+def by_value(source: Source) -> tuple[Any, ...]:
+    """The rows as bytes, in pieces, since old protocols cannot hold 4 GiB in one object."""
+    rows = as_bits(source.table().memory())
+    pieces = [np.ascontiguousarray(rows[p]).ravel().view(np.uint8) for p in _source.pieces_of(rows)]
+    if source.framework.name == "torch":
+        pieces = [source.framework.adopt(NUMPY.borrow(piece)) for piece in pieces]
+    return from_values, (pieces, source.shape, source.dtype, source.framework.name, source.device)
+
+
+def from_values(
+    pieces: list[Any], shape: tuple[int, ...], dtype: str, framework: str, device: str
+) -> Source:
+    table = _source.allocate(shape, dtype, None)
+    rest = as_bits(table.memory()).reshape(-1).view(np.uint8)
+    for piece in pieces:
+        rest[: len(piece)] = as_bits(_frameworks.of(piece).to_host(piece))
+        rest = rest[len(piece) :]
+    return Source(table, _frameworks.named(framework), device)
+
+
+class _Descriptor:
+    """Sent as a duplicate of a descriptor, and received as an object that owns it."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, (reduction.DupFd(self.number),)
+
+
+def _receive(duplicate: Any) -> _Descriptor:
+    descriptor = _Descriptor(duplicate.detach())
+    weakref.finalize(descriptor, os.close, descriptor.number)
+    return descriptor
+
+
+# Spawning fails if it is given one descriptor twice, as two wrappers of a table would do.
+_sent: "weakref.WeakKeyDictionary[Any, dict[int, _Descriptor]]" = weakref.WeakKeyDictionary()
+
+
+def by_handle(source: Source) -> tuple[Any, ...]:
+    """A description from which another process reaches the same memory, where that can be."""
+    table = source.table()
+    if isinstance(source, TorchSource) and source.tensor is not None:
+        _source.share(source.tensor)
+        return from_tensor, (source.tensor.detach(), source.device)
+    if (described := table.descriptor()) is None:
+        warn_of_fallback(
+            "a wrapped array cannot be shared, so the other process gets a copy of its own; "
+            "wrap it with copy=True, or use hostgather.open"
+        )
+        return by_value(source)
+    number, offset, row_stride = described
+    child = context.get_spawning_popen()
+    sent = {} if child is None else _sent.setdefault(child, {})
+    layout = offset, row_stride, source.shape, source.dtype, table.memory().writable
+    descriptor = sent.setdefault(number, _Descriptor(number))
+    return from_descriptor, (descriptor, layout, source.framework.name, source.device)
+
+
+def from_tensor(tensor: Any, device: str) -> Source:
+    source = TorchSource(tensor, "cpu")
+    source.device = device
+    return source
+
+
+def from_descriptor(descriptor: _Descriptor, layout: Any, framework: str, device: str) -> Source:
+    _source.release_stale_pins()
+    table = _native.map_descriptor(descriptor.number, *layout)
+    return Source(table, _frameworks.named(framework), device)
+
+
+def register() -> None:
+    """Has `pickle` store values, and `multiprocessing` (and so `DataLoader`) send handles."""
+    for kind in (Source, TorchSource):
+        reduction.ForkingPickler.register(kind, by_handle)
+        copyreg.pickle(kind, by_value)

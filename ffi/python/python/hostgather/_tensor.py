@@ -1,0 +1,266 @@
+"""The public face of a table."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import sys
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from . import _devices, _gather, _indexing, _sharing, _source
+from ._frameworks import NUMPY
+from ._frameworks.numpy import as_bits, from_bits
+from ._source import Source
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+# A compiled graph can hold a number, but not a table.
+by_number: weakref.WeakValueDictionary[int, UnifiedTensor] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+_sharing.register()
+
+
+def _is_compiling() -> bool:
+    torch = sys.modules.get("torch")
+    try:
+        return torch is not None and bool(torch.compiler.is_compiling())
+    except AttributeError:  # before torch 2.3
+        return False
+
+
+class UnifiedTensor:
+    """A table in host memory whose rows can be read from the host and from any device.
+
+    `feats[ids]` is read by the GPU that holds the ids, or by the CPU if they are on the host. Rows
+    come back in the ids' framework, or in the input's for NumPy and plain Python ids.
+
+    Args:
+        input: A torch, NumPy, JAX or DLPack array on the CPU whose rows are contiguous. It is
+            pinned in place, and writes go through to it.
+        device: The device to map the table for now. Others get it when they first need it.
+        copy: Copy the input, whatever its layout, into huge pages that the library owns and can
+            hand to child processes.
+        numa: The NUMA node for that copy. By default it is spread over all of them.
+
+    Raises:
+        ValueError: The input is not on the CPU, or its rows are not contiguous.
+        DeviceError: The device is missing.
+    """
+
+    __module__ = "hostgather"
+
+    def __init__(
+        self, input: Any, device: Any = None, *, copy: bool = False, numa: int | None = None
+    ) -> None:
+        self.__setstate__(_source.wrap(input, _devices.name_of(device), copy, numa))
+
+    @classmethod
+    def _over(cls, source: Source) -> UnifiedTensor:
+        tensor = cls.__new__(cls)
+        tensor.__setstate__(source)
+        return tensor
+
+    def __getstate__(self) -> Source:
+        return self._source
+
+    def __setstate__(self, source: Source) -> None:
+        self._source = source
+        self._number = next(_numbers)
+        by_number[self._number] = self
+
+    def __copy__(self) -> UnifiedTensor:
+        return self._over(self._source.to(self._source.device))
+
+    def __getitem__(self, key: Any) -> Any:
+        """What the input's own framework gives for `key`, on the device where the key is."""
+        source = self._source
+        if type(key) is np.ndarray and source.plain_dtype is not None:
+            rows = source.native.take(key, source.plain_dtype)
+            if rows is not None:
+                return rows
+        if _is_compiling():
+            from . import _compile
+
+            return _compile.read(self, key, _indexing.read)
+        return _indexing.read(source, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Writes through to the input, after queued gathers. With a bad id no row changes."""
+        if _is_compiling():
+            from . import _compile
+
+            _compile.eagerly(_indexing.write, self._source, key, value)
+        else:
+            _indexing.write(self._source, key, value)
+
+    def gather(
+        self,
+        ids: Any,
+        *,
+        out: Any = None,
+        device: Any = None,
+        bounds: str = "raise",
+        route: str | None = None,
+        max_sms: int | None = None,
+        stream: Any = None,
+        check: bool = False,
+    ) -> Any:
+        """The rows that `ids` name, in the ids' shape followed by a row's.
+
+        A gather with device ids, from a table that is already mapped, can be captured in a CUDA
+        graph. Keep its ids, its rows and the table until the last replay, and write only between
+        replays.
+
+        Args:
+            ids: Integers of any width and shape; never a mask.
+            out: An array to fill and return, on any device.
+            device: Where the rows go. By default, where the ids are.
+            bounds: "raise" takes -N to N-1, "zero" gives zeros for an id outside 0 to N-1, and
+                "remainder" takes each id modulo N.
+            route: Demands "cpu", "direct" or "staged". With "direct" a fall-back is an error.
+            max_sms: The most multiprocessors that the kernel may occupy.
+            stream: A stream or its handle, in place of the framework's current one. It first waits
+                for the current one.
+            check: Wait for the kernel, so that this call raises a bad device id.
+
+        Raises:
+            IndexError: An id is out of range. One on a device gives zeros and is raised once,
+                later: by `check`, `synchronize`, `close`, or a later call on that stream.
+        """
+        run: Any = _gather.gather
+        options = {
+            "out": out,
+            "device": device,
+            "route": route,
+            "max_sms": max_sms,
+            "stream": stream,
+            "check": check or None,
+        }
+        given = {name: value for name, value in options.items() if value is not None}
+        if _is_compiling():
+            from . import _compile
+
+            if not given and isinstance(ids, sys.modules["torch"].Tensor):
+                return _compile.gather(self, ids, bounds)
+            return _compile.eagerly(run, self._source, ids, bounds=bounds, **given)
+        return run(self._source, ids, bounds=bounds, **given)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The number of rows, followed by the shape of one."""
+        source = self._source
+        if not _is_compiling():
+            source.table()
+        if source.framework.name == "torch":
+            return sys.modules["torch"].Size(source.shape)  # type: ignore[no-any-return]
+        return source.shape
+
+    @property
+    def dtype(self) -> Any:
+        """The type of the elements, as the input's framework has it."""
+        return self._source.framework.dtype(self._source.dtype)
+
+    @property
+    def device(self) -> Any:
+        """The device that the table was made for: a `torch.device` for a torch input, else a name."""
+        return self._source.framework.device(self._source.device)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all rows in bytes."""
+        return math.prod(self.shape) * self.element_size()
+
+    def size(self, dim: int | None = None) -> Any:
+        """The shape, or the length of one axis."""
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        """The number of axes."""
+        return self.ndim
+
+    def element_size(self) -> int:
+        """The size of one element in bytes."""
+        return self._source.element_size
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        source = self._source
+        return (
+            f"UnifiedTensor(shape={source.shape}, dtype={source.dtype}, device='{source.device}')"
+        )
+
+    def to(self, device: Any, *, non_blocking: bool = False) -> UnifiedTensor:
+        """The same bytes, mapped for `device`. Nothing is copied, so `non_blocking` is unused."""
+        name = _devices.name_of(device)
+        return self if name == self._source.device else self._over(self._source.to(name))
+
+    def info(self) -> dict[str, Any]:
+        """Where the table lives and how each device reads it.
+
+        The keys are `backing`, `writable`, `huge_page_bytes` and `mappings`, a list with the keys
+        `device`, `route`, `pinning` and `fallback_reason`.
+        """
+        info = self._source.table().info()
+        info["mappings"] += [
+            {"device": device, "route": "staged", "pinning": None, "fallback_reason": reason}
+            for device, reason in self._source.staged_through_torch.items()
+        ]
+        return info
+
+    def synchronize(self) -> None:
+        """Waits until no device is reading the table, and raises a bad id that one has met."""
+        self._source.synchronize()
+
+    def flush(self) -> None:
+        """Waits until the writes to a file opened with `writable=True` are on disk."""
+        self._source.table().flush()
+
+    def close(self) -> None:
+        """Waits, gives up the pins, and raises a bad id that nobody has seen."""
+        self._source.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.close()
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        """A view of the table. Call `synchronize` before writing through it."""
+        view: NDArray[Any] = NUMPY.adopt(self._source.table().memory())
+        converts = dtype is not None and np.dtype(dtype) != view.dtype
+        if converts and copy is False:
+            raise ValueError(f"a table of {view.dtype} cannot become {dtype} without a copy")
+        return np.array(view, dtype) if converts or copy else view
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """The table as a host array. A read-only one is exported only with `copy=True`."""
+        memory = self._source.table().memory()
+        if copy:
+            memory = from_bits(np.ascontiguousarray(as_bits(memory)), memory.dtype)
+        return memory.__dlpack__(
+            stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+        )
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        """The host, even when pinned, since torch cannot import DLPack's pinned kind."""
+        return 1, 0

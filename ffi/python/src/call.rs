@@ -1,0 +1,105 @@
+//! Calling the crate: without the GIL, and with its errors and warnings turned into Python's.
+
+use std::cell::RefCell;
+use std::io::{self, Write};
+use std::str::FromStr;
+
+use hostgather::Error;
+use pyo3::exceptions::{PyIndexError, PyKeyError, PyMemoryError, PyOSError, PyRuntimeError};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+
+pyo3::import_exception!(hostgather._errors, DeviceError);
+pyo3::import_exception!(hostgather._errors, FormatError);
+
+pub fn exception(error: Error) -> PyErr {
+    let message = error.to_string();
+    match error {
+        Error::IdOutOfRange { .. } => PyIndexError::new_err(message),
+        Error::InvalidArgument(_) | Error::ReadOnly => PyValueError::new_err(message),
+        Error::WrongDType { .. } => PyTypeError::new_err(message),
+        Error::OutOfMemory { .. } => PyMemoryError::new_err(message),
+        // Given a number, `OSError` picks its subclass, such as `FileNotFoundError`.
+        Error::Io { source, .. } => match source.raw_os_error() {
+            Some(number) => PyOSError::new_err((number, message)),
+            None => io::Error::new(source.kind(), message).into(),
+        },
+        Error::Format { .. } => FormatError::new_err(message),
+        Error::MissingKey { .. } => PyKeyError::new_err(message),
+        Error::DeviceUnavailable { .. }
+        | Error::Driver { .. }
+        | Error::NoDirectRoute { .. }
+        | Error::Capturing { .. } => DeviceError::new_err(message),
+        _ => PyRuntimeError::new_err(message),
+    }
+}
+
+pub fn parse<T: FromStr<Err = Error>>(text: &str) -> PyResult<T> {
+    text.parse().map_err(exception)
+}
+
+thread_local! {
+    /// What the crate has logged during this thread's call, if it is in one. It logs under its own
+    /// locks, where running Python code could deadlock, so the warnings wait for the call to end.
+    static WARNINGS: RefCell<Option<Vec<String>>> = const { RefCell::new(None) };
+}
+
+struct Collector;
+
+impl log::Log for Collector {
+    fn enabled(&self, metadata: &log::Metadata<'_>) -> bool {
+        metadata.level() <= log::Level::Warn
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        let message = record.args().to_string();
+        let keep = |warnings: &RefCell<Option<Vec<_>>>| {
+            warnings.borrow_mut().as_mut().map(|warnings| warnings.push(message.clone()))
+        };
+        if WARNINGS.try_with(keep).ok().flatten().is_none() {
+            let _ = writeln!(io::stderr(), "warning: {message}");
+        }
+    }
+
+    fn flush(&self) {}
+}
+
+pub fn collect_warnings() {
+    if log::set_logger(&Collector).is_ok() {
+        log::set_max_level(log::LevelFilter::Warn);
+    }
+}
+
+/// Runs `work` without the GIL, and gives what it logged to the function `warn` of `_errors`.
+fn reporting<T: Send>(py: Python<'_>, warn: &str, work: impl FnOnce() -> T + Send) -> PyResult<T> {
+    let (outcome, warnings) = py.detach(|| {
+        let outer = WARNINGS.replace(Some(Vec::new()));
+        (work(), WARNINGS.replace(outer))
+    });
+    for message in warnings.into_iter().flatten() {
+        py.import("hostgather._errors")?.call_method1(warn, (message,))?;
+    }
+    Ok(outcome)
+}
+
+/// Runs `work` without the GIL. What the crate logs in a call is a fall-back.
+pub fn detached<T: Send>(
+    py: Python<'_>,
+    work: impl FnOnce() -> hostgather::Result<T> + Send,
+) -> PyResult<T> {
+    reporting(py, "warn_of_fallback", work)?.map_err(exception)
+}
+
+/// Drops `value`, which may wait for a device, without the GIL.
+pub fn dispose(value: impl Send) {
+    Python::try_attach(|py| {
+        // A finaliser may run while an exception is on its way up.
+        let raised = PyErr::take(py);
+        if let Err(error) = reporting(py, "warn_at_drop", || drop(value)) {
+            error.write_unraisable(py, None);
+        }
+        if let Some(raised) = raised {
+            raised.restore(py);
+        }
+    });
+}

@@ -1,0 +1,222 @@
+//! The crate's `UnifiedTensor`, which Python can close while others still refer to it.
+#![allow(unsafe_code)]
+
+use std::sync::{Arc, Mutex};
+
+use hostgather::{Device, GatherOptions, HostTensor, Stream, UnifiedTensor, WriteOptions};
+use numpy::{PyArrayDescr, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::array::Array;
+use crate::call::{detached, dispose, exception, parse};
+use crate::lent::{Loan, Loans, lock};
+use crate::ndarray;
+
+/// A smaller gather is over before another thread could make use of the GIL.
+const BYTES_WORTH_DETACHING: usize = 32 << 10;
+/// What even the narrowest row costs to fetch.
+const CACHE_LINE: usize = 64;
+
+#[pyclass(frozen, module = "hostgather._native")]
+pub struct Table {
+    /// `None` once closed.
+    tensor: Mutex<Option<Arc<UnifiedTensor>>>,
+    /// A read-only array may lie in writable memory, which is the easier kind to pin.
+    writable: bool,
+    loans: Loans,
+}
+
+impl Table {
+    pub fn new(tensor: UnifiedTensor, writable: bool) -> Self {
+        Self {
+            writable: writable && tensor.host().is_writable(),
+            tensor: Mutex::new(Some(Arc::new(tensor))),
+            loans: Loans::default(),
+        }
+    }
+
+    #[inline]
+    pub fn tensor(&self, py: Python<'_>) -> PyResult<Arc<UnifiedTensor>> {
+        lock(py, &self.tensor).clone().ok_or_else(|| PyValueError::new_err("the table is closed"))
+    }
+
+    fn over(&self, py: Python<'_>, host: HostTensor, device: Device) -> PyResult<Self> {
+        let tensor = detached(py, || UnifiedTensor::new(host, device))?;
+        Ok(Self::new(tensor, self.writable))
+    }
+}
+
+impl Drop for Table {
+    fn drop(&mut self) {
+        let tensor = self.tensor.get_mut().ok().and_then(Option::take);
+        dispose((tensor, std::mem::take(&mut self.loans)));
+    }
+}
+
+/// The caller's stream, on the first of `devices` that is not the host.
+fn stream_on(devices: [Device; 2], handle: usize) -> Option<Stream> {
+    let device = devices.into_iter().find(|device| !device.is_cpu())?;
+    // SAFETY: the handle is a framework's current stream on that device, or one that the program
+    // passed as such. The rules for captured gathers are in the documentation of `gather`.
+    Some(unsafe { Stream::from_raw(device, handle) })
+}
+
+#[pymethods]
+impl Table {
+    /// The common `[]`, from NumPy to NumPy. `None` if the key is anything but plain ids.
+    fn take<'py>(
+        &self,
+        key: &Bound<'py, PyUntypedArray>,
+        dtype: &Bound<'py, PyArrayDescr>,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let py = key.py();
+        let Some(ids) = ndarray::as_plain_ids(key) else { return Ok(None) };
+        let tensor = self.tensor(py)?;
+        let cost = key.len().saturating_mul(tensor.host().layout().row_bytes().max(CACHE_LINE));
+        let rows = match cost < BYTES_WORTH_DETACHING {
+            true => tensor.gather(ids).map_err(exception),
+            false => detached(py, || tensor.gather(ids)),
+        };
+        ndarray::export(Bound::new(py, Array::from(rows?))?, dtype).map(Some)
+    }
+
+    /// Returns the rows unless they went to `out`. `out_is_new` says that it was allocated on
+    /// `stream`, whose order then keeps it from being reused too early.
+    #[pyo3(signature = (
+        ids, device, bounds, out = None, out_is_new = false, route = None, max_sms = None,
+        stream = 0, check = false,
+    ))]
+    #[allow(clippy::too_many_arguments)]
+    fn gather(
+        &self,
+        ids: &Bound<'_, Array>,
+        device: &str,
+        bounds: &str,
+        out: Option<&Bound<'_, Array>>,
+        out_is_new: bool,
+        route: Option<&str>,
+        max_sms: Option<u32>,
+        stream: usize,
+        check: bool,
+    ) -> PyResult<Option<Array>> {
+        let (py, device) = (ids.py(), parse(device)?);
+        let tensor = self.tensor(py)?;
+        let stream = stream_on([device, ids.get().device], stream);
+        let mut options = GatherOptions::new().device(device).bounds(parse(bounds)?).check(check);
+        if let Some(route) = route {
+            options = options.route(parse(route)?);
+        }
+        if let Some(max_sms) = max_sms {
+            options = options.max_sms(max_sms);
+        }
+        if let Some(stream) = &stream {
+            options = options.stream(stream);
+        }
+
+        let lent = std::iter::once(ids).chain(out.filter(|_| !out_is_new));
+        let lent = lent.filter(|array| !array.get().device.is_cpu());
+        let lent: Vec<_> = lent.map(|array| array.clone().unbind()).collect();
+        // SAFETY: the loan keeps both until the work has run, unless the stream's order does.
+        let (ids, out) =
+            unsafe { (ids.get().as_input()?, out.map(|out| out.get().as_output()).transpose()?) };
+        let mut loan = None;
+        let rows = detached(py, || {
+            let rows = match out {
+                Some(out) => tensor.gather_into(ids, out, &options).map(|()| None),
+                None => tensor.gather_with(ids, &options).map(Some),
+            };
+            loan = stream.filter(|_| !lent.is_empty()).and_then(|stream| Loan::new(&stream, lent));
+            rows
+        });
+        if let Some(loan) = loan {
+            self.loans.add(py, loan);
+        }
+        Ok(rows?.map(Array::from))
+    }
+
+    fn write(&self, py: Python<'_>, ids: &Array, rows: &Array, stream: usize) -> PyResult<()> {
+        let tensor = self.tensor(py)?;
+        if !self.writable {
+            return Err(exception(hostgather::Error::ReadOnly));
+        }
+        let options = match stream_on([ids.device, rows.device], stream) {
+            Some(stream) => WriteOptions::new().stream(&stream),
+            None => WriteOptions::new(),
+        };
+        // SAFETY: a write has read both when it returns.
+        let (ids, rows) = unsafe { (ids.as_input()?, rows.as_input()?) };
+        detached(py, || tensor.write_with(ids, rows, &options))
+    }
+
+    /// The table's own memory.
+    fn memory(&self, py: Python<'_>) -> PyResult<Array> {
+        Ok(Array::of_table(self.tensor(py)?.host().clone(), self.writable))
+    }
+
+    /// Another table over the same bytes, mapped for `device`.
+    fn to(&self, py: Python<'_>, device: &str) -> PyResult<Self> {
+        self.over(py, self.tensor(py)?.host().clone(), parse(device)?)
+    }
+
+    /// A table of some of the columns, mapped when a device first needs it.
+    fn columns(&self, py: Python<'_>, start: usize, stop: usize) -> PyResult<Self> {
+        let part = self.tensor(py)?.host().slice_columns(start..stop).map_err(exception)?;
+        self.over(py, part, Device::CPU)
+    }
+
+    /// The descriptor, offset and row stride with which another process can map the table.
+    fn descriptor(&self, py: Python<'_>) -> PyResult<Option<(i32, u64, usize)>> {
+        use std::os::fd::AsRawFd;
+        let tensor = self.tensor(py)?;
+        let row_stride = tensor.host().layout().row_stride();
+        Ok(tensor.host().shared_fd().map(|(fd, offset)| (fd.as_raw_fd(), offset, row_stride)))
+    }
+
+    fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let tensor = self.tensor(py)?;
+        let info = py.detach(|| tensor.info());
+        let describe = |mapping: &hostgather::MappingInfo| {
+            let entry = PyDict::new(py);
+            entry.set_item("device", mapping.device.to_string())?;
+            entry.set_item("route", mapping.route.to_string())?;
+            entry.set_item("pinning", mapping.pinning.map(|pinning| pinning.to_string()))?;
+            entry.set_item("fallback_reason", &mapping.fallback_reason)?;
+            Ok(entry)
+        };
+        let mappings = info.mappings.iter().map(describe).collect::<PyResult<Vec<_>>>()?;
+        let entries = PyDict::new(py);
+        entries.set_item("backing", info.backing.to_string())?;
+        entries.set_item("writable", self.writable)?;
+        entries.set_item("huge_page_bytes", info.huge_page_bytes)?;
+        entries.set_item("mappings", mappings)?;
+        Ok(entries)
+    }
+
+    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+        let tensor = self.tensor(py)?;
+        detached(py, || tensor.host().flush())
+    }
+
+    fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
+        let (tensor, loans) = (self.tensor(py)?, self.loans.take_all(py));
+        detached(py, || {
+            drop(loans);
+            tensor.synchronize()
+        })
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let (tensor, loans) = (lock(py, &self.tensor).take(), self.loans.take_all(py));
+        detached(py, || {
+            drop(loans);
+            match tensor.map(Arc::try_unwrap) {
+                Some(Ok(tensor)) => tensor.close(),
+                // Another thread is in a call, and lets the pins go when that ends.
+                Some(Err(tensor)) => tensor.synchronize(),
+                None => Ok(()),
+            }
+        })
+    }
+}

@@ -1,0 +1,95 @@
+"""`[]` and `[] =` against torch and NumPy, errors included."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+from numpy.testing import assert_array_equal
+
+import hostgather as hg
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+
+ids = st.integers(-5, 4)
+id_shapes = arrays.array_shapes(min_dims=0, max_dims=2, min_side=0, max_side=3)
+id_arrays = st.one_of(
+    arrays.arrays(st.sampled_from(["i8", "i4", "i2", "f4"]), id_shapes, elements=ids),
+    arrays.arrays(st.sampled_from(["?", "u1"]), st.sampled_from([(4,), (3,), (4, 3)])),
+    arrays.arrays("i8", 4, elements=ids).map(lambda array: array[::2]),
+)
+basic = st.one_of(ids, st.slices(5), st.sampled_from([None, ..., True, np.int64(1), 1.5]))
+lists = st.one_of(st.lists(ids, max_size=3), st.builds(range, ids, ids))
+shapes = st.sampled_from([(4,), (4, 3), (4, 3, 2), (0, 3), (4, 0)])
+
+
+def keys(arrays):
+    part = st.one_of(arrays, lists, basic)
+    return st.one_of(part, st.tuples(arrays, basic), st.lists(part, max_size=3).map(tuple))
+
+
+def outcome(action):
+    try:
+        return action(), None
+    except (IndexError, RuntimeError, TypeError, ValueError) as error:
+        return None, type(error)
+
+
+def numbered(shape):
+    return np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+
+
+def check_read(x, key):
+    rows, error = outcome(lambda: hg.UnifiedTensor(x)[key])
+    expected, expected_error = outcome(lambda: x[key])
+    assert (error, type(rows)) == (expected_error, type(expected))
+    assert_array_equal(np.asarray(rows), np.asarray(expected), strict=True)
+
+
+@given(shapes, keys(id_arrays))
+def test_reads_as_numpy(shape, key):
+    check_read(numbered(shape), key)
+
+
+@given(shapes, keys(id_arrays | id_arrays.map(torch.tensor)))
+def test_reads_as_torch(shape, key):
+    check_read(torch.tensor(numbered(shape)), key)
+
+
+@given(st.data(), st.sampled_from([np.array, torch.tensor]), shapes)
+def test_writes_as_the_framework(data, make, shape):
+    key = data.draw(keys(id_arrays.map(make)))
+    value = data.draw(st.sampled_from([7, make(np.float32(2)), make(-numbered(shape[1:]))]))
+    x, expected = make(numbered(shape)), make(numbered(shape))
+    feats = hg.UnifiedTensor(x)
+    _, error = outcome(lambda: feats.__setitem__(key, value))
+    _, expected_error = outcome(lambda: expected.__setitem__(key, value))
+    # With both a bad key and a bad value, either may be the one that is blamed.
+    assert (error is None) == (expected_error is None)
+    assert_array_equal(x, numbered(shape) if error else expected)
+
+
+def test_rows_come_back_in_the_ids_framework():
+    x = numbered((4, 3))
+    feats, mask = hg.UnifiedTensor(x), torch.tensor([1, 0, 0, 1], dtype=torch.uint8)
+    assert torch.equal(feats[mask], torch.tensor(x[[0, 3]]))
+    assert torch.equal(feats.gather(mask), torch.tensor(x[[1, 0, 0, 1]]))
+    assert torch.equal(feats[torch.tensor(2)], torch.tensor(x[2]))
+    assert torch.equal(feats[torch.tensor([2]), :2], torch.tensor(x[[2], :2]))
+
+
+def test_gather_options():
+    x = numbered((4, 3))
+    feats, out = hg.UnifiedTensor(x), torch.zeros(2, 5)
+    assert_array_equal(feats.gather([-1, 1], bounds="zero"), [0 * x[0], x[1]])
+    assert_array_equal(feats.gather(np.array([9], ">u2"), bounds="remainder"), x[[1]])
+    assert feats.gather([]).shape == (0, 3)
+    feats.gather([3, 0], out=out[:, 1:4])
+    assert_array_equal(out, np.pad(x[[3, 0]], [(0, 0), (1, 1)]))
+    with pytest.raises(IndexError, match="id 4 at position 1 .* 4 rows"):
+        feats[np.array([0, 4])]
+    with pytest.raises(TypeError, match="integers"):
+        feats.gather([True])
+    with pytest.raises(ValueError, match="shape"):
+        feats.gather([0], out=out)
