@@ -61,14 +61,7 @@ impl Notation {
     }
 
     pub(super) fn read(self, cell: &[u8]) -> Cell {
-        let plain = if self.decimal == b'.' {
-            read_plain(cell)
-        } else if matches!(cell, [b'#', b'A'..=b'Z', .., b'!' | b'?']) {
-            // What a spreadsheet leaves of a formula that failed.
-            Cell::Missing
-        } else {
-            Cell::Text
-        };
+        let plain = if self.decimal == b'.' { read_plain(cell) } else { Cell::Text };
         match plain {
             Cell::Text => self.respell(cell).map_or(Cell::Text, |cell| read_plain(&cell)),
             plain => plain,
@@ -117,6 +110,9 @@ fn read_plain(cell: &[u8]) -> Cell {
         Cell::Bool(is("true"))
     } else if ["", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n", "-", "?"].into_iter().any(is)
     {
+        Cell::Missing
+    } else if matches!(cell, [b'#', b'A'..=b'Z', .., b'!' | b'?']) {
+        // What a spreadsheet leaves of a formula that failed.
         Cell::Missing
     } else {
         Cell::Text
