@@ -103,7 +103,7 @@ pub enum Error {
     },
 
     /// The direct route was demanded of a device that cannot read the table in place.
-    #[error("{device} cannot read the table in place: {reason}")]
+    #[error("{device} cannot use the table in place: {reason}")]
     NoDirectRoute {
         /// The device.
         device: String,

@@ -23,7 +23,7 @@ mod tensor;
 mod unified;
 
 pub use backend::{
-    Array, ArrayMut, ArrayRef, Device, DeviceInfo, Event, Pinning, Plan, Stream, devices,
+    Array, ArrayMut, ArrayRef, Device, DeviceInfo, Event, Operation, Pinning, Plan, Stream, devices,
 };
 pub use error::{Error, Result};
 pub use format::Progress;
@@ -33,5 +33,7 @@ pub use memory::{Backing, Numa};
 pub use store::{FeatureStore, OpenOptions, Residency, open, open_shards};
 #[cfg(feature = "arrow")]
 pub use store::{from_arrow, from_arrow_stream};
-pub use tensor::{Bounds, DType, Element, HostTensor, Layout};
-pub use unified::{GatherOptions, MappingInfo, Route, TableInfo, UnifiedTensor, WriteOptions};
+pub use tensor::{Bounds, DType, Element, HostTensor, Layout, Quantization};
+pub use unified::{
+    GatherOptions, MappingInfo, Route, Stats, TableInfo, Tuning, UnifiedTensor, WriteOptions,
+};

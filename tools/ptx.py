@@ -30,7 +30,7 @@ def compile_to_ptx(source: Path) -> str:
 
     name = source.name.encode()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), name, 0, None, None)
-    options = [b"-arch=compute_70", b"-std=c++17", f"-I{KERNELS}".encode()]
+    options = [b"-arch=compute_70", b"-std=c++17", b"-default-device", f"-I{KERNELS}".encode()]
     argv = (ctypes.c_char_p * len(options))(*options)
     failed = nvrtc.nvrtcCompileProgram(program, len(options), argv)
     if (log := output("ProgramLog")) or failed:

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use super::interface::{DeviceAddress, DeviceRows};
-use super::runtime::{DeviceMemory, Piece, Queue};
+use super::interface::DeviceAddress;
+use super::runtime::{DeviceMemory, Queue};
 use super::{ArrayMut, ArrayRef, Device, DevicePlace, Place, Stream, View, registry};
 use crate::Result;
 use crate::error::invalid;
@@ -61,14 +61,9 @@ impl Array {
         queue.refuse_capture("copying an array")?;
         let array = Self::on_device(data.view.shape, data.view.dtype, &queue)?;
         let place = array.view().place.on_device().expect("made on the device");
-        let bytes = DeviceRows { start: place.address, rows: nbytes, row_bytes: 1, row_stride: 1 };
-        let fill = |Piece { rows, .. }, pinned| {
-            // SAFETY: a piece lies within the bytes that `data` borrows, and `pinned` has room.
-            unsafe { source.add(rows.start).copy_to_nonoverlapping(pinned, rows.len()) };
-            Ok(())
-        };
-        // SAFETY: `bytes` is the new array's memory.
-        unsafe { queue.upload(bytes, place.memory()?, fill) }?;
+        // SAFETY: `data` borrows that many contiguous bytes, which nothing changes meanwhile.
+        let bytes = unsafe { std::slice::from_raw_parts(source, nbytes) };
+        queue.upload_bytes(bytes, place.memory()?.expect("the library's own"), 0)?;
         Ok(array)
     }
 
@@ -158,6 +153,10 @@ impl Array {
     /// Prepares the array for work that the caller queues on `stream`: the stream waits for the
     /// contents, and once the array is dropped its memory is not reused until that work has run.
     /// For an array on the host it does nothing.
+    ///
+    /// A stream from [`Stream::from_raw`] may be gone by then, so memory that was used on one is set
+    /// aside. When 32 arrays or 256 MiB have gathered, the next allocation waits for the whole device,
+    /// which a graph capture in progress does not survive. Other streams have no such cost.
     pub fn use_on(&self, stream: &Stream) -> Result<()> {
         let memory = self.view().place.on_device().map(|place| place.memory()).transpose()?;
         memory.flatten().map_or(Ok(()), |memory| memory.lend(stream))

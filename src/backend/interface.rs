@@ -6,9 +6,10 @@
 use std::fmt;
 use std::ptr::NonNull;
 
-use super::{DeviceInfo, Plan};
+use super::{DeviceInfo, Operation, Plan};
 use crate::Result;
-use crate::tensor::{Bounds, DType, HostTensor};
+use crate::error::invalid;
+use crate::tensor::{Bounds, Conversion, DType, Float, HostTensor};
 
 /// A family of devices with one driver.
 pub(crate) trait Backend: Send + Sync {
@@ -26,11 +27,21 @@ pub(crate) trait Backend: Send + Sync {
 pub(crate) type RawStream = usize;
 pub(crate) type RawEvent = usize;
 
-/// Equal for two handles only if work on them runs in the order in which it was queued.
+/// Equal for two handles only if work on them runs in the order in which it was queued. A handle
+/// will not do as it is: a driver may give a new stream that of one whose work is still running.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum StreamKey {
-    Shared(RawStream),
+    Default,
+    Numbered(u64),
     OfThread(std::thread::ThreadId),
+    /// Work on a capturing stream runs when, and where, its graph is replayed.
+    Capture(RawStream),
+}
+
+impl StreamKey {
+    pub(crate) fn is_capture(self) -> bool {
+        matches!(self, Self::Capture(_))
+    }
 }
 
 /// A place in device memory. The offset stays apart, as `base` need not be a pointer.
@@ -88,8 +99,7 @@ pub(crate) trait Accelerator: Send + Sync {
     fn create_stream(&self) -> Result<RawStream>;
     /// Work already queued still runs.
     unsafe fn destroy_stream(&self, stream: RawStream);
-    fn stream_key(&self, stream: RawStream) -> StreamKey;
-    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool>;
+    unsafe fn stream_key(&self, stream: RawStream) -> Result<StreamKey>;
 
     /// A new event that completes with all the work queued on `stream` so far.
     unsafe fn record(&self, stream: RawStream) -> Result<RawEvent>;
@@ -102,6 +112,16 @@ pub(crate) trait Accelerator: Send + Sync {
 
     /// Waits for all work on the device, other libraries' included.
     fn synchronize(&self) -> Result<()>;
+
+    /// Whether mappings can do `operation`. The library asks them for no other.
+    fn supports(&self, operation: Operation) -> bool {
+        operation == Operation::Gather
+    }
+
+    /// Whether [`run_after`](Self::run_after) takes the events of the back end's other devices.
+    fn waits_across_devices(&self) -> bool {
+        false
+    }
 
     /// Lets the device read `table`, which is not empty, in place. An error says why it cannot.
     ///
@@ -119,6 +139,123 @@ pub(crate) trait Mapping: Send + Sync {
 
     /// Queues a gather of at least one row. The caller holds a read guard.
     unsafe fn gather(&self, gather: &DeviceGather, stream: RawStream) -> Result<()>;
+
+    /// Whether ordering this many ids is likely to save more than it costs.
+    fn gains_from_order(&self, _ids: usize) -> bool {
+        false
+    }
+
+    /// The size of a grouping of this many ids.
+    fn grouping_bytes(&self, _ids: usize) -> usize {
+        0
+    }
+
+    /// Queues the merging and ordering of 1 to [`MOST_GROUPED_IDS`] ids. The grouping serves gathers
+    /// of those ids from any table that has as many rows as this one.
+    unsafe fn group(
+        &self,
+        _ids: &DeviceIds,
+        _grouping: DeviceAddress,
+        _plan: Plan,
+        _stream: RawStream,
+    ) -> Result<()> {
+        Err(lacks(Operation::Order))
+    }
+
+    /// Queues the copying of the cached rows among `ids`, or of all cached rows, from the table to the
+    /// cache. Bad ids are passed over. The caller holds a guard.
+    unsafe fn fill_cache(
+        &self,
+        _cache: DeviceCache,
+        _ids: Option<&DeviceIds>,
+        _stream: RawStream,
+    ) -> Result<()> {
+        Err(lacks(Operation::Cache))
+    }
+
+    /// Whether the device may write the table. It holds for as long as the caller's guard.
+    fn is_writable(&self) -> bool {
+        false
+    }
+
+    /// The size of [`DeviceWrite::scratch`].
+    fn write_scratch_bytes(&self, _ids: usize, _update: Update) -> usize {
+        0
+    }
+
+    /// Queues a write of 1 to [`MOST_GROUPED_IDS`] rows. The caller holds a write guard.
+    unsafe fn write(&self, _write: &DeviceWrite, _stream: RawStream) -> Result<()> {
+        Err(lacks(Operation::Write))
+    }
+}
+
+fn lacks(operation: Operation) -> crate::Error {
+    invalid!("the back end has no {operation} operation")
+}
+
+/// A grouping counts positions in 32 bits, with room for a table of twice as many slots.
+pub(crate) const MOST_GROUPED_IDS: usize = 1 << 30;
+
+/// Contiguous ids in device memory, aligned to their size.
+#[derive(Clone, Copy)]
+pub(crate) struct DeviceIds {
+    pub address: DeviceAddress,
+    pub count: usize,
+    pub dtype: DType,
+    pub bounds: Bounds,
+}
+
+/// Some of a table's rows in device memory.
+#[derive(Clone, Copy)]
+pub(crate) struct DeviceCache {
+    /// For each 32 rows, two `u32`: a bit for each that is cached, and the number cached before them.
+    pub index: DeviceAddress,
+    /// In the table's order, with nothing between them. Whole aligned 16-byte words may be read.
+    pub rows: DeviceAddress,
+}
+
+/// What a write does to a row.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Update {
+    Replace,
+    Add(Number),
+}
+
+/// Elements that can be added. Integers wrap, so their sign does not matter.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Number {
+    Float(Float),
+    Integer { bytes: usize },
+}
+
+impl Number {
+    /// Complex numbers are pairs of these.
+    pub(crate) fn of(dtype: DType) -> Option<Self> {
+        match dtype {
+            DType::Complex64 => Some(Self::Float(Float::F32)),
+            DType::Complex128 => Some(Self::Float(Float::F64)),
+            dtype if dtype.is_integer() => Some(Self::Integer { bytes: dtype.size() }),
+            dtype => Float::of(dtype).map(Self::Float),
+        }
+    }
+
+    pub(crate) fn size(self) -> usize {
+        match self {
+            Self::Float(float) => float.size(),
+            Self::Integer { bytes } => bytes,
+        }
+    }
+}
+
+pub(crate) struct DeviceWrite {
+    pub ids: DeviceIds,
+    /// A row for each id. To be added, they and the table are aligned to their elements.
+    pub values: DeviceRows,
+    pub update: Update,
+    pub scratch: DeviceAddress,
+    /// As for a gather. Under [`Bounds::Raise`], a bad id also means that no row changes.
+    pub fault: NonNull<FaultRecord>,
+    pub plan: Plan,
 }
 
 pub(crate) struct DeviceGather {
@@ -130,6 +267,25 @@ pub(crate) struct DeviceGather {
     /// In pinned memory. Under [`Bounds::Raise`], the lowest bad position goes here.
     pub fault: NonNull<FaultRecord>,
     pub plan: Plan,
+    /// With one, `out` is aligned to its elements.
+    pub conversion: Option<Conversion>,
+    pub cache: Option<DeviceCache>,
+    /// From [`Mapping::group`], for these ids.
+    pub grouping: Option<DeviceAddress>,
+    /// Three `u64` to add to: the ids, the cache's hits, and the repeats that were merged. Given
+    /// only to a back end that orders or caches.
+    pub counters: Option<DeviceAddress>,
+}
+
+impl DeviceGather {
+    pub(crate) fn device_ids(&self) -> DeviceIds {
+        DeviceIds {
+            address: self.ids,
+            count: self.out.rows,
+            dtype: self.id_dtype,
+            bounds: self.bounds,
+        }
+    }
 }
 
 /// What a kernel leaves behind when it meets a bad id.

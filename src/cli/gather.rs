@@ -63,7 +63,7 @@ pub(super) fn run(arguments: &Arguments, as_json: bool) -> Result<Report> {
     } else if as_json {
         json["rows"] = nested(bytes, shape, dtype);
     } else {
-        let row_bytes = table.host().layout().row_bytes().max(1);
+        let row_bytes = table.layout().row_bytes().max(1);
         let row = |row: &[u8]| abridged(row, dtype.size(), " ", |item| show(item, dtype));
         text += &abridged(bytes, row_bytes, "\n", row);
     }
@@ -81,8 +81,8 @@ fn read_ids(argument: &Path) -> Result<Array> {
     // A pipe is read as text.
     if argument.is_file() && Input::open(argument, false)?.head(6)? == npy::MAGIC {
         let table = crate::open(argument, &OpenOptions::new())?;
-        let bytes = table.host().to_bytes();
-        return Array::copy_of(ArrayRef::from(&bytes).view(0, table.host().layout())?, Device::CPU);
+        let bytes = table.host()?.to_bytes();
+        return Array::copy_of(ArrayRef::from(&bytes).view(0, table.layout())?, Device::CPU);
     }
     let text = fs::read(argument).map_err(|error| Error::at("read the ids in", argument, error))?;
     parse_ids(String::from_utf8_lossy(&text).trim_start_matches('\u{feff}'))

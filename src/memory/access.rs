@@ -4,10 +4,12 @@
 //! on objects. Requests are served in order of arrival, which keeps a stream of readers from
 //! starving a writer, and means that a thread must never ask for a second guard while it has one.
 //!
-//! A device reads after the call that queued its work has returned. Such work is queued under a
-//! read guard and leaves a [`PendingReads`] behind, for which writers wait.
+//! A device reads and writes after the call that queued its work has returned. Such work is queued
+//! under a guard and is known to a [`DeviceUser`], for which the host's readers and writers wait.
 
+use std::any::Any;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 
 use crate::Result;
@@ -41,9 +43,10 @@ pub(crate) fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start.max(b.start) < a.end.min(b.end)
 }
 
-/// Reads that a device has been asked for and may not have finished.
-pub(crate) trait PendingReads: Send + Sync {
-    fn wait(&self) -> Result<()>;
+/// A device's queued work on a span. The work is over when a wait returns, even with an error.
+pub(crate) trait DeviceUser: Any + Send + Sync {
+    fn wait_for_all(&self) -> Result<()>;
+    fn wait_for_writes(&self) -> Result<()>;
 }
 
 static LOCKS: PerProcess<Locks> = PerProcess::new();
@@ -52,7 +55,9 @@ static LOCKS: PerProcess<Locks> = PerProcess::new();
 struct Locks {
     line: Mutex<Line>,
     someone_left: Condvar,
-    devices: Mutex<Vec<(Span, Weak<dyn PendingReads>)>>,
+    devices: Mutex<Vec<(Span, Weak<dyn DeviceUser>)>>,
+    /// Until one has, readers need not look at `devices`.
+    a_device_has_written: AtomicBool,
 }
 
 /// Everyone who holds or awaits a guard, in order of arrival.
@@ -102,28 +107,58 @@ impl Drop for Guard {
     }
 }
 
-/// Waits for earlier writers of `span`, and keeps later ones out.
+impl Guard {
+    /// The devices that use any of `span`.
+    pub(crate) fn devices(&self, span: &Span) -> Vec<Arc<dyn DeviceUser>> {
+        let devices = lock(&self.locks.devices);
+        let conflicting = devices.iter().filter(|(used, _)| used.conflicts_with(span));
+        conflicting.filter_map(|(_, user)| user.upgrade()).collect()
+    }
+
+    /// Those of them that may have queued a write.
+    #[inline]
+    pub(crate) fn writing_devices(&self, span: &Span) -> Vec<Arc<dyn DeviceUser>> {
+        match self.locks.a_device_has_written.load(Ordering::Acquire) {
+            true => self.devices(span),
+            false => Vec::new(),
+        }
+    }
+}
+
+/// Waits for earlier writers of `span`, on the host and on devices, and keeps later ones out.
 pub(crate) fn read(span: &Span) -> Guard {
-    acquire(span, false)
+    let guard = acquire(span, false);
+    for device in guard.writing_devices(span) {
+        // The bytes have stopped changing, and the device's next call will meet the error itself.
+        let _ = device.wait_for_writes();
+    }
+    guard
 }
 
 /// Waits for all earlier users of `span`, on the host and on devices, and keeps later ones out.
 pub(crate) fn write(span: &Span) -> Result<Guard> {
     let guard = acquire(span, true);
-    let readers: Vec<_> = lock(&guard.locks.devices)
-        .iter()
-        .filter(|(read, _)| read.conflicts_with(span))
-        .filter_map(|(_, reads)| reads.upgrade())
-        .collect();
-    readers.iter().try_for_each(|reads| reads.wait())?;
+    guard.devices(span).iter().try_for_each(|device| device.wait_for_all())?;
     Ok(guard)
 }
 
-/// Makes writers of `span` wait for `reads`, for as long as that lives.
-pub(crate) fn watch(span: Span, reads: &Arc<impl PendingReads + 'static>) {
+/// For queuing a device's read. The caller orders it after [`Guard::writing_devices`].
+pub(crate) fn queue_read(span: &Span) -> Guard {
+    acquire(span, false)
+}
+
+/// For queuing a device's write. The caller orders it after [`Guard::devices`].
+pub(crate) fn queue_write(span: &Span) -> Guard {
+    let guard = acquire(span, true);
+    guard.locks.a_device_has_written.store(true, Ordering::Release);
+    guard
+}
+
+/// Makes users of `span` heed `user`, for as long as that lives.
+pub(crate) fn watch(span: Span, user: &Arc<impl DeviceUser>) {
     let mut devices = lock(&LOCKS.get().devices);
-    devices.retain(|(_, reads)| reads.strong_count() > 0);
-    devices.push((span, Arc::downgrade(reads) as _));
+    devices.retain(|(_, user)| user.strong_count() > 0);
+    devices.push((span, Arc::downgrade(user) as _));
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! What the process gets from the operating system: threads, limits, and forks.
 
+pub(crate) mod clock;
 pub(crate) mod fork;
 pub(crate) mod limits;
 pub(crate) mod threads;

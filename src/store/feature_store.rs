@@ -96,13 +96,14 @@ impl FeatureStore {
     }
 
     /// A table. It is mapped or loaded once, and every result shares those bytes, which stay valid
-    /// whatever happens to the store. Writes to a loaded table never reach the store.
+    /// whatever happens to the store. A cache or a plan that is set on it serves the store's own
+    /// gathers too. Writes to a loaded table never reach the store.
     pub fn get(&self, name: &str) -> Result<UnifiedTensor> {
-        let table = self.table(name)?;
-        table.to(table.device())
+        Ok(self.table(name)?.share())
     }
 
-    /// The same rows of several tables, in the order of `names`.
+    /// The same rows of several tables, in the order of `names`. For a device, the ids are
+    /// uploaded and ordered once.
     pub fn gather<'a>(
         &self,
         ids: impl Into<ArrayRef<'a>>,
@@ -121,7 +122,11 @@ impl FeatureStore {
         let ids = ids.into();
         let tables: Vec<_> =
             names.iter().map(|name| self.table(name.as_ref())).collect::<Result<_>>()?;
-        tables.iter().map(|table| table.gather_with(ids.clone(), options)).collect()
+        UnifiedTensor::gather_each(
+            &tables.iter().map(Arc::as_ref).collect::<Vec<_>>(),
+            &ids,
+            options,
+        )
     }
 
     /// Waits for the store's own gathers, as [`UnifiedTensor::synchronize`] does.

@@ -148,7 +148,9 @@ impl HostTensor {
     /// The elements in row-major order. `T` must match the table's type.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         T::DTYPE.expect(self.dtype(), "the vector's type")?;
-        let mut values = bytemuck::zeroed_vec(self.layout.nbytes() / size_of::<T>());
+        let needed = self.layout.nbytes();
+        let refused = |()| Error::OutOfMemory { needed, reason: "the system refused".into() };
+        let mut values = bytemuck::try_zeroed_vec(needed / size_of::<T>()).map_err(refused)?;
         self.copy_into(bytemuck::cast_slice_mut(&mut values));
         Ok(values)
     }

@@ -83,6 +83,11 @@ impl Layout {
         self.row_bytes
     }
 
+    #[inline]
+    pub(crate) fn row_elements(&self) -> usize {
+        self.row_bytes / self.dtype.size()
+    }
+
     /// The distance in bytes from the start of one row to the start of the next.
     pub fn row_stride(&self) -> usize {
         self.row_stride

@@ -1,10 +1,13 @@
 //! Giving bytes a type and a shape, and saying which rows ids name.
 
+mod convert;
 mod dtype;
 mod host;
 mod ids;
 mod layout;
 
+pub use convert::Quantization;
+pub(crate) use convert::{Conversion, Float, SCALE_BYTES, Stored};
 pub use dtype::{DType, Element};
 pub use host::HostTensor;
 pub use ids::Bounds;

@@ -2,24 +2,16 @@
 #![allow(unsafe_code)]
 
 use super::UnifiedTensor;
-use crate::backend::cpu::HostRows;
-use crate::backend::{Array, ArrayRef, Place, Stream, View};
+use super::direct::Ids;
+use crate::backend::interface::DeviceIds;
+use crate::backend::{Array, ArrayRef, Device, Place, Stream, View};
 use crate::error::invalid;
-use crate::tensor::{Bounds, HostIds, HostTensor, Shape};
+use crate::tensor::{Bounds, DType, HostIds, Layout, Shape};
 use crate::{Error, Result};
-
-#[inline]
-pub(super) fn rows_of(table: &HostTensor) -> HostRows {
-    HostRows {
-        start: table.as_ptr(),
-        row_bytes: table.layout().row_bytes(),
-        row_stride: table.layout().row_stride(),
-    }
-}
 
 /// Checks that `ids` can be ids, and returns the shape of the rows that they name.
 #[inline]
-pub(super) fn result_shape(table: &HostTensor, ids: &View<'_>) -> Result<Shape> {
+pub(super) fn result_shape(table: &Layout, ids: &View<'_>) -> Result<Shape> {
     if !ids.dtype.is_integer() {
         return Err(Error::WrongDType {
             what: "ids",
@@ -29,32 +21,57 @@ pub(super) fn result_shape(table: &HostTensor, ids: &View<'_>) -> Result<Shape> 
     }
     ids.contiguous_bytes("ids")?;
     let mut shape = ids.shape.clone();
-    shape.extend_from_slice(table.layout().row_shape());
+    shape.extend_from_slice(table.row_shape());
     Ok(shape)
 }
 
-/// Checks that `rows` has one of the table's rows for each of `ids`, and returns their stride.
+/// Checks that `rows` has one of the table's rows, as `dtype`, for each of `ids`, and returns their stride.
 ///
 /// A flat array of the right length will do, so that a plain slice needs no reshaping.
 #[inline]
 pub(super) fn stride_of(
-    table: &HostTensor,
+    table: &Layout,
+    dtype: DType,
     ids: &View<'_>,
     rows: &View<'_>,
     what: &'static str,
 ) -> Result<usize> {
     let shape = result_shape(table, ids)?;
-    rows.dtype.expect(table.dtype(), what)?;
+    rows.dtype.expect(dtype, what)?;
     let elements = shape.iter().try_fold(1, |count: usize, &axis| count.checked_mul(axis));
     let is_flat = rows.shape.len() == 1 && rows.stride.is_none() && elements == Some(rows.len());
     if rows.shape != shape && !is_flat {
         return Err(invalid!("{what} must have shape {:?}, not {:?}", &shape[..], &rows.shape[..]));
     }
     match rows.stride {
-        None => Ok(table.layout().row_bytes()),
+        None => Ok(table.row_elements() * dtype.size()),
         Some(stride) if ids.shape.len() == 1 => Ok(stride),
         Some(_) => Err(invalid!("{what} must be contiguous unless the ids are 1-D")),
     }
+}
+
+/// An error unless a kernel can address the elements of `array`.
+pub(super) fn check_aligned(array: &View<'_>, what: &str) -> Result<()> {
+    let (dtype, size) = (array.dtype, array.dtype.size().min(8));
+    match (array.addresses().start | array.stride.unwrap_or(0)).is_multiple_of(size) {
+        true => Ok(()),
+        false => Err(invalid!("{dtype} {what} on a device must be aligned to {size} bytes")),
+    }
+}
+
+/// The ids as a kernel on `device` reads them, if that is where they are.
+pub(super) fn ids_on<'a>(
+    device: Device,
+    ids: &ArrayRef<'a>,
+    bounds: Bounds,
+) -> Result<Option<Ids<'a>>> {
+    let Some(place) = ids.view.place.on_device().filter(|place| place.device == device) else {
+        return Ok(None);
+    };
+    check_aligned(&ids.view, "ids")?;
+    let raw =
+        DeviceIds { address: place.address, count: ids.view.len(), dtype: ids.view.dtype, bounds };
+    Ok(Some(Ids { raw, memory: place.memory()? }))
 }
 
 /// An array's elements in host memory: where they were, or copied from their device.
@@ -80,11 +97,11 @@ impl<'a> OnHost<'a> {
 
     /// The array as ids into `table`. It must have passed [`result_shape`].
     #[inline]
-    pub(super) fn as_ids(&self, table: &HostTensor, bounds: Bounds) -> HostIds<'_> {
+    pub(super) fn as_ids(&self, table: &Layout, bounds: Bounds) -> HostIds<'_> {
         let View { dtype, stride, .. } = *self.array;
         assert!(dtype.is_integer() && stride.is_none());
         // SAFETY: `self` borrows or owns that many contiguous integers.
-        unsafe { HostIds::new(self.start, self.array.len(), dtype, table.layout().rows(), bounds) }
+        unsafe { HostIds::new(self.start, self.array.len(), dtype, table.rows(), bounds) }
     }
 }
 

@@ -1,17 +1,20 @@
 //! Gathering: checking a call's arguments and sending it down its route.
 #![allow(unsafe_code)]
 
-use super::arguments::{OnHost, result_shape, rows_of, stride_of};
-use super::direct::DeviceIds;
+use std::cmp::Reverse;
+
+use super::arguments::{OnHost, check_aligned, ids_on, result_shape, stride_of};
+use super::batch::Batch;
+use super::direct::Request;
 use super::link::Link;
 use super::{GatherOptions, Route, UnifiedTensor, route, staged};
-use crate::backend::cpu::{self, HostRows};
+use crate::backend::cpu::{self, HostRows, Source};
 use crate::backend::interface::DeviceRows;
 use crate::backend::runtime::{DeviceMemory, Queue};
-use crate::backend::{Array, ArrayMut, ArrayRef, Device, DevicePlace, Place, View};
+use crate::backend::{Array, ArrayMut, ArrayRef, Device, DevicePlace, Operation, Place, View};
 use crate::error::invalid;
 use crate::memory::access::{self, overlap};
-use crate::tensor::HostIds;
+use crate::tensor::{Conversion, HostIds};
 use crate::{Error, Result};
 
 /// Writable device memory with a row for each id.
@@ -42,12 +45,12 @@ impl UnifiedTensor {
         ids: impl Into<ArrayRef<'a>>,
         options: &GatherOptions,
     ) -> Result<Array> {
-        self.gather_new(&ids.into(), options)
+        self.gather_new(&ids.into(), options, &Batch::default())
     }
 
     /// Like [`gather_with`](Self::gather_with), into the caller's memory, on whichever device that is.
     ///
-    /// `out` has the table's type, and the result's shape or as many elements in one axis. With 1-D
+    /// `out` has the result's type, and its shape or as many elements in one axis. With 1-D
     /// ids it may have gaps between its rows. A bad id on the host leaves it unchanged.
     pub fn gather_into<'a, 'b>(
         &self,
@@ -58,20 +61,55 @@ impl UnifiedTensor {
         self.gather_given(&ids.into(), &out.into().view, options)
     }
 
-    fn gather_new(&self, ids: &ArrayRef<'_>, options: &GatherOptions) -> Result<Array> {
-        let shape = result_shape(&self.host, &ids.view)?;
-        let row_bytes = self.host.layout().row_bytes();
+    /// Gathers the same ids from several tables. Those of one length upload and order them once.
+    pub(crate) fn gather_each(
+        tables: &[&Self],
+        ids: &ArrayRef<'_>,
+        options: &GatherOptions,
+    ) -> Result<Vec<Array>> {
+        // The largest goes first, as the likeliest to want an order that the others can then use.
+        let mut turns: Vec<_> = tables.iter().enumerate().collect();
+        turns.sort_by_key(|(_, table)| (table.len(), Reverse(table.stored.layout().extent())));
+        let mut results = Vec::with_capacity(tables.len());
+        for same_length in turns.chunk_by(|(_, a), (_, b)| a.len() == b.len()) {
+            let batch = Batch::default();
+            for &(index, table) in same_length {
+                results.push((index, table.gather_new(ids, options, &batch)?));
+            }
+        }
+        results.sort_by_key(|&(index, _)| index);
+        Ok(results.into_iter().map(|(_, rows)| rows).collect())
+    }
+
+    #[inline]
+    pub(super) fn conversion(&self, options: &GatherOptions) -> Result<Option<Conversion>> {
+        Conversion::new(&self.layout, self.quantization, options.dtype.unwrap_or(self.dtype()))
+    }
+
+    /// Of a result's row.
+    #[inline]
+    fn row_bytes(&self, conversion: Option<Conversion>) -> usize {
+        conversion
+            .map_or(self.layout.row_bytes(), |Conversion { to, elements, .. }| elements * to.size())
+    }
+
+    fn gather_new(
+        &self,
+        ids: &ArrayRef<'_>,
+        options: &GatherOptions,
+        batch: &Batch,
+    ) -> Result<Array> {
+        let (shape, dtype) =
+            (result_shape(&self.layout, &ids.view)?, options.dtype.unwrap_or(self.dtype()));
+        let conversion = self.conversion(options)?;
         let device = options.device.unwrap_or(ids.view.device());
         if device.is_cpu() {
             let ids = self.ids_for_cpu_route(ids, options)?;
-            let rows = Array::on_host(shape, self.dtype())?;
+            let (ids, rows) =
+                (ids.as_ids(&self.layout, options.bounds), Array::on_host(shape, dtype)?);
             // SAFETY: the array is new, and has a row for each id.
             unsafe {
-                self.gather_on_cpu(
-                    &ids.as_ids(&self.host, options.bounds),
-                    rows.as_ptr(),
-                    row_bytes,
-                )
+                self.gather_on_cpu(&ids, conversion, rows.as_ptr(), self.row_bytes(conversion))
             }?;
             return Ok(rows);
         }
@@ -79,10 +117,10 @@ impl UnifiedTensor {
         let queue = link.queue(options.stream.as_ref())?;
         queue.refuse_capture("a gather that allocates its result")?;
         link.raise_earlier(&queue)?;
-        let mut rows = Array::on_device(shape, self.dtype(), &queue)?;
+        let mut rows = Array::on_device(shape, dtype, &queue)?;
         let place = ArrayMut::from(&mut rows).view.place.on_device().expect("made on the device");
-        let out = self.device_output(place, ids, row_bytes)?;
-        self.gather_on_device(&link, &queue, ids, &out, options)?;
+        let out = self.device_output(place, ids, conversion, self.row_bytes(conversion))?;
+        DeviceCall { link: &link, queue, ids, out, conversion, options }.run(self, batch)?;
         Ok(rows)
     }
 
@@ -92,26 +130,30 @@ impl UnifiedTensor {
         out: &View<'_>,
         options: &GatherOptions,
     ) -> Result<()> {
-        let stride = stride_of(&self.host, &ids.view, out, "out")?;
+        let conversion = self.conversion(options)?;
+        let stride =
+            stride_of(&self.layout, options.dtype.unwrap_or(self.dtype()), &ids.view, out, "out")?;
         self.check_placement(&ids.view, out, options.device)?;
         let place = match out.place {
             Place::Device(place) => place,
             Place::Host(start) => {
                 let ids = self.ids_for_cpu_route(ids, options)?;
-                let ids = ids.as_ids(&self.host, options.bounds);
+                let ids = ids.as_ids(&self.layout, options.bounds);
                 ids.check()?;
                 // SAFETY: `out` was borrowed mutably, has a row for each id, and is not the table.
-                return unsafe { self.gather_on_cpu(&ids, start, stride) };
+                return unsafe { self.gather_on_cpu(&ids, conversion, start, stride) };
             }
         };
+        conversion.map_or(Ok(()), |_| check_aligned(out, "output"))?;
         let link = self.link(place.device)?;
         let queue = link.queue(options.stream.as_ref())?;
-        let out = self.device_output(place, ids, stride)?;
-        if queue.is_capturing()? {
-            return capture(&link, &queue, ids, &out, options);
+        let out = self.device_output(place, ids, conversion, stride)?;
+        let call = DeviceCall { link: &link, queue, ids, out, conversion, options };
+        if queue.is_capturing() {
+            return call.capture();
         }
         link.raise_earlier(&queue)?;
-        self.gather_on_device(&link, &queue, ids, &out, options)
+        call.run(self, &Batch::default())
     }
 
     fn check_placement(
@@ -125,7 +167,7 @@ impl UnifiedTensor {
             Some(wanted) if wanted != device => {
                 Err(invalid!("out is on {device}, but the rows are wanted on {wanted}"))
             }
-            _ if device.is_cpu() && overlap(&addresses, &self.host.addresses()) => {
+            _ if device.is_cpu() && overlap(&addresses, &self.stored.addresses()) => {
                 Err(invalid!("out overlaps the table"))
             }
             _ if device == ids.device() && overlap(&addresses, &ids.addresses()) => {
@@ -146,102 +188,100 @@ impl UnifiedTensor {
     }
 
     /// # Safety
-    /// `out` must have a row for each id, `stride` apart, that nothing else touches.
+    /// `out` must have a result row for each id, `row_stride` apart, that nothing else touches.
     #[inline]
-    unsafe fn gather_on_cpu(&self, ids: &HostIds<'_>, out: *mut u8, stride: usize) -> Result<()> {
-        let table = rows_of(&self.host);
-        let out = HostRows { start: out, row_stride: stride, ..table };
-        let _reading = access::read(&self.host.span());
+    unsafe fn gather_on_cpu(
+        &self,
+        ids: &HostIds<'_>,
+        conversion: Option<Conversion>,
+        out: *mut u8,
+        row_stride: usize,
+    ) -> Result<()> {
+        let source = Source { table: (&self.stored).into(), conversion, first_byte: 0 };
+        let out = HostRows { start: out, row_bytes: self.row_bytes(conversion), row_stride };
+        let _reading = access::read(&self.stored.span());
         // SAFETY: the guard keeps the table from changing, and the caller vouches for `out`.
-        unsafe { cpu::gather(table, ids, 0..ids.len(), out) }
+        unsafe { cpu::gather(source, ids, 0..ids.len(), out) }
     }
 
     fn device_output<'a>(
         &self,
         place: DevicePlace<'a>,
         ids: &ArrayRef<'_>,
+        conversion: Option<Conversion>,
         row_stride: usize,
     ) -> Result<DeviceOutput<'a>> {
         let rows = DeviceRows {
             start: place.address,
             rows: ids.view.len(),
-            row_bytes: self.host.layout().row_bytes(),
+            row_bytes: self.row_bytes(conversion),
             row_stride,
         };
         Ok(DeviceOutput { rows, memory: place.memory()? })
     }
+}
 
-    fn gather_on_device(
-        &self,
-        link: &Link,
-        queue: &Queue<'_>,
-        ids: &ArrayRef<'_>,
-        out: &DeviceOutput<'_>,
-        options: &GatherOptions,
-    ) -> Result<()> {
-        let (route, plan) = (link.route(options.route)?, options.plan_within_budget()?);
-        let direct = link.direct().filter(|_| route == Route::Direct);
+/// A gather to a device, with its arguments checked.
+struct DeviceCall<'a> {
+    link: &'a Link,
+    queue: Queue<'a>,
+    ids: &'a ArrayRef<'a>,
+    out: DeviceOutput<'a>,
+    conversion: Option<Conversion>,
+    options: &'a GatherOptions,
+}
+
+impl DeviceCall<'_> {
+    fn operation(&self) -> Operation {
+        self.conversion.map_or(Operation::Gather, |_| Operation::Convert)
+    }
+
+    fn run(&self, table: &UnifiedTensor, batch: &Batch) -> Result<()> {
+        let Self { link, queue, ids, out, conversion, options } = self;
+        let plan = options.plan_within_budget(*link.plan.lock())?;
+        let route = options.route.or((plan.staged == Some(true)).then_some(Route::Staged));
+        // Rows of no bytes are staged, which checks their ids and copies nothing.
+        let direct = link.direct_for(self.operation(), route)?.filter(|_| out.rows.row_bytes > 0);
         if out.rows.rows == 0 {
             return Ok(());
         }
+        let request = |ids| Request { ids, out, conversion: *conversion, plan };
         if let Some(direct) = direct
-            && let Some(ids) = ids_on(link.device(), ids, options)?
+            && let Some(ids) = ids_on(link.device(), ids, options.bounds)?
         {
-            let gathered = direct.gather(queue, &ids, out, plan)?;
+            let gathered = direct.gather(queue, &request(ids), batch)?;
             return match options.check {
                 true => gathered.wait().and_then(|()| direct.raise_on(queue)),
                 false => Ok(()),
             };
         }
         let ids = OnHost::new(ids, options.stream.as_ref())?;
-        let ids = ids.as_ids(&self.host, options.bounds);
-        match direct {
-            Some(direct) => direct.gather_host_ids(queue, &ids, out, plan),
-            // An empty table comes this way too: its ids are checked, and its rows are zeros.
-            None => staged::gather(&self.host, queue, &ids, out),
+        let ids = ids.as_ids(&table.layout, options.bounds);
+        if let Some(direct) = direct {
+            return direct.gather(queue, &request(batch.upload(queue, &ids)?), batch).map(drop);
         }
+        staged::gather(&table.stored, *conversion, queue, &ids, out)?;
+        link.count_staged(out.rows.rows, out.rows.row_bytes);
+        Ok(())
     }
-}
 
-/// The ids as a kernel on `device` reads them, if that is where they are.
-fn ids_on<'a>(
-    device: Device,
-    ids: &ArrayRef<'a>,
-    options: &GatherOptions,
-) -> Result<Option<DeviceIds<'a>>> {
-    let Some(place) = ids.view.place.on_device().filter(|place| place.device == device) else {
-        return Ok(None);
-    };
-    let dtype = ids.view.dtype;
-    if !ids.view.addresses().start.is_multiple_of(dtype.size()) {
-        return Err(invalid!("{dtype} ids on a device must be aligned to {} bytes", dtype.size()));
-    }
-    Ok(Some(DeviceIds {
-        address: place.address,
-        memory: place.memory()?,
-        dtype,
-        bounds: options.bounds,
-    }))
-}
-
-fn capture(
-    link: &Link,
-    queue: &Queue<'_>,
-    ids: &ArrayRef<'_>,
-    out: &DeviceOutput<'_>,
-    options: &GatherOptions,
-) -> Result<()> {
-    let refuse = |operation| Err(Error::Capturing { operation });
-    match (link.direct(), ids_on(link.device(), ids, options)?) {
-        _ if options.check => refuse("a gather that waits to check its ids"),
-        _ if options.route.is_some_and(|route| route != Route::Direct) => {
-            refuse("a gather by the CPU")
-        }
-        (None, _) => refuse("a gather from a table that is not mapped for the device"),
-        (_, None) => refuse("a gather whose ids are not on the device"),
-        _ if out.rows.rows == 0 => Ok(()),
-        (Some(direct), Some(ids)) => {
-            direct.capture(queue, &ids, out, options.plan_within_budget()?)
+    fn capture(&self) -> Result<()> {
+        let Self { link, queue, ids, out, conversion, options } = self;
+        let (refuse, plan) = (
+            |operation| Err(Error::Capturing { operation }),
+            options.plan_within_budget(*link.plan.lock())?,
+        );
+        let by_the_cpu = options.route.is_some_and(|route| route != Route::Direct)
+            || !link.supports(self.operation());
+        match (link.direct(), ids_on(link.device(), ids, options.bounds)?) {
+            _ if options.check => refuse("a gather that waits to check its ids"),
+            _ if by_the_cpu => refuse("a gather by the CPU"),
+            (None, _) => refuse("a gather from a table that is not mapped for the device"),
+            (_, None) => refuse("a gather whose ids are not on the device"),
+            _ if out.rows.rows == 0 => Ok(()),
+            (Some(direct), Some(ids)) => {
+                direct.capture(queue, &Request { ids, out, conversion: *conversion, plan })
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
 //! What a table got.
 
 use super::{Route, UnifiedTensor};
-use crate::backend::{Device, Pinning};
+use crate::backend::{Device, Operation, Pinning};
 use crate::memory::Backing;
 
 /// Where a table lives, and how each device reads it.
@@ -30,15 +30,21 @@ pub struct MappingInfo {
     pub pinning: Option<Pinning>,
     /// Why the route is not the direct one, and what would help.
     pub fallback_reason: Option<String>,
+    /// What the device was asked for and could not do, although it reads the table in place.
+    pub declined: Vec<Operation>,
+    /// The rows in its [cache](UnifiedTensor::cache).
+    pub cached_rows: usize,
+    /// The cache's size, with its index.
+    pub cache_bytes: usize,
 }
 
 impl UnifiedTensor {
     /// Where the table lives, and how each device reads it. This calls no driver.
     pub fn info(&self) -> TableInfo {
         TableInfo {
-            backing: self.host.backing(),
-            writable: self.host.is_writable(),
-            huge_page_bytes: self.host.buffer().huge_page_bytes(),
+            backing: self.stored.backing(),
+            writable: self.is_writable(),
+            huge_page_bytes: self.stored.buffer().huge_page_bytes(),
             mappings: self.links().iter().filter_map(|link| link.info()).collect(),
         }
     }

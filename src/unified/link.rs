@@ -1,11 +1,14 @@
 //! One table's tie to one device.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Once, OnceLock};
 
+use parking_lot::Mutex;
+
 use super::direct::Direct;
-use super::{MappingInfo, Route, route};
+use super::{MappingInfo, Route, Stats, route};
 use crate::backend::runtime::{Context, Queue};
-use crate::backend::{Device, Stream, registry};
+use crate::backend::{Device, Operation, Plan, Stream, registry};
 use crate::tensor::HostTensor;
 use crate::{Error, Result};
 
@@ -13,12 +16,17 @@ pub(super) struct Link {
     /// Settled when first asked for.
     access: OnceLock<Access>,
     warned: Once,
+    /// What the device has been asked for and could not do, although it reads the table in place.
+    declined: Mutex<Vec<Operation>>,
+    pub plan: Mutex<Plan>,
+    staged_rows: AtomicU64,
+    staged_bytes: AtomicU64,
     table: HostTensor,
     context: Arc<Context>,
 }
 
 enum Access {
-    Direct(Direct),
+    Direct(Box<Direct>),
     /// An empty table has nothing to pin, and nothing to fall back from.
     NothingToRead,
     Refused(String),
@@ -29,6 +37,10 @@ impl Link {
         Ok(Self {
             access: OnceLock::new(),
             warned: Once::new(),
+            declined: Mutex::default(),
+            plan: Mutex::default(),
+            staged_rows: AtomicU64::new(0),
+            staged_bytes: AtomicU64::new(0),
             table,
             context: registry::context(device)?,
         })
@@ -50,13 +62,18 @@ impl Link {
         }
     }
 
-    /// Raises the bad id of an earlier gather on `queue`, if one has shown. Never waits otherwise.
+    /// Raises the bad id of an earlier call on `queue`, if one has shown. Never waits otherwise.
     pub(super) fn raise_earlier(&self, queue: &Queue<'_>) -> Result<()> {
         self.direct().map_or(Ok(()), |direct| direct.raise_on(queue))
     }
 
-    /// The route for rows wanted on this device. Maps the table if need be.
-    pub(super) fn route(&self, demanded: Option<Route>) -> Result<Route> {
+    /// The mapping, if the device is to do `operation` itself; else the CPU is. Maps the table if
+    /// need be, and reports a fall-back once.
+    pub(super) fn direct_for(
+        &self,
+        operation: Operation,
+        demanded: Option<Route>,
+    ) -> Result<Option<&Direct>> {
         let refusal = || self.access.get_or_init(|| self.map()).refusal();
         let route = route::choose(self.device(), demanded, refusal)?;
         if let (Route::Staged, None) = (route, demanded) {
@@ -65,7 +82,42 @@ impl Link {
                 log::warn!("{device} cannot read the table in place, so its rows are staged through the CPU: {reason}");
             });
         }
-        Ok(route)
+        match self.direct().filter(|_| route == Route::Direct) {
+            Some(_) if !self.supports(operation) => {
+                self.decline(operation, demanded, "its back end lacks it").map(|()| None)
+            }
+            direct => Ok(direct),
+        }
+    }
+
+    pub(super) fn supports(&self, operation: Operation) -> bool {
+        self.context.accelerator().supports(operation)
+    }
+
+    /// Reports that the device cannot do `operation`: as an error if the direct route was demanded.
+    pub(super) fn decline(
+        &self,
+        operation: Operation,
+        demanded: Option<Route>,
+        why: &str,
+    ) -> Result<()> {
+        let device = self.device();
+        if demanded == Some(Route::Direct) {
+            let reason = format!("it cannot do {operation}, as {why}");
+            return Err(Error::NoDirectRoute { device: device.to_string(), reason });
+        }
+        let mut declined = self.declined.lock();
+        if !declined.contains(&operation) {
+            declined.push(operation);
+            drop(declined);
+            let instead = if operation == Operation::Cache {
+                "it reads every row from the host"
+            } else {
+                "the CPU does it"
+            };
+            log::warn!("{device} cannot do {operation}, as {why}, so {instead}");
+        }
+        Ok(())
     }
 
     fn map(&self) -> Access {
@@ -73,19 +125,38 @@ impl Link {
             return Access::NothingToRead;
         }
         match Direct::map(&self.table, &self.context) {
-            Ok(direct) => Access::Direct(direct),
+            Ok(direct) => Access::Direct(Box::new(direct)),
             Err(Error::NoDirectRoute { reason, .. }) => Access::Refused(reason),
             Err(error) => Access::Refused(error.to_string()),
         }
     }
 
+    pub(super) fn count_staged(&self, rows: usize, row_bytes: usize) {
+        self.staged_rows.fetch_add(rows as u64, Ordering::Relaxed);
+        self.staged_bytes.fetch_add((rows * row_bytes) as u64, Ordering::Relaxed);
+    }
+
+    pub(super) fn count(&self, stats: &mut Stats, reset: bool) -> Result<()> {
+        let read = |count: &AtomicU64| match reset {
+            true => count.swap(0, Ordering::Relaxed),
+            false => count.load(Ordering::Relaxed),
+        };
+        stats.rows += read(&self.staged_rows);
+        stats.link_bytes += read(&self.staged_bytes);
+        self.direct().map_or(Ok(()), |direct| direct.count(stats, reset))
+    }
+
     pub(super) fn info(&self) -> Option<MappingInfo> {
         let refusal = self.access.get()?.refusal();
+        let cache = self.direct().and_then(Direct::cache_allotment);
         Some(MappingInfo {
             device: self.device(),
             route: refusal.map_or(Route::Direct, |_| Route::Staged),
             pinning: self.direct().map(Direct::pinning),
             fallback_reason: refusal.map(String::from),
+            declined: self.declined.lock().clone(),
+            cached_rows: cache.map_or(0, |cache| cache.rows),
+            cache_bytes: cache.map_or(0, |cache| cache.bytes),
         })
     }
 }

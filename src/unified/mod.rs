@@ -1,13 +1,20 @@
 //! One table, served to the host and to any number of devices.
 
 mod arguments;
+mod batch;
+mod cache;
 mod direct;
 mod gather;
+mod hot_rows;
 mod info;
 mod link;
 mod options;
+mod quantize;
 mod route;
 mod staged;
+mod stats;
+mod traffic;
+mod tune;
 mod write;
 
 use std::fmt;
@@ -16,13 +23,16 @@ use std::sync::{Arc, Mutex};
 pub use info::{MappingInfo, TableInfo};
 pub use options::{GatherOptions, WriteOptions};
 pub use route::Route;
+pub use stats::Stats;
+pub use tune::Tuning;
 
 use self::link::Link;
 use crate::Result;
-use crate::backend::Device;
+use crate::backend::{Device, Operation};
+use crate::error::invalid;
 use crate::os::fork::PerProcess;
 use crate::os::lock;
-use crate::tensor::{DType, HostTensor};
+use crate::tensor::{DType, HostTensor, Layout, Quantization};
 
 /// A table in host memory whose rows can be gathered from the host and from any device.
 ///
@@ -48,9 +58,12 @@ use crate::tensor::{DType, HostTensor};
 /// same bytes: a gather sees each write whole or not at all. Dropping a tensor waits for its queued
 /// work. A forked child can use an inherited tensor on the CPU, and never calls a driver for it.
 pub struct UnifiedTensor {
-    host: HostTensor,
+    stored: HostTensor,
+    /// Of the rows as they are read, which is that of `stored` unless they are quantised.
+    layout: Layout,
+    quantization: Option<Quantization>,
     device: Device,
-    links: PerProcess<Mutex<Vec<Arc<Link>>>>,
+    links: Arc<PerProcess<Mutex<Vec<Arc<Link>>>>>,
 }
 
 impl UnifiedTensor {
@@ -60,32 +73,70 @@ impl UnifiedTensor {
     /// A device that is present but cannot read the table in place is no error. It is served by
     /// [`Route::Staged`], with one warning in the log and the reason in [`info`](Self::info).
     pub fn new(host: HostTensor, device: Device) -> Result<Self> {
-        let tensor = Self::unmapped(host, device);
-        if !device.is_cpu() {
-            tensor.link(device)?.route(None)?;
-        }
-        Ok(tensor)
+        Self { device, ..host.into() }.mapped()
     }
 
     /// Like [`new`](Self::new), but gives `None`, and no warning, in place of the staged route.
     pub(crate) fn if_direct(host: HostTensor, device: Device) -> Result<Option<Self>> {
-        let tensor = Self::unmapped(host, device);
-        let direct = device.is_cpu() || tensor.link(device)?.route(Some(Route::Direct)).is_ok();
+        let tensor = Self { device, ..host.into() };
+        let direct = device.is_cpu()
+            || tensor.link(device)?.direct_for(Operation::Gather, Some(Route::Direct)).is_ok();
         Ok(direct.then_some(tensor))
     }
 
-    fn unmapped(host: HostTensor, device: Device) -> Self {
-        Self { host, device, links: PerProcess::new() }
+    fn unmapped(
+        stored: HostTensor,
+        layout: Layout,
+        quantization: Option<Quantization>,
+        device: Device,
+    ) -> Self {
+        Self { stored, layout, quantization, device, links: Arc::new(PerProcess::new()) }
     }
 
-    /// Another tensor over the same bytes and the same pin, mapped for `device`.
+    fn mapped(self) -> Result<Self> {
+        if !self.device.is_cpu() {
+            self.link(self.device)?.direct_for(Operation::Gather, None)?;
+        }
+        Ok(self)
+    }
+
+    /// Another tensor over the same bytes and the same pin, mapped for `device`. It has its own
+    /// caches, plans and statistics.
     pub fn to(&self, device: Device) -> Result<Self> {
-        Self::new(self.host.clone(), device)
+        Self::unmapped(self.stored.clone(), self.layout.clone(), self.quantization, device).mapped()
     }
 
-    /// The table itself.
-    pub fn host(&self) -> &HostTensor {
-        &self.host
+    /// Another handle on this very tensor, with its caches, plans and pending errors.
+    pub(crate) fn share(&self) -> Self {
+        Self {
+            stored: self.stored.clone(),
+            layout: self.layout.clone(),
+            links: Arc::clone(&self.links),
+            ..*self
+        }
+    }
+
+    /// The table itself, for views and copies.
+    ///
+    /// # Errors
+    /// A table whose rows are not in memory as they are read, such as a quantised one, has none.
+    pub fn host(&self) -> Result<&HostTensor> {
+        match self.quantization {
+            None => Ok(&self.stored),
+            Some(encoding) => {
+                Err(invalid!("a table stored as {encoding} has no views; gather its rows"))
+            }
+        }
+    }
+
+    /// The shape and type of the rows as they are read.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Whether the table takes writes.
+    pub fn is_writable(&self) -> bool {
+        self.stored.is_writable() && self.quantization.is_none()
     }
 
     /// The device that the tensor was made for. Rows go where their ids are, whatever this is.
@@ -95,17 +146,17 @@ impl UnifiedTensor {
 
     /// The number of rows, followed by the shape of one.
     pub fn shape(&self) -> &[usize] {
-        self.host.shape()
+        self.layout.shape()
     }
 
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
-        self.host.dtype()
+        self.layout.dtype()
     }
 
     /// The number of rows.
     pub fn len(&self) -> usize {
-        self.host.layout().rows()
+        self.layout.rows()
     }
 
     /// Whether there are no rows.
@@ -113,7 +164,7 @@ impl UnifiedTensor {
         self.len() == 0
     }
 
-    /// Waits until no device is reading the table for this tensor, and raises a bad id that one of
+    /// Waits until no device is using the table for this tensor, and raises a bad id that one of
     /// them met. If several streams have met one, each call raises one of them.
     pub fn synchronize(&self) -> Result<()> {
         let links = self.links();
@@ -142,7 +193,7 @@ impl UnifiedTensor {
         if let Some(link) = links.iter().find(|link| link.device() == device) {
             return Ok(Arc::clone(link));
         }
-        let link = Arc::new(Link::open(self.host.clone(), device)?);
+        let link = Arc::new(Link::open(self.stored.clone(), device)?);
         links.push(Arc::clone(&link));
         Ok(link)
     }
@@ -151,7 +202,8 @@ impl UnifiedTensor {
 impl From<HostTensor> for UnifiedTensor {
     /// A tensor that is mapped for no device until one needs it.
     fn from(host: HostTensor) -> Self {
-        Self::unmapped(host, Device::CPU)
+        let layout = host.layout().clone();
+        Self::unmapped(host, layout, None, Device::CPU)
     }
 }
 

@@ -4,7 +4,7 @@ use super::Route;
 use crate::Result;
 use crate::backend::{Device, Plan, Stream};
 use crate::error::invalid;
-use crate::tensor::Bounds;
+use crate::tensor::{Bounds, DType};
 
 /// How to gather.
 ///
@@ -17,6 +17,7 @@ use crate::tensor::Bounds;
 #[must_use]
 pub struct GatherOptions {
     pub(super) device: Option<Device>,
+    pub(super) dtype: Option<DType>,
     pub(super) bounds: Bounds,
     pub(super) route: Option<Route>,
     pub(super) stream: Option<Stream>,
@@ -34,6 +35,12 @@ impl GatherOptions {
     /// Where the rows go.
     pub fn device(self, device: Device) -> Self {
         Self { device: Some(device), ..self }
+    }
+
+    /// The type of the result, converted in the same pass, bit for bit as PyTorch converts: among
+    /// `float64`, `float32`, `float16` and `bfloat16`, and to them from `float8`.
+    pub fn dtype(self, dtype: DType) -> Self {
+        Self { dtype: Some(dtype), ..self }
     }
 
     /// What an id outside the table means.
@@ -61,17 +68,17 @@ impl GatherOptions {
         Self { max_sms: Some(max_sms), ..self }
     }
 
-    /// The kernel's shape, within [`max_sms`](Self::max_sms).
+    /// Choices that come before those of the table's own [plan](crate::UnifiedTensor::plan).
     pub fn plan(self, plan: Plan) -> Self {
         Self { plan, ..self }
     }
 
-    pub(super) fn plan_within_budget(&self) -> Result<Plan> {
+    pub(super) fn plan_within_budget(&self, tables: Plan) -> Result<Plan> {
         if self.max_sms == Some(0) {
             return Err(invalid!("max_sms must be at least 1"));
         }
-        let sms = self.max_sms.into_iter().chain(self.plan.sms).min();
-        Ok(Plan { sms, ..self.plan })
+        let plan = self.plan.or(tables);
+        Ok(Plan { sms: self.max_sms.into_iter().chain(plan.sms).min(), ..plan })
     }
 }
 
@@ -80,7 +87,9 @@ impl GatherOptions {
 #[must_use]
 pub struct WriteOptions {
     pub(super) bounds: Bounds,
+    pub(super) route: Option<Route>,
     pub(super) stream: Option<Stream>,
+    pub(super) check: bool,
 }
 
 impl WriteOptions {
@@ -94,7 +103,17 @@ impl WriteOptions {
         Self { bounds, ..self }
     }
 
-    /// The stream that produces the ids or rows that are on a device.
+    /// Demands that the rows' device write them ([`Route::Direct`]), or that the CPU do.
+    pub fn route(self, route: Route) -> Self {
+        Self { route: Some(route), ..self }
+    }
+
+    /// Whether to wait for a kernel that was given device ids, so that this call raises a bad one.
+    pub fn check(self, check: bool) -> Self {
+        Self { check, ..self }
+    }
+
+    /// The stream for the work: one of the device that the rows are on, or else the ids.
     pub fn stream(self, stream: &Stream) -> Self {
         Self { stream: Some(stream.clone()), ..self }
     }

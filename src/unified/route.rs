@@ -84,6 +84,6 @@ mod tests {
         assert_eq!(choose(gpu, None, || None).unwrap(), Direct);
         assert_eq!(choose(gpu, None, || Some("no")).unwrap(), Staged);
         let refused = choose(gpu, Some(Direct), || Some("why")).unwrap_err();
-        assert_eq!(refused.to_string(), "cuda:0 cannot read the table in place: why");
+        assert_eq!(refused.to_string(), "cuda:0 cannot use the table in place: why");
     }
 }

@@ -1,17 +1,17 @@
 //! The staged route: the CPU gathers into pinned chunks, and the device copies them.
 #![allow(unsafe_code)]
 
-use super::arguments::rows_of;
 use super::gather::DeviceOutput;
 use crate::Result;
-use crate::backend::cpu::{self, HostRows};
+use crate::backend::cpu::{self, HostRows, Source};
 use crate::backend::runtime::{Piece, Queue};
 use crate::memory::access;
-use crate::tensor::{HostIds, HostTensor};
+use crate::tensor::{Conversion, HostIds, HostTensor};
 
 /// Returns when the table has been read; the last copies are still queued.
 pub(super) fn gather(
     table: &HostTensor,
+    conversion: Option<Conversion>,
     queue: &Queue<'_>,
     ids: &HostIds<'_>,
     out: &DeviceOutput<'_>,
@@ -20,12 +20,10 @@ pub(super) fn gather(
     ids.check()?;
     let _reading = access::read(&table.span());
     let fill = |Piece { rows, columns }, pinned| {
-        let (whole, row_bytes) = (rows_of(table), columns.len());
-        let source =
-            HostRows { start: whole.start.wrapping_add(columns.start), row_bytes, ..whole };
-        let chunk = HostRows { start: pinned, row_bytes, row_stride: row_bytes };
-        // SAFETY: the columns lie within the table's rows, which the guard keeps from changing, and
-        // `pinned` has room for the piece and is lent to this call alone.
+        let source = Source { table: table.into(), conversion, first_byte: columns.start };
+        let chunk = HostRows { start: pinned, row_bytes: columns.len(), row_stride: columns.len() };
+        // SAFETY: the guard keeps the table from changing, the columns are whole elements of a
+        // result row, and `pinned` has room for the piece and is lent to this call alone.
         unsafe { cpu::gather(source, ids, rows, chunk) }
     };
     // SAFETY: a `DeviceOutput` is writable memory of the queue's device.

@@ -89,6 +89,6 @@ fn coras_rows_come_out_on_every_device() {
             ["gather", "--key", "features", "--ids", "0,2707,5", "--device", &device, "-o"];
         stdout(hostgather(&arguments).args([&out, &cora]));
         let rows = hostgather::open(&out, &hostgather::OpenOptions::new()).unwrap();
-        assert!(rows.host().to_vec::<f32>().unwrap() == expected, "{device}");
+        assert!(rows.host().unwrap().to_vec::<f32>().unwrap() == expected, "{device}");
     }
 }

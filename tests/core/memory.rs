@@ -1,7 +1,8 @@
 //! Allocated, mapped and pooled memory, and the thread pool.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 
 use hostgather::{Backing, DType, Error, HostTensor, Numa, UnifiedTensor};
@@ -27,12 +28,16 @@ fn a_table_larger_than_memory_is_an_error() {
 #[test]
 fn an_allocated_table_is_present_costs_its_size_and_goes_with_its_last_user() {
     isolated(&[], || {
-        let (before, len) = (memory("RssShmem"), (1 << 27) + 4096);
+        let len = (1 << 27) + 4096;
         let table = HostTensor::zeros(&[len], DType::U8).unwrap();
-        // The kernel's figure is a few pages behind on each core.
-        assert!((len - MIB..=len + 2 * MIB).contains(&(memory("RssShmem") - before)));
+        let fd = format!("/proc/self/fd/{}", table.shared_fd().unwrap().0.as_raw_fd());
+        assert!(
+            (len..len + 2 * MIB)
+                .contains(&(std::fs::metadata(&fd).unwrap().blocks() as usize * 512))
+        );
         drop(table);
-        assert!(memory("RssShmem") < before + MIB);
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        assert!(std::fs::metadata(&fd).is_err() && !maps.contains("memfd:hostgather"));
     });
 }
 
@@ -43,9 +48,7 @@ fn huge_pages_are_reported_as_the_kernel_granted_them() {
         let Some(reported @ 1..) = table.info().huge_page_bytes else {
             return skip("the kernel granted no huge pages");
         };
-        let rollup = std::fs::read_to_string("/proc/self/smaps_rollup").unwrap();
-        let line = rollup.lines().find(|line| line.starts_with("ShmemPmdMapped")).unwrap();
-        assert_eq!(line.split_whitespace().nth(1).unwrap(), (reported / 1024).to_string());
+        assert_eq!(memory("ShmemPmdMapped"), Some(reported));
     });
 }
 
@@ -85,7 +88,7 @@ fn writes_to_a_writable_mapping_reach_the_file() {
     assert_refused(map(4), "do not fit a file of 9 bytes");
     let table = UnifiedTensor::from(map(3).unwrap());
     table.write(&[-1], &[7u8, 8]).unwrap();
-    table.host().flush().unwrap();
+    table.host().unwrap().flush().unwrap();
     let mut bytes = [1; 9];
     file.read_exact_at(&mut bytes, 0).unwrap();
     assert_eq!(bytes, [0, 0, 0, 0, 0, 0, 0, 7, 8]);
@@ -116,11 +119,13 @@ fn results_reuse_memory_within_the_pools_bound() {
         let _in_the_way = std::hint::black_box(vec![1u8; 10 * MIB]);
         assert_eq!(table.gather(&[1; 7]).unwrap().as_ptr(), address);
 
-        let before = memory("RssAnon");
+        let Some(before) = memory("Anonymous") else {
+            return skip("the kernel does not report memory");
+        };
         let many: Vec<_> = (0..10).map(|_| table.gather(&[0; 8]).unwrap()).collect();
-        assert!(memory("RssAnon") > before + 70 * MIB);
+        assert!(memory("Anonymous").unwrap() > before + 70 * MIB);
         drop(many);
-        assert!(memory("RssAnon") < before + 12 * MIB);
+        assert!(memory("Anonymous").unwrap() < before + 12 * MIB);
     });
 }
 

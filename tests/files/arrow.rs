@@ -25,7 +25,7 @@ fn one_chunk_comes_in_and_rows_go_out_without_a_copy() {
     let table = table_of(&lists.slice(1, 2)).unwrap();
     let second = lists.values().as_primitive::<Int32Type>().values()[1..].as_ptr();
     drop(lists);
-    assert_eq!(table.host().as_ptr().addr(), second.addr());
+    assert_eq!(table.host().unwrap().as_ptr().addr(), second.addr());
 
     let rows = table.gather(&[1, 0]).unwrap();
     let start = rows.as_ptr().addr();
@@ -51,6 +51,9 @@ fn a_stream_of_chunks_is_copied_unless_that_is_forbidden() {
         // SAFETY: the stream was just exported.
         unsafe { hostgather::from_arrow_stream(from_mut(&mut stream).cast(), &options) }
     };
-    assert_eq!(open(Residency::Auto).unwrap().host().to_vec::<i32>().unwrap(), [2, 4, 1, 3, 2, 4]);
+    assert_eq!(
+        open(Residency::Auto).unwrap().host().unwrap().to_vec::<i32>().unwrap(),
+        [2, 4, 1, 3, 2, 4]
+    );
     assert!(open(Residency::Map).is_err());
 }

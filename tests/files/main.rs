@@ -34,7 +34,8 @@ fn a_version_1_store_still_opens() {
 #[test]
 fn readers_keep_the_rows_they_opened() {
     let (folder, options) = (tempfile::tempdir().unwrap(), OpenOptions::new());
-    let first = |store: &FeatureStore| store.get("x").unwrap().host().to_vec::<i32>().unwrap()[0];
+    let first =
+        |store: &FeatureStore| store.get("x").unwrap().host().unwrap().to_vec::<i32>().unwrap()[0];
     let mut writer = FeatureStore::create(&folder, &options).unwrap();
     writer.insert("x", &filled(1)).unwrap();
     let (reader, table) =
@@ -42,7 +43,7 @@ fn readers_keep_the_rows_they_opened() {
     writer.insert("x", &filled(2).slice_columns(0..1).unwrap()).unwrap();
     assert_eq!((first(&reader), first(&writer)), (1, 2));
     writer.remove("x").unwrap();
-    assert_eq!(table.host().to_vec::<i32>().unwrap(), [1; 6]);
+    assert_eq!(table.host().unwrap().to_vec::<i32>().unwrap(), [1; 6]);
     assert!(matches!(writer.get("x"), Err(Error::MissingKey { .. })));
     assert!(matches!(writer.remove("x"), Err(Error::MissingKey { .. })));
     assert!(FeatureStore::create(&folder, &options).is_err());
@@ -54,7 +55,7 @@ fn a_table_is_loaded_once() {
     let store = FeatureStore::open(fixture("store-v1"), &options).unwrap();
     let (one, other) = (store.get("x").unwrap(), store.get("x").unwrap());
     assert_eq!(one.info().backing, Backing::Allocated);
-    assert_eq!(one.host().as_ptr(), other.host().as_ptr());
+    assert_eq!(one.host().unwrap().as_ptr(), other.host().unwrap().as_ptr());
 }
 
 #[test]

@@ -31,7 +31,7 @@ pub struct Table {
 impl Table {
     pub fn new(tensor: UnifiedTensor, writable: bool) -> Self {
         Self {
-            writable: writable && tensor.host().is_writable(),
+            writable: writable && tensor.is_writable(),
             tensor: Mutex::new(Some(Arc::new(tensor))),
             loans: Loans::default(),
         }
@@ -74,7 +74,7 @@ impl Table {
         let py = key.py();
         let Some(ids) = ndarray::as_plain_ids(key) else { return Ok(None) };
         let tensor = self.tensor(py)?;
-        let cost = key.len().saturating_mul(tensor.host().layout().row_bytes().max(CACHE_LINE));
+        let cost = key.len().saturating_mul(tensor.layout().row_bytes().max(CACHE_LINE));
         let rows = match cost < BYTES_WORTH_DETACHING {
             true => tensor.gather(ids).map_err(exception),
             false => detached(py, || tensor.gather(ids)),
@@ -152,17 +152,22 @@ impl Table {
 
     /// The table's own memory.
     fn memory(&self, py: Python<'_>) -> PyResult<Array> {
-        Ok(Array::of_table(self.tensor(py)?.host().clone(), self.writable))
+        Ok(Array::of_table(self.tensor(py)?.host().map_err(exception)?.clone(), self.writable))
     }
 
     /// Another table over the same bytes, mapped for `device`.
     fn to(&self, py: Python<'_>, device: &str) -> PyResult<Self> {
-        self.over(py, self.tensor(py)?.host().clone(), parse(device)?)
+        self.over(py, self.tensor(py)?.host().map_err(exception)?.clone(), parse(device)?)
     }
 
     /// A table of some of the columns, mapped when a device first needs it.
     fn columns(&self, py: Python<'_>, start: usize, stop: usize) -> PyResult<Self> {
-        let part = self.tensor(py)?.host().slice_columns(start..stop).map_err(exception)?;
+        let part = self
+            .tensor(py)?
+            .host()
+            .map_err(exception)?
+            .slice_columns(start..stop)
+            .map_err(exception)?;
         self.over(py, part, Device::CPU)
     }
 
@@ -170,8 +175,12 @@ impl Table {
     fn descriptor(&self, py: Python<'_>) -> PyResult<Option<(i32, u64, usize)>> {
         use std::os::fd::AsRawFd;
         let tensor = self.tensor(py)?;
-        let row_stride = tensor.host().layout().row_stride();
-        Ok(tensor.host().shared_fd().map(|(fd, offset)| (fd.as_raw_fd(), offset, row_stride)))
+        let row_stride = tensor.layout().row_stride();
+        Ok(tensor
+            .host()
+            .map_err(exception)?
+            .shared_fd()
+            .map(|(fd, offset)| (fd.as_raw_fd(), offset, row_stride)))
     }
 
     fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
@@ -196,7 +205,7 @@ impl Table {
 
     fn flush(&self, py: Python<'_>) -> PyResult<()> {
         let tensor = self.tensor(py)?;
-        detached(py, || tensor.host().flush())
+        detached(py, || tensor.host()?.flush())
     }
 
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {

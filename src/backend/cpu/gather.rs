@@ -5,10 +5,11 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use super::InstructionSet;
-use super::copy::{Block, copy_block};
+use super::convert::{self, convert_block};
+use super::copy::{self, copy_block};
 use super::line::LINE;
 use crate::os::{lock, threads};
-use crate::tensor::{HostIds, NO_ROW};
+use crate::tensor::{Conversion, HostIds, HostTensor, NO_ROW};
 use crate::{Error, Result};
 
 /// A block's addresses are kept on the stack.
@@ -41,6 +42,26 @@ impl HostRows {
     }
 }
 
+impl From<&HostTensor> for HostRows {
+    #[inline]
+    fn from(table: &HostTensor) -> Self {
+        Self {
+            start: table.as_ptr(),
+            row_bytes: table.layout().row_bytes(),
+            row_stride: table.layout().row_stride(),
+        }
+    }
+}
+
+/// A table, and what is to be made of each row.
+#[derive(Clone, Copy)]
+pub(crate) struct Source {
+    pub table: HostRows,
+    pub conversion: Option<Conversion>,
+    /// The byte of a whole result row at which the output's rows start. They may also end early.
+    pub first_byte: usize,
+}
+
 /// How one gather is divided.
 #[derive(Debug, PartialEq, Eq)]
 struct Schedule {
@@ -67,24 +88,26 @@ impl Schedule {
 /// An error names the lowest bad position, and leaves `out` partly written.
 ///
 /// # Safety
-/// `table` must have as many rows as `ids` was told, and nothing may write them meanwhile. `out`
-/// must have a row of the same size for each position, which nothing else touches.
+/// The table must have as many rows as `ids` was told, and nothing may write them meanwhile. `out`
+/// must have a row for each position, which nothing else touches: whole elements of a result row.
 #[inline]
 pub(crate) unsafe fn gather(
-    table: HostRows,
+    source: Source,
     ids: &HostIds<'_>,
     positions: Range<usize>,
     out: HostRows,
 ) -> Result<()> {
-    let Schedule { block_ids, threads, stream } = Schedule::new(positions.len(), table.row_bytes);
-    let first_error = Mutex::new(None::<(usize, Error)>);
+    let Schedule { block_ids, threads, stream } = Schedule::new(positions.len(), out.row_bytes);
+    let (out, first_error) = (&out, Mutex::new(None::<(usize, Error)>));
     threads::for_each(positions.len().div_ceil(block_ids), threads, |block| {
         let first = block * block_ids;
         let mut rows = [MaybeUninit::uninit(); MOST_BLOCK_IDS];
         let rows = &mut rows[..block_ids.min(positions.len() - first)];
         match ids.resolve(positions.start + first, rows) {
             // SAFETY: `resolve` gives rows of the table, and no two blocks share output rows.
-            Ok(rows) => unsafe { copy_rows(&table, rows, &out, first, stream) },
+            Ok(rows) => unsafe {
+                fill_rows(&source, rows, HostRows { start: out.row(first), ..*out }, stream)
+            },
             Err(error) => {
                 let mut known = lock(&first_error);
                 if known.as_ref().is_none_or(|(lowest, _)| block < *lowest) {
@@ -97,41 +120,49 @@ pub(crate) unsafe fn gather(
     first_error.map_or(Ok(()), |(_, error)| Err(error))
 }
 
-/// Copies `rows` of `table`, or zeros for [`NO_ROW`], to `out` from its row `first` on.
+/// Makes the rows of `out` from `rows` of the table, or from zeros for [`NO_ROW`].
 #[inline]
-unsafe fn copy_rows(table: &HostRows, rows: &[u64], out: &HostRows, first: usize, stream: bool) {
-    let row_bytes = table.row_bytes;
-    if row_bytes > ZEROS.len() {
-        // The hardware prefetches runs this long by itself.
-        for (index, &row) in rows.iter().enumerate() {
-            let out = out.row(first + index);
-            // SAFETY: the caller vouches for both rows.
-            unsafe {
-                match row {
-                    NO_ROW => out.write_bytes(0, row_bytes),
-                    row => table.row(row as usize).copy_to_nonoverlapping(out, row_bytes),
+unsafe fn fill_rows(source: &Source, rows: &[u64], out: HostRows, stream: bool) {
+    let HostRows { start, row_bytes, row_stride: out_stride } = out;
+    let is_short_copy = source.conversion.is_none() && row_bytes <= ZEROS.len();
+    let zeros = if is_short_copy { ZEROS.as_ptr() } else { std::ptr::null() };
+    let skipped = if source.conversion.is_none() { source.first_byte } else { 0 };
+    let mut sources = [MaybeUninit::<*const u8>::uninit(); MOST_BLOCK_IDS];
+    for (address, &row) in sources.iter_mut().zip(rows) {
+        address.write(match row {
+            NO_ROW => zeros,
+            row => source.table.row(row as usize).wrapping_add(skipped),
+        });
+    }
+    // SAFETY: a block has no more rows than the array has room for, so that many were written.
+    let sources: &[*const u8] =
+        unsafe { std::slice::from_raw_parts(sources.as_ptr().cast(), rows.len()) };
+    let instructions = InstructionSet::best();
+
+    // SAFETY: the caller vouches for the rows on both sides, and `ZEROS` is used only if long enough.
+    unsafe {
+        if let Some(whole) = source.conversion {
+            let conversion = Conversion { elements: row_bytes / whole.to.size(), ..whole };
+            let skip = source.first_byte / whole.to.size();
+            convert_block(
+                &convert::Block { sources, conversion, skip, out: start, out_stride },
+                instructions,
+            );
+        } else if is_short_copy {
+            copy_block(
+                &copy::Block { sources, row_bytes, out: start, out_stride, stream },
+                instructions,
+            );
+        } else {
+            // The hardware prefetches runs this long by itself.
+            for (index, source) in sources.iter().enumerate() {
+                match source.is_null() {
+                    true => out.row(index).write_bytes(0, row_bytes),
+                    false => source.copy_to_nonoverlapping(out.row(index), row_bytes),
                 }
             }
         }
-        return;
     }
-    let mut sources = [MaybeUninit::<*const u8>::uninit(); MOST_BLOCK_IDS];
-    for (source, &row) in sources.iter_mut().zip(rows) {
-        source.write(match row {
-            NO_ROW => ZEROS.as_ptr(),
-            row => table.row(row as usize),
-        });
-    }
-    let block = Block {
-        // SAFETY: a block has no more rows than the array has room for, so that many were written.
-        sources: unsafe { std::slice::from_raw_parts(sources.as_ptr().cast(), rows.len()) },
-        row_bytes,
-        out: out.row(first),
-        out_stride: out.row_stride,
-        stream,
-    };
-    // SAFETY: the caller vouches for the rows, and `ZEROS` is at least a row long.
-    unsafe { copy_block(&block, InstructionSet::best()) };
 }
 
 #[cfg(test)]

@@ -21,9 +21,12 @@ impl InstructionSet {
     pub(super) fn available() -> impl Iterator<Item = Self> {
         let candidates = [
             #[cfg(target_arch = "x86_64")]
-            (Vectors::Avx512, is_x86_feature_detected!("avx512bw")),
+            (
+                Vectors::Avx512,
+                is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("f16c"),
+            ),
             #[cfg(target_arch = "x86_64")]
-            (Vectors::Avx2, is_x86_feature_detected!("avx2")),
+            (Vectors::Avx2, is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")),
             (Vectors::Portable, true),
         ];
         candidates.into_iter().filter_map(|(vectors, present)| present.then_some(Self(vectors)))

@@ -1,23 +1,27 @@
-//! Writing rows by id.
+//! Writing and adding to rows by id.
+
+use half::f16;
 
 use super::HostRows;
+use super::convert::{from_bf16, to_bf16};
 use super::line::prefetch;
+use crate::backend::interface::{Number, Update};
 use crate::os::threads;
-use crate::tensor::NO_ROW;
+use crate::tensor::{Float, NO_ROW};
 
 /// Every thread reads all the ids, so each must have enough to write to be worth that.
 const BYTES_PER_THREAD: usize = 1 << 20;
 const ROWS_AHEAD: usize = 16;
 
-/// Copies row `i` of `values` to row `rows[i]` of `table`, skipping [`NO_ROW`].
+/// Updates row `rows[i]` of `table` with row `i` of `values`, skipping [`NO_ROW`].
 ///
-/// Each table row belongs to one thread, which takes the ids in order, so of repeated ids the last
-/// wins, whole.
+/// Each table row belongs to one thread, which takes the ids in order. So of repeated ids the last
+/// wins, whole, and sums come out the same on any number of threads.
 ///
 /// # Safety
 /// `rows` must be rows of `table`, which nothing else touches meanwhile. `values` must have a row of
 /// the same size for each, outside the table.
-pub(crate) unsafe fn scatter(table: HostRows, rows: &[u64], values: HostRows) {
+pub(crate) unsafe fn scatter(table: HostRows, rows: &[u64], values: HostRows, update: Update) {
     let parts = match rows.len().saturating_mul(table.row_bytes) / BYTES_PER_THREAD {
         0 | 1 => 1,
         worthwhile => worthwhile.min(threads::count()),
@@ -31,7 +35,7 @@ pub(crate) unsafe fn scatter(table: HostRows, rows: &[u64], values: HostRows) {
             }
             // SAFETY: the caller vouches for both rows, and no other thread has this table row.
             unsafe {
-                values.row(index).copy_to_nonoverlapping(table.row(row as usize), table.row_bytes)
+                update_row(table.row(row as usize), values.row(index), table.row_bytes, update)
             };
         }
     });
@@ -42,4 +46,38 @@ fn owner(row: u64, parts: usize) -> usize {
     const GOLDEN_RATIO: u64 = 0x9E37_79B9_7F4A_7C15;
     let hash = (row / 16).wrapping_mul(GOLDEN_RATIO) >> 32;
     ((hash * parts as u64) >> 32) as usize
+}
+
+#[inline]
+unsafe fn update_row(row: *mut u8, value: *const u8, bytes: usize, update: Update) {
+    // SAFETY: the caller vouches for that many bytes at each, apart from one another.
+    unsafe {
+        let Update::Add(number) = update else {
+            return value.copy_to_nonoverlapping(row, bytes);
+        };
+        match number {
+            Number::Float(Float::F64) => combine(row, value, bytes, |a: f64, b| a + b),
+            Number::Float(Float::F32) => combine(row, value, bytes, |a: f32, b| a + b),
+            Number::Float(Float::F16) => combine(row, value, bytes, |a: f16, b| a + b),
+            Number::Float(Float::BF16) => {
+                combine(row, value, bytes, |a, b| to_bf16(from_bf16(a) + from_bf16(b)))
+            }
+            Number::Integer { bytes: 1 } => combine(row, value, bytes, u8::wrapping_add),
+            Number::Integer { bytes: 2 } => combine(row, value, bytes, u16::wrapping_add),
+            Number::Integer { bytes: 4 } => combine(row, value, bytes, u32::wrapping_add),
+            Number::Integer { .. } => combine(row, value, bytes, u64::wrapping_add),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn combine<T>(row: *mut u8, value: *const u8, bytes: usize, sum: impl Fn(T, T) -> T) {
+    let (row, value) = (row.cast::<T>(), value.cast::<T>());
+    for at in 0..bytes / size_of::<T>() {
+        // SAFETY: the element lies within the bytes that the caller vouches for.
+        unsafe {
+            row.add(at)
+                .write_unaligned(sum(row.add(at).read_unaligned(), value.add(at).read_unaligned()))
+        };
+    }
 }

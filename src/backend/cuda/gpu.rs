@@ -12,6 +12,7 @@ use super::driver::{Driver, Failure, Outcome, code};
 use super::facts::Facts;
 use super::mapping::MappedTable;
 use super::module::Kernels;
+use crate::backend::Operation;
 use crate::backend::interface::{
     Accelerator, DeviceAddress, DeviceRows, Mapping, RawEvent, RawStream, StreamKey,
 };
@@ -134,25 +135,25 @@ impl Accelerator for Gpu {
         self.context.release(|cuda| unsafe { cuda.cuStreamDestroy_v2(handle(stream)) });
     }
 
-    fn stream_key(&self, stream: RawStream) -> StreamKey {
-        match stream {
-            LEGACY_STREAM => StreamKey::Shared(0),
-            PER_THREAD_STREAM => StreamKey::OfThread(std::thread::current().id()),
-            stream => StreamKey::Shared(stream),
-        }
-    }
-
-    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
-        let mut status = 0;
-        // SAFETY: the caller vouches for the stream, and the out-pointer is valid.
-        let ask = |cuda: &Driver| unsafe { cuda.cuStreamIsCapturing(handle(stream), &mut status) };
-        match self.context.enter(ask) {
-            Ok(()) => Ok(status != 0),
-            Err(Failure { code: code::STREAM_CAPTURE_IMPLICIT, .. }) => Err(Error::Capturing {
+    unsafe fn stream_key(&self, stream: RawStream) -> Result<StreamKey> {
+        let (mut capturing, mut id) = (0, 0);
+        // SAFETY: the caller vouches for the stream, and the out-pointers are valid.
+        let key = self.context.enter(|cuda| unsafe {
+            cuda.cuStreamIsCapturing(handle(stream), &mut capturing)?;
+            match stream {
+                // Asking for the id would invalidate the capture.
+                _ if capturing != 0 => Ok(StreamKey::Capture(stream)),
+                0 | LEGACY_STREAM => Ok(StreamKey::Default),
+                PER_THREAD_STREAM => Ok(StreamKey::OfThread(std::thread::current().id())),
+                _ => cuda.cuStreamGetId(handle(stream), &mut id).map(|()| StreamKey::Numbered(id)),
+            }
+        });
+        key.map_err(|failure| match failure.code {
+            code::STREAM_CAPTURE_IMPLICIT => Error::Capturing {
                 operation: "work on the default stream, while a stream that it waits for captures,",
-            }),
-            Err(failure) => Err(failure.into()),
-        }
+            },
+            _ => failure.into(),
+        })
     }
 
     unsafe fn record(&self, stream: RawStream) -> Result<RawEvent> {
@@ -204,6 +205,14 @@ impl Accelerator for Gpu {
     fn synchronize(&self) -> Result<()> {
         // SAFETY: the call has no arguments.
         Ok(self.context.enter(|cuda| unsafe { cuda.cuCtxSynchronize() })?)
+    }
+
+    fn supports(&self, _: Operation) -> bool {
+        true
+    }
+
+    fn waits_across_devices(&self) -> bool {
+        true
     }
 
     fn map(&self, table: &HostTensor) -> Result<Box<dyn Mapping>> {

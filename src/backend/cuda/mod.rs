@@ -4,6 +4,7 @@ mod context;
 mod driver;
 mod facts;
 mod gpu;
+mod grouping;
 mod launch;
 mod mapping;
 mod module;

@@ -1,6 +1,6 @@
 //! Loading the kernels' PTX, which the driver compiles for the GPU at hand.
 
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::{CStr, c_void};
 use std::ptr;
 
 use cudarc::driver::sys::{CUfunction, CUjit_option, CUmodule, CUstream};
@@ -9,20 +9,48 @@ use super::context::PrimaryContext;
 use super::driver::{Driver, Outcome};
 use crate::{Error, Result};
 
-const GATHER_PTX: &str = concat!(include_str!("kernels/gather.ptx"), "\0");
+macro_rules! ptx {
+    ($name:literal) => {
+        concat!(include_str!(concat!("kernels/", $name, ".ptx")), "\0")
+    };
+}
 
-/// One GPU's kernels.
+/// One GPU's kernels. They are loaded together, so that no later call has to wait for the compiler.
 pub(super) struct Kernels {
     /// For 1, 2, 4 and 8 loads in flight.
     gather: Vec<Kernel>,
-    _module: Module,
+    pub spread: Kernel,
+    pub fill_cache: Kernel,
+    pub scatter: Kernel,
+    pub convert: Kernel,
+    pub group_count: Kernel,
+    pub group_scan: Kernel,
+    pub group_place: Kernel,
+    pub sum_repeats: Kernel,
+    pub add_rows: Kernel,
+    _modules: [Module; 4],
 }
 
 impl Kernels {
     pub(super) fn load(context: PrimaryContext) -> Result<Self> {
-        let module = Module::load(context, GATHER_PTX)?;
-        let gather = [1, 2, 4, 8].iter().map(|loads| module.kernel(format!("gather_{loads}")));
-        Ok(Self { gather: gather.collect::<Outcome<_>>()?, _module: module })
+        let load = |ptx| Module::load(context, ptx);
+        let (copy, convert) = (load(ptx!("gather"))?, load(ptx!("convert"))?);
+        let (group, accumulate) = (load(ptx!("group"))?, load(ptx!("accumulate"))?);
+        let gather =
+            [c"gather_1", c"gather_2", c"gather_4", c"gather_8"].map(|name| copy.kernel(name));
+        Ok(Self {
+            gather: gather.into_iter().collect::<Outcome<_>>()?,
+            spread: copy.kernel(c"spread")?,
+            fill_cache: copy.kernel(c"fill_cache")?,
+            scatter: copy.kernel(c"scatter")?,
+            convert: convert.kernel(c"convert")?,
+            group_count: group.kernel(c"group_count")?,
+            group_scan: group.kernel(c"group_scan")?,
+            group_place: group.kernel(c"group_place")?,
+            sum_repeats: accumulate.kernel(c"sum_repeats")?,
+            add_rows: accumulate.kernel(c"add_rows")?,
+            _modules: [copy, convert, group, accumulate],
+        })
     }
 
     pub(super) fn gather(&self, loads: u32) -> &Kernel {
@@ -70,9 +98,8 @@ impl Module {
         }
     }
 
-    fn kernel(&self, name: String) -> Outcome<Kernel> {
-        let (mut function, name) =
-            (ptr::null_mut(), CString::new(name).expect("no NUL in the name"));
+    fn kernel(&self, name: &CStr) -> Outcome<Kernel> {
+        let mut function = ptr::null_mut();
         // SAFETY: the module is loaded, the name ends in NUL, and the out-pointer is valid.
         self.context.enter(|cuda| unsafe {
             cuda.cuModuleGetFunction(&mut function, self.handle, name.as_ptr())

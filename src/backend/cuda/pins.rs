@@ -40,6 +40,8 @@ struct User {
     /// Changes only under a write guard on the table. 0 if the pin was lost.
     address: AtomicU64,
     pinning: Mutex<Pinning>,
+    /// Changes when `address` does.
+    writable: AtomicBool,
     frozen: AtomicBool,
 }
 
@@ -62,13 +64,14 @@ impl Pin {
             host: table.as_ptr().expose_provenance(),
             address: AtomicU64::new(0),
             pinning: Mutex::new(Pinning::Whole),
+            writable: AtomicBool::new(false),
             frozen: AtomicBool::new(false),
         });
         let pin = Self { user, _storage: table.buffer().clone() };
         let outcome = pin_or_share(table, facts, &pin.user);
         match outcome {
             Err(_) if facts.shares_page_tables => {
-                pin.user.set(pin.user.host as u64, Pinning::NotNeeded)
+                pin.user.set(pin.user.host as u64, Pinning::NotNeeded, table.is_writable())
             }
             outcome => outcome?,
         }
@@ -80,7 +83,7 @@ impl Pin {
         match self.user.address.load(Ordering::Acquire) {
             0 => Err(Error::NoDirectRoute {
                 device: self.user.device.to_string(),
-                reason: "its pin was lost while being widened for another table; wrap it again"
+                reason: "its pin was lost while being widened for another table; wrapping it again pins it anew"
                     .into(),
             }),
             address => Ok(address),
@@ -89,6 +92,10 @@ impl Pin {
 
     pub(super) fn pinning(&self) -> Pinning {
         *self.user.pinning.lock()
+    }
+
+    pub(super) fn is_writable(&self) -> bool {
+        self.user.writable.load(Ordering::Acquire)
     }
 
     pub(super) fn freeze(&self) {
@@ -111,7 +118,8 @@ impl Drop for Pin {
 }
 
 impl User {
-    fn set(&self, address: u64, pinning: Pinning) {
+    fn set(&self, address: u64, pinning: Pinning, writable: bool) {
+        self.writable.store(writable, Ordering::Release);
         *self.pinning.lock() = pinning;
         self.address.store(address, Ordering::Release);
     }
@@ -120,7 +128,7 @@ impl User {
         let address = registration.address(self.context, self.host).map_err(words)?;
         let scattered =
             "the driver pins it only in chunks, which the GPU does not see side by side";
-        self.set(address.ok_or(scattered)?, registration.pinning());
+        self.set(address.ok_or(scattered)?, registration.pinning(), !registration.read_only);
         Ok(())
     }
 }
@@ -153,7 +161,10 @@ fn pin_or_share(table: &HostTensor, facts: &Facts, user: &Arc<User>) -> Result<(
     let storage = table.buffer();
     let bytes = storage.addresses();
     let mut all = PINNED.lock();
-    if let Some(pinned) = all.iter_mut().find(|pinned| covers(&pinned.registration.bytes, &bytes)) {
+    if let Some(pinned) = all
+        .iter_mut()
+        .find(|pinned| pinned.registration.is_live() && covers(&pinned.registration.bytes, &bytes))
+    {
         user.point_at(&pinned.registration)?;
         pinned.users.push(Arc::clone(user));
         return Ok(());
@@ -187,7 +198,8 @@ fn borrow_foreign(table: &HostTensor, ours: &[Pinned], user: &User) -> bool {
     let is_ours = ours.iter().any(|ours| overlap(&ours.registration.bytes, &pinned));
     let usable = !is_ours && covers(&pinned, &table.addresses());
     if usable {
-        user.set(address, Pinning::Foreign);
+        // The driver does not say whether a pin is read-only, but a file's is likely to be.
+        user.set(address, Pinning::Foreign, table.backing() != Backing::Mapped);
     }
     usable
 }
@@ -219,7 +231,9 @@ fn pin_union(
     }
     touched.iter_mut().for_each(|pinned| _ = pinned.registration.unregister());
 
-    let writable = storages.iter().all(Buffer::is_writable);
+    let is_read_only_file =
+        |storage: &Buffer| storage.backing() == Backing::Mapped && !storage.is_writable();
+    let writable = !storages.iter().any(is_read_only_file);
     // SAFETY: `storages` covers the union, and stays with the registration.
     let registered = unsafe { register(user.context, union.clone(), writable, facts) };
     let pinned =
@@ -247,13 +261,14 @@ unsafe fn register(
     // SAFETY: the caller's promise.
     let attempt = |read_only| unsafe { Registration::new(context, bytes.clone(), read_only) };
     match (writable, facts.registers_read_only) {
-        // Linux refuses a write pin on a shared mapping of a disk file, but allows one for reading.
+        // A write pin comes first even for a table that refuses writes: a read pin on private memory
+        // may hold pages that a later write leaves behind. Linux refuses one on a disk file's pages.
         (true, true) => attempt(false).or_else(|failure| match failure.code {
             code::INVALID_VALUE => attempt(true),
             _ => Err(failure),
         }),
         (false, true) => attempt(true),
-        // A table that refuses writes may still lie in writable pages.
+
         (_, false) => attempt(false),
     }
 }

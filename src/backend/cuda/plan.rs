@@ -1,12 +1,13 @@
-//! Choosing a gather's launch from the rows, the batch and the GPU. `kernels/gather.cu` explains the terms.
+//! Choosing a gather's launch from the rows, the batch and the GPU. `kernels/rows.cuh` explains the terms.
 
 use crate::backend::Plan;
+use crate::backend::interface::DeviceRows;
 
 const WORD: u64 = 16;
 const LINE: u64 = 128;
 const WARP: u32 = 32;
 const LANES_PER_LINE: u32 = (LINE / WORD) as u32;
-const MOST_THREADS: u32 = 512;
+pub(super) const MOST_THREADS: u32 = 512;
 /// With 512 threads, 32 KiB in flight on each multiprocessor. PCIe 5 holds about 110 KiB.
 const LOADS: u32 = 4;
 /// The kernel adds two window numbers in 32 bits, and the narrowest window of a wide row is a line.
@@ -16,8 +17,25 @@ pub(super) const WIDEST_ROW: usize = 1 << 37;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Rows {
     pub start: u64,
+    pub count: u64,
     pub stride: u64,
     pub bytes: u64,
+}
+
+impl From<DeviceRows> for Rows {
+    fn from(rows: DeviceRows) -> Self {
+        Self {
+            start: rows.start.pointer(),
+            count: rows.rows as u64,
+            stride: rows.row_stride as u64,
+            bytes: rows.row_bytes as u64,
+        }
+    }
+}
+
+/// The most that a row of any of `sources` reaches. They have one width.
+fn reach(sources: &[Rows], align: u64) -> u64 {
+    sources.iter().map(|rows| rows.reach(align)).max().expect("there is a source")
 }
 
 impl Rows {
@@ -45,10 +63,30 @@ pub(super) fn default_sms(sms: u32, behind_pcie: bool) -> u32 {
     if behind_pcie { (sms / 4).max(8).min(sms) } else { sms }
 }
 
+/// Whether ordering a batch should save at least twice what it costs.
+///
+/// The constants are fitted to figures that DGL published, and not to measurements of our own: no
+/// gain on a table of 2 GB, and 43 ns a row falling to 10 on one of 19 GB. `tune` measures instead.
+pub(super) fn gains_from_order(table_bytes: u64, row_bytes: u64, ids: u64) -> bool {
+    const TRANSLATION_REACH: f64 = 4e9;
+    const MISS_NS: f64 = 54.0;
+    const LINK_BYTES_PER_NS: f64 = 25.0;
+    const LAUNCHES_NS: f64 = 25_000.0;
+    const GROUPING_NS_PER_ID: f64 = 0.5;
+    const TRANSLATED_BYTES: f64 = (2 << 20) as f64;
+
+    let (table_bytes, ids) = (table_bytes as f64, ids as f64);
+    let unordered = MISS_NS * (1.0 - TRANSLATION_REACH / table_bytes);
+    // In order, each stretch of the table misses once, which helps only if ids share stretches.
+    let ordered = unordered * (table_bytes / TRANSLATED_BYTES / ids).min(1.0);
+    let transfer = (row_bytes as f64 / LINK_BYTES_PER_NS).max(2.0);
+    (unordered - ordered.max(transfer)) * ids > 2.0 * (LAUNCHES_NS + GROUPING_NS_PER_ID * ids)
+}
+
 impl Launch {
-    /// For at least one id, on at most `sms` multiprocessors.
-    pub(super) fn new(rows: Rows, ids: u64, sms: u32, plan: Plan) -> Self {
-        let words = rows.reach(WORD).div_ceil(WORD);
+    /// For at least one id, whose row may be in any of `rows`, on at most `sms` multiprocessors.
+    pub(super) fn new(rows: &[Rows], ids: u64, sms: u32, plan: Plan) -> Self {
+        let words = reach(rows, WORD).div_ceil(WORD);
         let whole_row = (words <= WARP.into()).then(|| (words as u32).next_power_of_two());
         let lanes = plan.lanes.or(whole_row).unwrap_or_else(|| lanes_for_wide_rows(rows));
         let (lanes, windows, window_align) = match whole_row {
@@ -79,14 +117,14 @@ impl Launch {
     }
 }
 
-fn windows_of(rows: Rows, lanes: u32) -> u64 {
-    rows.reach(LINE).div_ceil(u64::from(lanes) * WORD)
+fn windows_of(rows: &[Rows], lanes: u32) -> u64 {
+    reach(rows, LINE).div_ceil(u64::from(lanes) * WORD)
 }
 
 /// The widest window that keeps three lanes in four busy. Wider ones have fewer edges to store in parts.
-fn lanes_for_wide_rows(rows: Rows) -> u32 {
+fn lanes_for_wide_rows(rows: &[Rows]) -> u32 {
     let busy =
-        |&lanes: &u32| 4 * rows.bytes >= 3 * windows_of(rows, lanes) * u64::from(lanes) * WORD;
+        |&lanes: &u32| 4 * rows[0].bytes >= 3 * windows_of(rows, lanes) * u64::from(lanes) * WORD;
     [WARP, WARP / 2].into_iter().find(busy).unwrap_or(LANES_PER_LINE)
 }
 
@@ -95,7 +133,12 @@ mod tests {
     use super::*;
 
     fn launch(start: u64, bytes: u64, ids: u64, plan: &str) -> Launch {
-        Launch::new(Rows { start, stride: bytes, bytes }, ids, 16, plan.parse().unwrap())
+        Launch::new(
+            &[Rows { start, count: 1 << 20, stride: bytes, bytes }],
+            ids,
+            16,
+            plan.parse().unwrap(),
+        )
     }
 
     #[test]
@@ -115,6 +158,16 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn only_large_batches_of_narrow_rows_from_large_tables_are_ordered() {
+        let gigabytes = |size: u64| size * 1_000_000_000;
+        assert!(gains_from_order(gigabytes(19), 188, 1_000_000));
+        assert!(gains_from_order(gigabytes(57), 512, 200_000));
+        assert!(!gains_from_order(gigabytes(19), 188, 1000));
+        assert!(!gains_from_order(gigabytes(2), 188, 1_000_000));
+        assert!(!gains_from_order(gigabytes(400), 4096, 1_000_000));
     }
 
     #[test]

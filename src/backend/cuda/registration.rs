@@ -88,6 +88,10 @@ impl Registration {
         self.chunks.is_empty()
     }
 
+    pub(super) fn is_live(&self) -> bool {
+        !self.chunks.is_empty()
+    }
+
     pub(super) fn pinning(&self) -> Pinning {
         match self.chunks.len() {
             1 => Pinning::Whole,

@@ -55,7 +55,10 @@ impl DevicePool {
         if let Some(block) = self.idle.lock().take(bytes, ready) {
             return Ok(block);
         }
-        let capacity = size_class(bytes);
+        self.allocate(accelerator, size_class(bytes))
+    }
+
+    fn allocate(&self, accelerator: &'static dyn Accelerator, capacity: usize) -> Result<Block> {
         let address = match accelerator.allocate(capacity) {
             Err(Error::OutOfMemory { .. }) => {
                 self.empty_quarantine(accelerator)?;
@@ -97,6 +100,7 @@ impl DevicePool {
 pub(crate) struct DeviceMemory {
     block: Option<Block>,
     lent_to: Mutex<Vec<Stream>>,
+    pooled: bool,
     context: Arc<Context>,
 }
 
@@ -104,11 +108,18 @@ impl DeviceMemory {
     /// At least `bytes`, for use on `queue` first.
     pub(crate) fn take(queue: &Queue<'_>, bytes: usize) -> Result<Self> {
         let context = Arc::clone(queue.context());
-        Ok(Self {
-            block: Some(context.pool.take(queue, bytes.max(SMALLEST_BLOCK))?),
-            lent_to: Mutex::default(),
-            context,
-        })
+        let block = Some(context.pool.take(queue, bytes.max(SMALLEST_BLOCK))?);
+        Ok(Self { block, lent_to: Mutex::default(), pooled: true, context })
+    }
+
+    /// Exactly `bytes`, for something that lasts. Dropping it waits for its work and frees it.
+    pub(crate) fn allocate(context: &Arc<Context>, bytes: usize) -> Result<Self> {
+        let block = Some(context.pool.allocate(context.accelerator, bytes)?);
+        Ok(Self { block, lent_to: Mutex::default(), pooled: false, context: Arc::clone(context) })
+    }
+
+    pub(crate) fn capacity(&self) -> usize {
+        self.block().capacity
     }
 
     fn block(&self) -> &Block {
@@ -121,6 +132,11 @@ impl DeviceMemory {
 
     pub(super) fn in_flight(&self) -> &InFlight {
         &self.block().in_flight
+    }
+
+    /// Waits for the work that has been queued on it.
+    pub(crate) fn wait(&self) -> Result<()> {
+        self.in_flight().wait()
     }
 
     /// Makes `stream` wait for the contents, and reuse wait for whatever it does with them.
@@ -152,7 +168,8 @@ impl Drop for DeviceMemory {
         let recalled = borrowers.iter().all(|stream| self.recall(stream));
         let (block, pool) = (self.block.take().expect("dropped once"), &self.context.pool);
         match recalled {
-            true => pool.put(block),
+            true if self.pooled => pool.put(block),
+            true => drop(block),
             false => pool.quarantine.lock().push((block, Arc::clone(&self.context))),
         }
     }

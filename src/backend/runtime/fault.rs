@@ -20,13 +20,7 @@ pub(crate) struct Faults {
     table_rows: usize,
     pages: Vec<Pinned>,
     /// The user of each record, in order.
-    users: Vec<User>,
-}
-
-struct User {
-    stream: StreamKey,
-    /// A graph may write the record at any time, so it never passes to another stream.
-    captured: bool,
+    users: Vec<StreamKey>,
 }
 
 impl Faults {
@@ -60,28 +54,27 @@ impl Faults {
     pub(crate) fn record_for(
         &mut self,
         stream: StreamKey,
-        captured: bool,
         in_flight: &InFlight,
     ) -> Result<NonNull<FaultRecord>> {
-        let known = self.users.iter().position(|user| user.stream == stream);
+        let known = self.users.iter().position(|&user| user == stream);
         let index = known.map_or_else(|| self.admit(stream, in_flight), Ok)?;
-        self.users[index].captured |= captured;
+
         Ok(self.record(index))
     }
 
     fn admit(&mut self, stream: StreamKey, in_flight: &InFlight) -> Result<usize> {
-        let user = User { stream, captured: false };
-        let unused = self.users.iter().enumerate().position(|(index, old)| {
-            !old.captured && in_flight.has_passed(|s| s == old.stream) && !self.is_set(index)
+        // A graph may write its record at any time, so that one never passes to another stream.
+        let unused = self.users.iter().enumerate().position(|(index, &old)| {
+            !old.is_capture() && in_flight.has_passed(|s| s == old) && !self.is_set(index)
         });
         if let Some(index) = unused {
-            self.users[index] = user;
+            self.users[index] = stream;
             return Ok(index);
         }
         if self.users.len() == self.pages.len() * RECORDS_PER_PAGE {
             self.add_page()?;
         }
-        self.users.push(user);
+        self.users.push(stream);
         Ok(self.users.len() - 1)
     }
 
@@ -92,16 +85,15 @@ impl Faults {
         wanted: impl Fn(StreamKey) -> bool,
         in_flight: &InFlight,
     ) -> Result<()> {
-        let mut users = self.users.iter().enumerate();
-        let Some((index, user)) =
-            users.find(|&(index, user)| wanted(user.stream) && self.is_set(index))
+        let mut users = self.users.iter().copied().enumerate();
+        let Some((index, user)) = users.find(|&(index, user)| wanted(user) && self.is_set(index))
         else {
             return Ok(());
         };
         // The kernel may still be finding lower positions.
-        match user.captured {
+        match user.is_capture() {
             true => self.accelerator.synchronize()?,
-            false => in_flight.wait_for(|stream| stream == user.stream)?,
+            false => in_flight.wait_for(|stream| stream == user)?,
         }
         let record = self.record(index).as_ptr();
         // SAFETY: the record is live and aligned, its kernels have run, and `&mut self` keeps new
@@ -118,7 +110,8 @@ impl Faults {
 
     /// Logs the faults that nobody was told of. All work has run.
     pub(crate) fn log_unseen(&mut self, in_flight: &InFlight) {
-        self.users.iter_mut().for_each(|user| user.captured = false);
+        // A finaliser must not drain the device, as raising a graph's fault would.
+        self.users.fill(StreamKey::Default);
         for _ in 0..self.users.len() {
             if let Err(error) = self.raise(|_| true, in_flight) {
                 log::warn!(

@@ -8,7 +8,6 @@ use smallvec::SmallVec;
 
 use crate::Result;
 use crate::backend::interface::{Accelerator, RawEvent, RawStream, StreamKey};
-use crate::memory::access::PendingReads;
 
 /// A point in one stream's work.
 #[derive(Clone)]
@@ -28,10 +27,11 @@ impl Fence {
     /// Marks the work queued on `stream` so far. On an error, that work has already been waited for.
     ///
     /// # Safety
-    /// `stream` must be a live stream of `accelerator`.
+    /// `stream` must be a live stream of `accelerator`, and `key` its key.
     pub(super) unsafe fn record(
         accelerator: &'static dyn Accelerator,
         stream: RawStream,
+        key: StreamKey,
     ) -> Result<Self> {
         static RECORDED: AtomicU64 = AtomicU64::new(0);
         let number = RECORDED.fetch_add(1, Ordering::AcqRel);
@@ -40,7 +40,7 @@ impl Fence {
         Ok(Self(Arc::new(Event {
             accelerator,
             raw,
-            stream: accelerator.stream_key(stream),
+            stream: key,
             number,
             known_passed: AtomicBool::new(false),
         })))
@@ -127,20 +127,24 @@ impl InFlight {
         self.fences(|_| true).iter().for_each(Fence::settle);
     }
 
-    /// Makes later work on `stream` run after all of this.
+    pub(crate) fn wait(&self) -> Result<()> {
+        self.wait_for(|_| true)
+    }
+
+    /// Makes later work on `stream` run after that on the streams that `wanted` picks.
     ///
     /// # Safety
-    /// `stream` must be a live stream of the device that has the work, and `key` must be its key.
-    pub(super) unsafe fn precede(&self, stream: RawStream, key: StreamKey) -> Result<()> {
-        self.fences(|other| other != key).iter().try_for_each(|fence| {
-            // SAFETY: the caller vouches for the stream, and `fence` keeps the event alive.
-            unsafe { fence.0.accelerator.run_after(stream, fence.0.raw) }
-        })
-    }
-}
-
-impl PendingReads for InFlight {
-    fn wait(&self) -> Result<()> {
-        self.wait_for(|_| true)
+    /// `stream` must be a live stream of `accelerator`, which must be able to wait for these events.
+    pub(super) unsafe fn precede(
+        &self,
+        accelerator: &dyn Accelerator,
+        stream: RawStream,
+        wanted: impl Fn(StreamKey) -> bool,
+    ) -> Result<()> {
+        let fences = self.fences(wanted);
+        let mut pending =
+            fences.iter().filter(|fence| !fence.0.known_passed.load(Ordering::Acquire));
+        // SAFETY: the caller vouches for the stream, and `fence` keeps the event alive.
+        pending.try_for_each(|fence| unsafe { accelerator.run_after(stream, fence.0.raw) })
     }
 }

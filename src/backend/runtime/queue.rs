@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::ring::CHUNK;
-use super::{Context, DeviceMemory, Fence};
-use crate::backend::Stream;
+use super::{Context, DeviceMemory, Fence, InFlight};
 use crate::backend::interface::{DeviceAddress, DeviceRows, RawStream, StreamKey};
+use crate::backend::{Device, Stream};
 use crate::{Error, Result};
 
 /// A stream that is known to be live and to belong to the context, for the length of one call.
@@ -14,6 +14,7 @@ use crate::{Error, Result};
 pub(crate) struct Queue<'a> {
     context: &'a Arc<Context>,
     stream: RawStream,
+    key: StreamKey,
 }
 
 /// The part of an upload that one chunk of pinned memory carries.
@@ -26,7 +27,9 @@ pub(crate) struct Piece {
 impl<'a> Queue<'a> {
     pub(crate) fn new(context: &'a Arc<Context>, stream: Option<&'a Stream>) -> Result<Self> {
         let stream = stream.map_or(Ok(0), |stream| stream.raw_on(context.device))?;
-        Ok(Self { context, stream })
+        // SAFETY: a `Stream` is live during a call that is given it, and this one is of the device.
+        let key = unsafe { context.accelerator.stream_key(stream) }?;
+        Ok(Self { context, stream, key })
     }
 
     pub(crate) fn context(&self) -> &'a Arc<Context> {
@@ -38,16 +41,15 @@ impl<'a> Queue<'a> {
     }
 
     pub(crate) fn key(&self) -> StreamKey {
-        self.context.accelerator.stream_key(self.stream)
+        self.key
     }
 
-    pub(crate) fn is_capturing(&self) -> Result<bool> {
-        // SAFETY: a queue's stream is live.
-        unsafe { self.context.accelerator.is_capturing(self.stream) }
+    pub(crate) fn is_capturing(&self) -> bool {
+        self.key.is_capture()
     }
 
     pub(crate) fn refuse_capture(&self, operation: &'static str) -> Result<()> {
-        match self.is_capturing()? {
+        match self.is_capturing() {
             true => Err(Error::Capturing { operation }),
             false => Ok(()),
         }
@@ -55,13 +57,50 @@ impl<'a> Queue<'a> {
 
     pub(crate) fn fence(&self) -> Result<Fence> {
         // SAFETY: a queue's stream is live.
-        unsafe { Fence::record(self.context.accelerator, self.stream) }
+        unsafe { Fence::record(self.context.accelerator, self.stream, self.key) }
+    }
+
+    /// Makes later work wait for `work`, which is on `device`. Only where events cannot reach from
+    /// there to here does the host wait.
+    pub(crate) fn run_after(&self, work: &InFlight, device: Device) -> Result<()> {
+        let Context { device: own, accelerator, .. } = **self.context;
+        if device != own
+            && !(device.backend() == own.backend() && accelerator.waits_across_devices())
+        {
+            return work.wait();
+        }
+        // SAFETY: a queue's stream is live, and the events are of a device that it can wait for.
+        unsafe {
+            work.precede(accelerator, self.stream, |stream| device != own || stream != self.key())
+        }
     }
 
     /// Makes later work wait for what other streams have queued on `memory`.
-    pub(super) fn follow(&self, memory: &DeviceMemory) -> Result<()> {
-        // SAFETY: a queue's stream is live.
-        unsafe { memory.in_flight().precede(self.stream, self.key()) }
+    pub(crate) fn follow(&self, memory: &DeviceMemory) -> Result<()> {
+        self.run_after(memory.in_flight(), self.context.device)
+    }
+
+    /// Queues a copy of `bytes` into `memory`, from `offset` on.
+    pub(crate) fn upload_bytes(
+        &self,
+        bytes: &[u8],
+        memory: &DeviceMemory,
+        offset: usize,
+    ) -> Result<()> {
+        assert!(offset + bytes.len() <= memory.capacity());
+        let to = DeviceRows {
+            start: memory.address().plus(offset),
+            rows: bytes.len(),
+            row_bytes: 1,
+            row_stride: 1,
+        };
+        let fill = |Piece { rows, .. }, pinned| {
+            // SAFETY: `pinned` has room for the piece, and is not `bytes`.
+            unsafe { bytes[rows.clone()].as_ptr().copy_to_nonoverlapping(pinned, rows.len()) };
+            Ok(())
+        };
+        // SAFETY: the assertion keeps `to` within `memory`.
+        unsafe { self.upload(to, Some(memory), fill) }
     }
 
     /// Runs `enqueue`, whose work uses `memories`, and keeps them from reuse until that has run.

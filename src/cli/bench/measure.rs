@@ -1,18 +1,20 @@
 //! Timing routes and their ceilings.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::workload::Workload;
 use crate::backend::runtime::ceiling::PinnedCopy;
+use crate::os::clock::median_time;
 use crate::os::threads;
 use crate::{Array, DType, Device, GatherOptions, Plan, Result, Route};
 
-const FEWEST_RUNS: usize = 3;
 const BATCH_TIME: Duration = Duration::from_millis(100);
 const ONE_ID_TIME: Duration = Duration::from_millis(20);
 
 /// Each varies one knob, or two where they trade against each other.
-const SWEPT_PLANS: [&str; 14] = [
+const SWEPT_PLANS: [&str; 16] = [
+    "order=off",
+    "order=on",
     "sms=2",
     "sms=4",
     "sms=8",
@@ -130,7 +132,10 @@ impl Contender {
             ceiling_seconds,
             one_id_seconds: None,
         };
-        workload.check(&gather(&batches[0])?, &measurement.label())?;
+        // Not into pooled memory, which may still hold an earlier contender's right answer.
+        let mut rows = workload.wrong_rows(self.rows_on)?;
+        table.gather_into(&batches[0], &mut rows, &options)?;
+        workload.check(&rows, &measurement.label())?;
         if self.plan.is_none() {
             let singles: Vec<_> =
                 workload.batches[0].chunks(1).take(256).map(upload).collect::<Result<_>>()?;
@@ -152,15 +157,6 @@ fn time_memcpy(source: &[u8]) -> Result<f64> {
     })
 }
 
-/// The first run warms pools and pages, and is not counted.
-fn median_seconds(budget: Duration, mut run: impl FnMut(usize) -> Result<()>) -> Result<f64> {
-    run(0)?;
-    let (start, mut times) = (Instant::now(), Vec::new());
-    while times.len() < FEWEST_RUNS || start.elapsed() < budget {
-        let began = Instant::now();
-        run(times.len() + 1)?;
-        times.push(began.elapsed());
-    }
-    times.sort();
-    Ok(times[times.len() / 2].as_secs_f64())
+fn median_seconds(budget: Duration, run: impl FnMut(usize) -> Result<()>) -> Result<f64> {
+    median_time(budget, run).map(|time| time.as_secs_f64())
 }

@@ -96,7 +96,7 @@ fn tables(arguments: &Arguments, device: Device) -> Result<Vec<UnifiedTensor>> {
 }
 
 fn describe(text: &mut String, workload: &Workload<'_>, measurements: &[Measurement]) {
-    let (layout, info) = (workload.table.host().layout(), workload.table.info());
+    let (layout, info) = (workload.table.layout(), workload.table.info());
     let huge_pages = info
         .huge_page_bytes
         .map_or(String::new(), |bytes| format!(", {} on huge pages", size(bytes)));
@@ -143,7 +143,7 @@ fn to_json(workload: &Workload<'_>, measurements: &[Measurement]) -> Value {
     });
     json!({
         "rows": workload.table.len(),
-        "row_bytes": workload.table.host().layout().row_bytes(),
+        "row_bytes": workload.table.layout().row_bytes(),
         "batch": workload.batch_ids(),
         "results": results.collect::<Vec<_>>(),
     })

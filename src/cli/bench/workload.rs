@@ -2,7 +2,9 @@
 
 use crate::error::invalid;
 use crate::os::threads;
-use crate::{Array, DType, Device, Error, HostTensor, Numa, Result, UnifiedTensor};
+use crate::{
+    Array, ArrayRef, DType, Device, Error, HostTensor, Layout, Numa, Result, UnifiedTensor,
+};
 
 const MOST_BATCH_BYTES: usize = 256 << 20;
 /// Batches take turns, so that no run finds its rows in a cache.
@@ -17,7 +19,7 @@ pub(super) struct Workload<'a> {
 
 impl<'a> Workload<'a> {
     pub(super) fn new(table: &'a UnifiedTensor, batch: usize) -> Result<Self> {
-        let layout = table.host().layout();
+        let (host, layout) = (table.host()?, table.layout());
         if layout.nbytes() == 0 {
             return Err(invalid!("a table of shape {:?} has nothing to measure", layout.shape()));
         }
@@ -27,7 +29,7 @@ impl<'a> Workload<'a> {
         let batches: Vec<_> = (0..BATCHES).map(|_| ids()).collect();
         let mut expected = vec![0; batch * layout.row_bytes()];
         for (&id, row) in batches[0].iter().zip(expected.chunks_mut(layout.row_bytes())) {
-            table.host().slice_rows(id..id + 1)?.copy_into(row);
+            host.slice_rows(id..id + 1)?.copy_into(row);
         }
         Ok(Self { table, batches, expected })
     }
@@ -43,6 +45,14 @@ impl<'a> Workload<'a> {
     /// As many bytes as a batch has, for a plain copy to read.
     pub(super) fn expected(&self) -> &[u8] {
         &self.expected
+    }
+
+    /// An output for the first batch in which every byte is wrong.
+    pub(super) fn wrong_rows(&self, device: Device) -> Result<Array> {
+        let (bytes, dtype): (Vec<_>, _) =
+            (self.expected.iter().map(|byte| !byte).collect(), self.table.dtype());
+        let flat = Layout::new(&[bytes.len() / dtype.size()], dtype)?;
+        Array::copy_of(ArrayRef::from(&bytes).view(0, &flat)?, device)
     }
 
     /// An error unless `rows` are the first batch's.

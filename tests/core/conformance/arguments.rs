@@ -39,7 +39,7 @@ fn an_output_may_not_be_the_table() {
     let table = UnifiedTensor::from(counting_table(4, 3));
     // SAFETY: the call refuses the array before it writes to it.
     let out = unsafe {
-        ArrayMut::from_raw_parts(Device::CPU, table.host().as_ptr(), &[1, 3], DType::U32)
+        ArrayMut::from_raw_parts(Device::CPU, table.host().unwrap().as_ptr(), &[1, 3], DType::U32)
     };
     assert_refused(
         table.gather_into(&[2], out.unwrap(), &GatherOptions::new()),

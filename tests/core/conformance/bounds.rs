@@ -26,7 +26,10 @@ fn of_many_bad_ids_the_first_is_named() {
     for first in [0, 31, 4321, 8999] {
         let ids =
             (0..9000).map(|i| if i >= first && (i - first) % 3 == 0 { 9010 - i } else { i % 10 });
-        Case::of(ids).check_on_every_path(&table);
+        for plan in ["auto", "order=on"] {
+            Case { plan: plan.parse().unwrap(), ..Case::of(ids.clone()) }
+                .check_on_every_path(&table);
+        }
     }
 }
 

@@ -26,7 +26,7 @@ fn rows_and_row_numbers_past_32_bits() {
         UnifiedTensor::from(storage.view(0, layout(&[len / width, width], DType::U8)).unwrap())
     });
     for table in &tables {
-        let edge = (4 * GIB / table.host().layout().row_bytes()) as i128;
+        let edge = (4 * GIB / table.layout().row_bytes()) as i128;
         for bounds in super::ALL_BOUNDS {
             Case { bounds, ..Case::of([edge + 1, edge, 0, -1, edge - 1, 3 * edge]) }
                 .check_on_every_path(table);
@@ -55,7 +55,7 @@ fn outputs_past_4_gib() {
                 let row = out.clone().view(position * stride, &layout(&[188], DType::U8)).unwrap();
                 assert_eq!(
                     bytes_of(&on(Device::CPU, row)),
-                    rows_of(table.host(), &[id]),
+                    rows_of(table.host().unwrap(), &[id]),
                     "{path:?}"
                 );
             }
@@ -86,7 +86,7 @@ fn rows_wider_than_a_staging_chunk() {
 #[test]
 fn more_host_ids_than_one_chunk_holds() {
     let table = UnifiedTensor::from(byte_table(251, 1));
-    let bytes = table.host().to_bytes();
+    let bytes = table.host().unwrap().to_bytes();
     let ids: Vec<u8> = (0..530_000).map(|i| (i % 251) as u8).collect();
     let expected: Vec<_> = ids.iter().map(|&id| bytes[usize::from(id)]).collect();
     for path in Path::all().iter().filter(|path| path.ids_on.is_cpu()) {

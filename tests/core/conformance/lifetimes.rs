@@ -16,7 +16,7 @@ fn the_table_and_the_ids_may_be_dropped_during_a_gather() {
     let ids: Vec<usize> = (0..500).map(|i| i * 37 % 300).collect();
     for path in Path::all() {
         let table = UnifiedTensor::from(byte_table(300, 1000));
-        let expected = rows_of(table.host(), &ids);
+        let expected = rows_of(table.host().unwrap(), &ids);
         let rows = table.gather_with(&on(path.ids_on, &ids), &path.options().check(false)).unwrap();
         // This takes the memory that the ids have just left.
         let _other_ids = on(path.ids_on, &vec![0usize; ids.len()]);
@@ -65,7 +65,7 @@ fn readers_on_every_route_see_each_write_whole() {
         let readers = Path::all().into_iter().map(|path| {
             // A wrapper of its own, which knows nothing of the writers'.
             let (view, ids) =
-                (UnifiedTensor::from(table.host().slice_columns(1..299).unwrap()), &ids);
+                (UnifiedTensor::from(table.host().unwrap().slice_columns(1..299).unwrap()), &ids);
             scope.spawn(move || {
                 for _ in 0..20 {
                     let rows =
@@ -95,8 +95,9 @@ fn readers_on_every_route_see_each_write_whole() {
 #[test]
 fn a_forked_child_gathers_on_the_cpu_and_never_calls_the_driver() {
     isolated(&[], || {
-        let table =
-            UnifiedTensor::from(table_at(0, 100, 1024, 0).host().copy(Numa::default()).unwrap());
+        let table = UnifiedTensor::from(
+            table_at(0, 100, 1024, 0).host().unwrap().copy(Numa::default()).unwrap(),
+        );
         let large = Case::of((0..3000).map(|i| i % 100));
         Case::of([1, 2]).check_on_every_path(&table);
         let cpu = Path::all()[0];
@@ -122,7 +123,7 @@ fn a_forked_child_gathers_on_the_cpu_and_never_calls_the_driver() {
 
         let table = owned.unwrap();
         assert_eq!(
-            rows_of(table.host(), &[99]),
+            rows_of(table.host().unwrap(), &[99]),
             [9; 1024],
             "an allocated table is shared with the child"
         );
@@ -136,7 +137,7 @@ fn a_fork_among_busy_threads_gets_fresh_locks() {
         let table = UnifiedTensor::from(byte_table(64, 16 << 10));
         let (ids, done): (Vec<u8>, _) = ((0..64).collect(), AtomicBool::new(false));
         let work = || table.write(&ids, &table.gather(&ids).unwrap()).unwrap();
-        let expected = table.host().to_bytes();
+        let expected = table.host().unwrap().to_bytes();
         thread::scope(|scope| {
             for _ in 0..2 {
                 scope.spawn(|| {
@@ -147,7 +148,7 @@ fn a_fork_among_busy_threads_gets_fresh_locks() {
                 (0..20).for_each(|_| {
                     forked(|| {
                         work();
-                        assert!(table.host().to_bytes() == expected);
+                        assert!(table.host().unwrap().to_bytes() == expected);
                     })
                 })
             }));

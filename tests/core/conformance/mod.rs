@@ -2,6 +2,8 @@
 
 mod arguments;
 mod bounds;
+mod caches;
+mod conversions;
 mod large;
 mod lifetimes;
 mod properties;
@@ -97,7 +99,7 @@ impl Case {
 
     #[track_caller]
     fn check(&self, table: &UnifiedTensor, path: &Path) {
-        let row_bytes = table.host().layout().row_bytes();
+        let row_bytes = table.layout().row_bytes();
         let (start, stride) = (GUARD_BYTES + self.out_offset, row_bytes + self.out_gap);
         let untouched = vec![GUARD; start + self.ids.len() * stride + GUARD_BYTES];
 
@@ -105,20 +107,25 @@ impl Case {
             self.ids.iter().map(|&id| oracle(id, table.len(), self.bounds)).collect();
         let mut expected = untouched.clone();
         for (position, row) in rows.iter().enumerate() {
-            let bytes =
-                row.map_or(vec![0; row_bytes], |row| crate::support::rows_of(table.host(), &[row]));
+            let bytes = row.map_or(vec![0; row_bytes], |row| {
+                crate::support::rows_of(table.host().unwrap(), &[row])
+            });
             expected[start + position * stride..][..row_bytes].copy_from_slice(&bytes);
         }
 
         let mut buffer = on(path.rows_on, &untouched);
-        let shape = [&[self.ids.len()], table.host().layout().row_shape()].concat();
+        let shape = [&[self.ids.len()], table.layout().row_shape()].concat();
         let out_layout = layout(&shape, table.dtype()).with_row_stride(stride).unwrap();
         let out = ArrayMut::from(&mut buffer).view(start, &out_layout).unwrap();
         let options = path.options().bounds(self.bounds).plan(self.plan);
         let outcome = table.gather_into(&self.ids_on(path.ids_on), out, &options);
 
         let context = || {
-            format!("{path:?} {:?} at {:?} {self:?}", table.host().layout(), table.host().as_ptr())
+            format!(
+                "{path:?} {:?} at {:?} {self:?}",
+                table.layout(),
+                table.host().unwrap().as_ptr()
+            )
         };
         match rows.iter().position(Option::is_none).filter(|_| self.bounds != Bounds::Zero) {
             None => outcome.unwrap_or_else(|error| panic!("{error}: {}", context())),
@@ -129,7 +136,7 @@ impl Case {
                     "{}",
                     context()
                 );
-                if !path.checks_on_device() || table.host().layout().nbytes() == 0 {
+                if !path.checks_on_device() || table.layout().nbytes() == 0 {
                     expected = untouched;
                 }
             }

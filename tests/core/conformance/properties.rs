@@ -1,10 +1,12 @@
 //! Seeded random cases: any table, any ids, any plan.
 
+use hostgather::{ArrayRef, Bounds, Device, UnifiedTensor, WriteOptions};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::{ALL_BOUNDS, Case, id_dtypes, id_range, table_at};
+use super::{ALL_BOUNDS, Case, id_dtypes, id_range, oracle, table_at};
+use crate::support::{bad_id, gpus, on, pattern};
 
 fn plans() -> impl Strategy<Value = String> {
     let setting = |name: &'static str, values: &'static [u32]| {
@@ -17,7 +19,8 @@ fn plans() -> impl Strategy<Value = String> {
         setting("loads", &[1, 2, 4, 8]),
         setting("lanes", &[1, 2, 4, 8, 16, 32]),
     ];
-    settings.prop_map(|settings| settings.join(","))
+    (settings, select(&["auto", "order=on"][..]))
+        .prop_map(|(settings, order)| format!("{},{order}", settings.join(",")))
 }
 
 proptest! {
@@ -46,5 +49,41 @@ proptest! {
         });
         let case = Case { id_dtype, bounds, out_offset, out_gap, plan: plan.parse().unwrap(), ..Case::of(ids) };
         case.check_on_every_path(&table_at(misalignment, rows, width, gap));
+    }
+
+    #[test]
+    fn every_write_agrees_with_the_oracle(
+        (rows, width, gap, misalignment) in (1usize..40, prop_oneof![1usize..40, 1usize..700], 0usize..20, 0usize..128),
+        ids in proptest::collection::vec(-41i64..41, 0..50),
+        bounds in select(&ALL_BOUNDS[..]),
+        adds in any::<bool>(),
+        (ids_on, values_on) in (0usize..3, 0usize..3),
+    ) {
+        let places: Vec<_> = [Device::CPU].into_iter().chain(gpus()).collect();
+        // A margin of columns shows a write that strays.
+        let whole = table_at(misalignment, rows, width + gap, 0);
+        let table = UnifiedTensor::from(whole.host().unwrap().slice_columns(gap / 2..gap / 2 + width).unwrap());
+        let (values, mut expected) = (pattern(ids.len() * width, 9), whole.host().unwrap().to_bytes());
+        let named: Vec<_> = ids.iter().map(|&id| oracle(id.into(), rows, bounds)).collect();
+        let bad = named.iter().position(Option::is_none).filter(|_| bounds == Bounds::Raise);
+        for (row, value) in named.iter().zip(values.chunks(width)).filter(|_| bad.is_none()) {
+            let Some(row) = row else { continue };
+            for (old, &new) in expected[row * (width + gap) + gap / 2..].iter_mut().zip(value) {
+                *old = if adds { old.wrapping_add(new) } else { new };
+            }
+        }
+
+        let (ids_on, values_on) = (places[ids_on % places.len()], places[values_on % places.len()]);
+        let values = on(values_on, ArrayRef::from(&values).reshape(&[ids.len(), width]).unwrap());
+        let options = WriteOptions::new().bounds(bounds).check(true);
+        let outcome = match adds {
+            true => table.index_add_with(&on(ids_on, &ids), &values, &options),
+            false => table.write_with(&on(ids_on, &ids), &values, &options),
+        };
+        match bad {
+            Some(position) => prop_assert_eq!(bad_id(outcome), (ids[position].into(), position, rows)),
+            None => outcome.unwrap(),
+        }
+        prop_assert!(whole.host().unwrap().to_bytes() == expected);
     }
 }

@@ -61,7 +61,7 @@ fn every_dtype_comes_back_bit_for_bit() {
                 let rows =
                     table.gather_with(&on(path.ids_on, &[3i32, 0]), &path.options()).unwrap();
                 assert_eq!((rows.dtype(), rows.device()), (dtype, path.rows_on));
-                assert_eq!(bytes_of(&rows), rows_of(table.host(), &[3, 0]));
+                assert_eq!(bytes_of(&rows), rows_of(table.host().unwrap(), &[3, 0]));
             }
         }
     }
@@ -81,7 +81,7 @@ fn the_result_has_the_shape_of_the_ids_and_then_of_a_row() {
                 (rows.shape(), rows.device()),
                 (&[shape, &[2, 3]].concat()[..], path.rows_on)
             );
-            assert_eq!(bytes_of(&rows), rows_of(table.host(), ids));
+            assert_eq!(bytes_of(&rows), rows_of(table.host().unwrap(), ids));
         }
     }
 }

@@ -23,6 +23,7 @@ fn a_direct_gather_is_captured_and_replays_with_new_ids_and_rows() {
     isolated(&[], || {
         with_stream(|gpu, stream, options| {
             let table = UnifiedTensor::new(counting_table(10, 2), gpu).unwrap();
+            table.cache(gpu, 100, None).unwrap();
             let numbers = UnifiedTensor::from(counting_table(99, 1));
             let (mut ids, mut out) = (on(gpu, &[0u32]), on(gpu, &[0u32; 2]));
             Stream::default_of(gpu).synchronize().unwrap();
@@ -39,6 +40,11 @@ fn a_direct_gather_is_captured_and_replays_with_new_ids_and_rows() {
             assert_eq!(bad_id(replay(51)), (51, 0, 10));
             table.write(&[7], &[1u32, 2]).unwrap();
             assert_eq!(replay(7).unwrap(), [1, 2]);
+            let last_rows = UnifiedTensor::from(table.host().unwrap().slice_rows(7..10).unwrap());
+            last_rows.write(&on(gpu, &[0]), &on(gpu, &[3u32, 4])).unwrap();
+            assert_eq!(replay(7).unwrap(), [3, 4]);
+            assert_eq!(table.stats().unwrap().cache_hits, 3);
+            crate::support::assert_refused(table.cache(gpu, 0, None), "cache first");
             table.close().unwrap();
         })
     });

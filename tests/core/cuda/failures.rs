@@ -57,7 +57,11 @@ fn whole_life() -> hostgather::Result<()> {
         table.gather_with(&[19], &options)?,
         table.gather_with(&ids, &options.clone().route(Route::Staged))?,
     ];
-    table.write(&[19], &[0u32; 3])?;
+    table.cache(GPU, 1000, None)?;
+    table.write(&[19], &[1u32; 3])?;
+    table.index_add(&ids, &results[0])?;
+    let sum = table.gather_with(&ids, &options.plan("order=on".parse()?))?;
+    assert_eq!(sum.to_vec::<u32>()?, [20; 3]);
     for rows in results {
         assert_eq!(rows.to_vec::<u32>()?, [19; 3]);
     }

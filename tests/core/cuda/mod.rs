@@ -2,6 +2,7 @@
 
 mod capture;
 mod failures;
+mod link_bytes;
 mod pins;
 mod streams;
 mod traffic;
@@ -17,7 +18,9 @@ const OTHER_GPU: Device = Device::cuda(1);
 #[track_caller]
 fn assert_gathers(table: &UnifiedTensor, device: Device) {
     let ids = [table.len() - 1, 0, table.len() / 3];
-    assert!(bytes_of(&table.gather(&on(device, &ids)).unwrap()) == rows_of(table.host(), &ids));
+    assert!(
+        bytes_of(&table.gather(&on(device, &ids)).unwrap()) == rows_of(table.host().unwrap(), &ids)
+    );
 }
 
 fn mapping(table: &UnifiedTensor) -> MappingInfo {

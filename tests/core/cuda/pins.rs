@@ -60,7 +60,10 @@ fn overlapping_storages_share_a_pin_whichever_comes_first() {
                 let table =
                     UnifiedTensor::new(separately(&bytes, parts[part].clone()), gpu).unwrap();
                 assert_eq!(mapping(&table).pinning, Some(Pinning::Whole));
-                queued.push((table.gather(&on(gpu, &[9])).unwrap(), rows_of(table.host(), &[9])));
+                queued.push((
+                    table.gather(&on(gpu, &[9])).unwrap(),
+                    rows_of(table.host().unwrap(), &[9]),
+                ));
                 tables.push(table);
             }
             queued.iter().for_each(|(rows, expected)| assert_eq!(&bytes_of(rows), expected));
@@ -136,7 +139,9 @@ fn a_table_over_the_drivers_cap_is_pinned_in_chunks() {
         let table = mapped(byte_table(3 * MIB / 5732, 5732));
         assert!(matches!(mapping(&table).pinning, Some(Pinning::Chunks(3 | 4))));
         let ids: Vec<usize> = (0..table.len()).collect();
-        assert!(bytes_of(&table.gather(&on(GPU, &ids)).unwrap()) == table.host().to_bytes());
+        assert!(
+            bytes_of(&table.gather(&on(GPU, &ids)).unwrap()) == table.host().unwrap().to_bytes()
+        );
         drop(table);
         assert_eq!(pins(), (0, 0));
     });
@@ -169,7 +174,7 @@ fn a_fall_back_warns_once_and_can_be_forbidden() {
         assert_staged(&table, "does not pin");
         assert_gathers(&table, GPU);
         let direct = GatherOptions::new().device(GPU).route(Route::Direct);
-        assert_refused(table.gather_with(&[0], &direct), "cuda:0 cannot read the table in place");
+        assert_refused(table.gather_with(&[0], &direct), "cuda:0 cannot use the table in place");
         let warnings = warnings.lock().unwrap();
         assert!(matches!(&warnings[..], [only] if only.contains("does not pin")), "{warnings:?}");
     });

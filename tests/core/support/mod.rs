@@ -12,7 +12,7 @@ use hostgather::{Array, ArrayRef, DType, Device, Error, HostTensor, Layout};
 /// Says that the running test was skipped, past the harness's capture.
 pub fn skip(why: &str) {
     let test = std::thread::current().name().unwrap_or("a test").to_owned();
-    writeln!(std::io::stderr(), "SKIPPED {test}: {why}").unwrap();
+    let _ = writeln!(std::io::stderr(), "SKIPPED {test}: {why}");
 }
 
 pub fn gpus() -> Vec<Device> {

@@ -49,9 +49,9 @@ pub fn forked(body: impl FnOnce()) {
     }
 }
 
-/// A figure of /proc/self/status, in bytes.
-pub fn memory(name: &str) -> usize {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() * 1024
+/// A figure of /proc/self/smaps_rollup, in bytes. Unlike those of `status`, they are exact.
+pub fn memory(name: &str) -> Option<usize> {
+    let rollup = std::fs::read_to_string("/proc/self/smaps_rollup").ok()?;
+    let line = rollup.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+    Some(line.split_whitespace().next()?.parse::<usize>().ok()? * 1024)
 }

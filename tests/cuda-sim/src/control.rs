@@ -59,6 +59,7 @@ const ENTRY_POINTS: &[&str] = &[
     "cuStreamDestroy_v2",
     "cuStreamEndCapture",
     "cuStreamGetCtx",
+    "cuStreamGetId",
     "cuStreamIsCapturing",
     "cuStreamQuery",
     "cuStreamSynchronize",

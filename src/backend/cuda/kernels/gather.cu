@@ -1,145 +1,114 @@
-// out[i] = table[ids[i]], where the table is host memory that is read across the link.
+// Copying rows as bytes, between the host's table and the device. rows.cuh says how they are read.
 //
-// A row is cut into windows of `lanes` aligned 16-byte words, and a group of `lanes` neighbouring
-// threads reads a window with one instruction. Windows start on 128-byte lines, so each line of a
-// row is requested once, and lanes whose word is outside the row request nothing:
-//
-//     lines     |               |               |               |
-//     row             [=====================================]
-//     windows   [ . . w w w w w w][w w w w w w w w][w w w w w . . ]
-//
-// A row that always fits one window needs no line alignment, since the one instruction asks for
-// each of its lines once wherever it starts. That lets narrow rows share a warp.
-//
-// The group then shifts its words to the output's alignment in registers and stores them. Windows
-// depend on nothing outside themselves, so the grid walks the list of all windows of all rows,
-// each thread issuing LOADS reads before it uses the first. Any grid gives the same result; a
-// block must be whole warps.
-#include "ids.cuh"
+// A group shifts the words of its window to the target's alignment in registers and stores them.
+// Windows depend on nothing outside themselves, so the grid walks the list of all windows of all
+// rows, each thread issuing LOADS reads before it uses the first. Any grid gives the same result;
+// a block must be whole warps.
+#include "rows.cuh"
 
-// Mirrors `GatherParams` in launch.rs.
-struct Gather {
-    Ids ids;
-    u64 table;      // the first byte of row 0
-    u64 table_end;  // one past the last byte of the last row
-    u64 row_stride;
-    u64 row_bytes;
-    u8* out;
-    u64 out_stride;
-    u32 lanes_log2;
-    u32 windows;       // enough for the row that starts furthest into its first window
-    u32 window_align;  // 16 or 128
-    u32 padding;
+enum Job {
+    GATHER,   // out[i] = table[ids[i]], from the cache where it has the row
+    SPREAD,   // after a grouped gather: out[i] = out[leader of i]
+    FILL,     // cache[row] = table[row], for the cached rows among the ids, or among all rows
+    SCATTER,  // table[ids[i]] = values[i], for the leaders of a grouping
 };
 
 // A place in the list of all windows.
 struct Cursor {
-    u64 position;  // in the ids
-    u32 window;    // in that id's row
+    u64 item;
+    u32 window;
 
-    __device__ Cursor(u32 index, u32 windows) : position(index / windows), window(index % windows) {}
+    __device__ Cursor(u32 index, u32 windows) : item(index / windows), window(index % windows) {}
 
     __device__ void advance(const Cursor& step, u32 windows) {
         window += step.window;
         bool carry = window >= windows;
-        position += step.position + carry;
+        item += step.item + carry;
         window -= carry ? windows : 0;
     }
 };
 
-// Where this lane's word starts, counted from the start of the row at `source`.
-DEVICE i64 word_offset(const Gather& g, u64 source, u32 window, u32 lane) {
-    return (((u64)window << g.lanes_log2) + lane) * WORD - (source & (g.window_align - 1));
-}
-
-DEVICE bool overlaps_row(const Gather& g, i64 offset) {
-    return offset > -WORD && offset < (i64)g.row_bytes;
-}
-
-DEVICE bool inside_table(const Gather& g, u64 address) {
-    return address >= g.table && address + WORD <= g.table_end;
+// Where one item of a job other than GATHER reads and writes. Both stay 0 if it has nothing to do.
+template <Job JOB>
+DEVICE void locate_one(const Rows& r, u64 item, u64& source, u64& target) {
+    if (JOB == SPREAD) {
+        u64 leader = r.grouping.leaders[item];
+        if (leader == item) return;
+        source = r.source + leader * r.source_stride;
+        target = r.out + item * r.out_stride;
+        return;
+    }
+    u64 position = position_of(r, item);
+    u64 row = r.ids.data ? row_of(r.ids, load_id(r.ids, position)) : item;
+    if (row >= r.ids.table_rows) return;
+    target = JOB == FILL ? cached_row(r, r.cache.index[row / 32], row) : r.out + row * r.out_stride;
+    if (target) source = r.source + (JOB == FILL ? row : position) * r.source_stride;
 }
 
 DEVICE int clamp_to_word(i64 bytes) { return min(max(bytes, 0ll), (i64)WORD); }
 
-// Writes a group's window to the output row. Every lane of the warp must call this together.
-DEVICE void store_window(const Gather& g, u8* row, i64 offset, uint4 word, u32 lane, bool active) {
-    u32 lanes = 1 << g.lanes_log2;
-    int shift = active ? (u64)(row + offset) % WORD : 0;
+// Writes a group's window to the row at `target`. Every lane of the warp must call this together.
+DEVICE void store_window(const Rows& r, u64 target, i64 offset, uint4 word, u32 lane) {
+    u32 lanes = 1 << r.lanes_log2;
+    int shift = target ? (target + offset) % WORD : 0;
     if (__any_sync(WHOLE_WARP, shift != 0)) {
         word = shift_in(rotate_lanes(word, lane, lanes), word, shift);
     }
-    if (!active) return;
+    if (!target) return;
     offset -= shift;
     int from = max(clamp_to_word(-offset), lane == 0 ? shift : 0);
-    store_part(row + offset, word, from, clamp_to_word(g.row_bytes - offset));
+    store_part(target + offset, word, from, clamp_to_word(r.row_bytes - offset));
     if (lane == 0 && shift != 0) {
         // What the rotation brought to the first lane is the end of the window.
         offset += lanes * WORD;
-        int to = min(shift, clamp_to_word(g.row_bytes - offset));
-        store_part(row + offset, word, clamp_to_word(-offset), to);
+        int to = min(shift, clamp_to_word(r.row_bytes - offset));
+        store_part(target + offset, word, clamp_to_word(-offset), to);
     }
 }
 
-template <int LOADS>
-DEVICE void gather(const Gather& g) {
-    const u32 thread = blockIdx.x * blockDim.x + threadIdx.x;
-    const u32 lane = thread & ((1 << g.lanes_log2) - 1);
-    const Cursor step((gridDim.x * blockDim.x) >> g.lanes_log2, g.windows);
-    Cursor cursor(thread >> g.lanes_log2, g.windows);
-    u64 first_bad = NONE;
+template <Job JOB, int LOADS>
+DEVICE void copy_rows(const Rows& r) {
+    if (JOB == SCATTER && is_called_off(r.grouping, r.ids)) return;
+    const u32 lane = threadIdx.x & ((1 << r.lanes_log2) - 1);
+    const u64 items = JOB == SPREAD ? r.ids.count : item_count(r);
+    const Cursor step(thread_count() >> r.lanes_log2, r.windows);
+    Cursor cursor(thread_index() >> r.lanes_log2, r.windows);
+    Tally tally;
 
-    while (__any_sync(WHOLE_WARP, cursor.position < g.ids.count)) {
-        u64 id[LOADS], source[LOADS];  // a source of 0 stands for a row of zeros
+    while (__any_sync(WHOLE_WARP, cursor.item < items)) {
+        u64 item[LOADS], source[LOADS] = {}, target[LOADS] = {};
+        bool tallied[LOADS];
         uint4 word[LOADS];
 
         Cursor at = cursor;
 #pragma unroll
-        for (int i = 0; i < LOADS; ++i, at.advance(step, g.windows)) {
-            id[i] = load_id(g.ids, min(at.position, g.ids.count - 1));
+        for (int i = 0; i < LOADS; ++i, at.advance(step, r.windows)) {
+            item[i] = at.item;
+            tallied[i] = at.window == 0 && lane == 0;
+            if (JOB != GATHER && at.item < items) locate_one<JOB>(r, at.item, source[i], target[i]);
         }
+        if (JOB == GATHER) locate(r, item, items, tallied, tally, source, target);
 
         at = cursor;
 #pragma unroll
-        for (int i = 0; i < LOADS; ++i, at.advance(step, g.windows)) {
-            u64 row = row_of(g.ids, id[i]);
-            bool active = at.position < g.ids.count, valid = row < g.ids.table_rows;
-            if (active && !valid) first_bad = min(first_bad, at.position);
-            source[i] = active && valid ? g.table + row * g.row_stride : 0;
-        }
-
-        // Nothing here waits for a load, so all of them cross the link together.
-        at = cursor;
-#pragma unroll
-        for (int i = 0; i < LOADS; ++i, at.advance(step, g.windows)) {
-            i64 offset = word_offset(g, source[i], at.window, lane);
-            word[i] = make_uint4(0, 0, 0, 0);
-            if (source[i] && overlaps_row(g, offset) && inside_table(g, source[i] + offset)) {
-                word[i] = __ldg((const uint4*)(source[i] + offset));
-            }
+        for (int i = 0; i < LOADS; ++i, at.advance(step, r.windows)) {
+            word[i] = begin_read(r, source[i], word_offset(r, source[i], at.window, lane));
         }
 
 #pragma unroll
-        for (int i = 0; i < LOADS; ++i, cursor.advance(step, g.windows)) {
-            i64 offset = word_offset(g, source[i], cursor.window, lane);
-            if (source[i] && overlaps_row(g, offset) && !inside_table(g, source[i] + offset)) {
-                word[i] = load_clipped(source[i] + offset, g.table, g.table_end);
-            }
-            store_window(g, g.out + cursor.position * g.out_stride, offset, word[i], lane,
-                         cursor.position < g.ids.count);
+        for (int i = 0; i < LOADS; ++i, cursor.advance(step, r.windows)) {
+            i64 offset = word_offset(r, source[i], cursor.window, lane);
+            store_window(r, target[i], offset, finish_read(r, source[i], offset, word[i]), lane);
         }
     }
-
-    if (first_bad != NONE && lane == 0 && g.ids.bounds == RAISE) report_bad_id(g.ids, first_bad);
+    if (JOB == GATHER) report(r, tally, items, lane);
 }
 
 // The number of loads in flight sizes register arrays, so each choice is an entry point.
-#define GATHER_KERNEL(LOADS)                                                              \
-    extern "C" __global__ void __launch_bounds__(512, 1) gather_##LOADS(const Gather g) { \
-        gather<LOADS>(g);                                                                 \
-    }
-
-GATHER_KERNEL(1)
-GATHER_KERNEL(2)
-GATHER_KERNEL(4)
-GATHER_KERNEL(8)
+KERNEL gather_1(const Rows r) { copy_rows<GATHER, 1>(r); }
+KERNEL gather_2(const Rows r) { copy_rows<GATHER, 2>(r); }
+KERNEL gather_4(const Rows r) { copy_rows<GATHER, 4>(r); }
+KERNEL gather_8(const Rows r) { copy_rows<GATHER, 8>(r); }
+KERNEL spread(const Rows r) { copy_rows<SPREAD, 2>(r); }
+KERNEL fill_cache(const Rows r) { copy_rows<FILL, 4>(r); }
+KERNEL scatter(const Rows r) { copy_rows<SCATTER, 2>(r); }

@@ -13,7 +13,7 @@ struct Fault {
 
 // Mirrors `IdParams` in launch.rs.
 struct Ids {
-    const u8* data;
+    const u8* data;  // null, when filling a cache, for every row in turn
     u64 count;
     u64 table_rows;
     Fault* fault;

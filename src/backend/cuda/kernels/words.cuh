@@ -2,6 +2,7 @@
 #pragma once
 
 #define DEVICE static __device__ __forceinline__
+#define KERNEL extern "C" __global__ void __launch_bounds__(512, 1)
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -12,6 +13,15 @@ typedef long long i64;
 constexpr u64 NONE = ~0ull;
 constexpr u32 WHOLE_WARP = ~0u;
 constexpr int WORD = 16;
+
+DEVICE u32 thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
+DEVICE u32 thread_count() { return gridDim.x * blockDim.x; }
+
+// Told that an address is not in shared or local memory, the compiler uses the cheaper instructions.
+template <typename T>
+DEVICE T* global(u64 address) {
+    return (T*)__cvta_global_to_generic(address);
+}
 
 // The bytes of the word at `address` that lie in [begin, end), with zeros for the rest.
 DEVICE uint4 load_clipped(u64 address, u64 begin, u64 end) {
@@ -46,15 +56,21 @@ DEVICE uint4 shift_in(uint4 before, uint4 word, u32 shift) {
                       __funnelshift_l(w[5], w[6], bits), __funnelshift_l(w[6], w[7], bits));
 }
 
-// Stores bytes [from, to) of `word` at the same offsets from `aligned`, and no others.
-DEVICE void store_part(u8* aligned, uint4 word, int from, int to) {
+// The four bytes of `word` among which is number `byte`.
+DEVICE u32 quarter_of(uint4 word, int byte) {
+    return byte & 8 ? (byte & 4 ? word.w : word.z) : (byte & 4 ? word.y : word.x);
+}
+
+// Stores bytes [from, to) of `word` at the same offsets from the aligned `address`, and no others.
+DEVICE void store_part(u64 address, uint4 word, int from, int to) {
+    u8* aligned = global<u8>(address);
     if (to - from == WORD) {
         *(uint4*)aligned = word;
         return;
     }
 #pragma unroll 1
     while (from < to) {
-        u32 quarter = from & 8 ? (from & 4 ? word.w : word.z) : (from & 4 ? word.y : word.x);
+        u32 quarter = quarter_of(word, from);
         if ((from & 3) == 0 && from + 4 <= to) {
             *(u32*)(aligned + from) = quarter;
             from += 4;

@@ -141,7 +141,8 @@ impl Driver {
             "host_alloc_bytes" => self.memory.bytes(Kind::HostAlloc),
             "events" => self.events.len() as u64,
             "streams" => {
-                self.streams.values().filter(|s| s.role == stream::Role::Created).count() as u64
+                self.streams.values().filter(|s| matches!(s.role, stream::Role::Created(_))).count()
+                    as u64
             }
             "context_depth" => self.thread().contexts.len() as u64,
             "pending" => self.streams.values().map(|s| s.queue.len() as u64).sum(),

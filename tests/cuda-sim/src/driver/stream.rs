@@ -8,13 +8,15 @@ use super::*;
 
 pub const LEGACY: Handle = 1;
 const PER_THREAD: Handle = 2;
+const FIRST_HANDLE: Handle = 0x5200_0000_0000;
 const NON_BLOCKING: u32 = 1;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
     Legacy,
     PerThread(u64),
-    Created,
+    /// With its handle, which a later stream gets again as soon as this one is destroyed.
+    Created(Handle),
     /// Its handle is dead, but it still has work.
     Destroyed,
 }
@@ -52,8 +54,8 @@ impl Driver {
             0 | LEGACY => Role::Legacy,
             PER_THREAD => Role::PerThread(this_thread()),
             _ => {
-                let live = self.streams.get(&handle).is_some_and(|s| s.role == Role::Created);
-                return require(live, INVALID_HANDLE).map(|()| handle);
+                let live = self.streams.iter().find(|(_, s)| s.role == Role::Created(handle));
+                return live.map(|(&id, _)| id).ok_or(INVALID_HANDLE);
             }
         };
         let device = self.current_device()?;
@@ -86,7 +88,11 @@ impl Driver {
 extern "C" fn cuStreamCreate(stream: Out<Handle>, flags: u32) -> Code {
     call_in_context("cuStreamCreate", |driver, device| {
         require(flags <= NON_BLOCKING && stream.is_some(), INVALID_VALUE)?;
-        put(stream, driver.new_stream(device, Role::Created, flags != NON_BLOCKING))
+        let is_free =
+            |&handle: &Handle| driver.streams.values().all(|s| s.role != Role::Created(handle));
+        let handle = (FIRST_HANDLE..).step_by(16).find(is_free).expect("handles do not run out");
+        driver.new_stream(device, Role::Created(handle), flags != NON_BLOCKING);
+        put(stream, handle)
     })
 }
 
@@ -122,6 +128,15 @@ extern "C" fn cuStreamQuery(stream: Handle) -> Code {
         let answer = driver.poll(&driver.frontier(id), &mut queries);
         driver.stream_mut(id).queries = queries;
         driver.health(device).and(answer)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamGetId(stream: Handle, unique: Out<Handle>) -> Code {
+    call_in_context("cuStreamGetId", |driver, _| {
+        let id = driver.stream(stream)?;
+        driver.forbid_while_capturing(id)?;
+        put(unique, id)
     })
 }
 

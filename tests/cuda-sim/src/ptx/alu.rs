@@ -36,6 +36,8 @@ macro_rules! each_lane {
     }};
 }
 
+pub(super) use each_lane;
+
 struct Int<const BITS: u32, const SIGNED: bool>;
 
 impl<const BITS: u32, const SIGNED: bool> Int<BITS, SIGNED> {

@@ -118,7 +118,10 @@ impl<'a> Builder<'_, 'a> {
             _ => {
                 let slots = values(operands)?;
                 let (&to, from) = slots.split_first()?;
-                self.arithmetic(&parts, to, from)?;
+                match float::lookup(opcode).filter(|&(_, inputs)| inputs == from.len()) {
+                    Some((apply, _)) => self.emit(Op::Alu { apply, to, from: padded(from)? }),
+                    None => self.arithmetic(&parts, to, from)?,
+                }
             }
         }
         Some(())
@@ -198,13 +201,16 @@ impl<'a> Builder<'_, 'a> {
         from: &[Operand],
     ) -> Option<()> {
         let (ty, modifiers) = parts.split_last()?;
-        let ty = Type::integer(ty)?;
         let is_hint = |part: &&str| MEMORY_HINTS.contains(part) || Space::named(part).is_some();
         let (modifiers, name): (Vec<_>, Vec<_>) = modifiers.iter().copied().partition(is_hint);
-        let (apply, _) =
-            alu::lookup(&name.join("."), ty).filter(|&(_, inputs)| inputs == 1 + from.len())?;
+        let name = name.join(".");
+        let operation = match Type::integer(ty) {
+            Some(ty) => alu::lookup(&name, ty),
+            None => float::lookup(&format!("{name}.{ty}")),
+        };
+        let (apply, _) = operation.filter(|&(_, inputs)| inputs == 1 + from.len())?;
         self.emit(Op::Atomic {
-            access: access(&modifiers, ty, address)?,
+            access: access(&modifiers, Type::any(ty)?, address)?,
             apply,
             to,
             from: padded(&values(from)?)?,

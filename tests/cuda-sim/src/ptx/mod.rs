@@ -3,6 +3,7 @@
 mod alu;
 mod decode;
 mod exec;
+mod float;
 mod flow;
 mod lex;
 mod memory;

@@ -4,7 +4,7 @@ use crate::harness::*;
 
 const PTX: &str = include_str!("../../../../src/backend/cuda/kernels/gather.ptx");
 
-/// `Gather` in gather.cu.
+/// `Rows` in rows.cuh.
 #[repr(C)]
 #[derive(Default)]
 struct Parameters {
@@ -26,6 +26,8 @@ struct Parameters {
     windows: u32,
     window_align: u32,
     padding: u32,
+    /// No cache, grouping or counters.
+    unused: [u64; 6],
 }
 
 const ROWS: u64 = 40;

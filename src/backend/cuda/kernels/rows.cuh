@@ -1,0 +1,128 @@
+// Finding rows, and reading them across the link in the fewest requests.
+//
+// A row is cut into windows of `lanes` aligned 16-byte words, and a group of `lanes` neighbouring
+// threads reads a window with one instruction. Windows start on 128-byte lines, so each line of a
+// row is requested once, and lanes whose word is outside the row request nothing:
+//
+//     lines     |               |               |               |
+//     row             [=====================================]
+//     windows   [ . . w w w w w w][w w w w w w w w][w w w w w . . ]
+//
+// A row that always fits one window needs no line alignment, since the one instruction asks for
+// each of its lines once wherever it starts. That lets narrow rows share a warp.
+#pragma once
+#include "grouping.cuh"
+#include "ids.cuh"
+
+// Hot rows in device memory, in the table's order. Mirrors `CacheParams` in launch.rs.
+struct Cache {
+    const uint2* index;  // for each 32 rows: which are cached, and how many before them; or null
+    u64 rows;
+};
+
+// Mirrors `RowParams` in launch.rs.
+struct Rows {
+    Ids ids;
+    u64 source;      // the first byte of row 0
+    u64 source_end;  // one past the last byte of the last row
+    u64 source_stride;
+    u64 row_bytes;
+    u64 out;
+    u64 out_stride;
+    u32 lanes_log2;
+    u32 windows;       // enough for the row that starts furthest into its first window
+    u32 window_align;  // 16 or 128
+    u32 padding;
+    Cache cache;
+    Grouping grouping;  // null pointers if the ids are taken as they come
+    u64* counters;      // rows asked for, cache hits, and repeats that were merged; or null
+};
+
+// What one thread has seen.
+struct Tally {
+    u64 first_bad = NONE;
+    u32 hits = 0;
+};
+
+// How many ids there are to work on: all of them, or one for each distinct row.
+DEVICE u64 item_count(const Rows& r) {
+    return r.grouping.order ? r.grouping.summary->distinct : r.ids.count;
+}
+
+DEVICE u64 position_of(const Rows& r, u64 item) {
+    return r.grouping.order ? __ldg(r.grouping.order + item) : item;
+}
+
+// Where the cache keeps `row`, given its entry in the index; or 0.
+DEVICE u64 cached_row(const Rows& r, uint2 entry, u64 row) {
+    u32 bit = 1u << (row % 32);
+    return entry.x & bit ? r.cache.rows + (entry.y + __popc(entry.x & (bit - 1))) * r.row_bytes : 0;
+}
+
+// For N items of a gather, where to read (0 for a row of zeros) and write (0 past the last item).
+// Each step is taken for all of them before the next, so that their waits overlap.
+template <int N>
+DEVICE void locate(const Rows& r, const u64 (&item)[N], u64 items, const bool (&tallied)[N],
+                   Tally& tally, u64 (&source)[N], u64 (&target)[N]) {
+    u64 position[N], row[N];
+    uint2 entry[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) position[i] = position_of(r, min(item[i], items - 1));
+#pragma unroll
+    for (int i = 0; i < N; ++i) row[i] = load_id(r.ids, position[i]);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+        row[i] = row_of(r.ids, row[i]);
+        bool listed = r.cache.index && row[i] < r.ids.table_rows;
+        entry[i] = listed ? __ldg(r.cache.index + row[i] / 32) : make_uint2(0, 0);
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+        bool active = item[i] < items, valid = row[i] < r.ids.table_rows;
+        u64 hit = cached_row(r, entry[i], row[i]);
+        if (active && !valid) tally.first_bad = min(tally.first_bad, position[i]);
+        tally.hits += active && hit && tallied[i];
+        source[i] = !(active && valid) ? 0 : hit ? hit : r.source + row[i] * r.source_stride;
+        target[i] = active ? r.out + position[i] * r.out_stride : 0;
+    }
+}
+
+// Ends a gather. Every lane of the warp must call this together.
+DEVICE void report(const Rows& r, Tally tally, u64 items, u32 lane) {
+    if (r.counters) {
+        for (int apart = 16; apart; apart /= 2) tally.hits += __shfl_xor_sync(WHOLE_WARP, tally.hits, apart);
+        if (threadIdx.x % 32 == 0 && tally.hits) atomicAdd(r.counters + 1, (u64)tally.hits);
+        if (thread_index() == 0) {
+            atomicAdd(r.counters, r.ids.count);
+            atomicAdd(r.counters + 2, r.ids.count - items);
+        }
+    }
+    if (tally.first_bad != NONE && lane == 0 && r.ids.bounds == RAISE) report_bad_id(r.ids, tally.first_bad);
+}
+
+// Where this lane's word starts, counted from the start of the row at `source`.
+DEVICE i64 word_offset(const Rows& r, u64 source, u32 window, u32 lane) {
+    return (((u64)window << r.lanes_log2) + lane) * WORD - (source & (r.window_align - 1));
+}
+
+DEVICE bool is_wanted(const Rows& r, u64 source, i64 offset) {
+    return source && offset > -WORD && offset < (i64)r.row_bytes;
+}
+
+// Whether the word at `address` has bytes both inside the source and outside it.
+DEVICE bool is_at_edge(const Rows& r, u64 address) {
+    return r.source - address - 1 < WORD - 1 || r.source_end - address - 1 < WORD - 1;
+}
+
+// Starts reading a word. Nothing here waits for it, so several can cross the link together.
+DEVICE uint4 begin_read(const Rows& r, u64 source, i64 offset) {
+    uint4 word = make_uint4(0, 0, 0, 0);
+    if (is_wanted(r, source, offset) && !is_at_edge(r, source + offset)) word = __ldg((const uint4*)(source + offset));
+    return word;
+}
+
+// The word that `begin_read` started, or the one that it had to leave for narrower loads.
+DEVICE uint4 finish_read(const Rows& r, u64 source, i64 offset, uint4 word) {
+    bool left = is_wanted(r, source, offset) && is_at_edge(r, source + offset);
+    return left ? load_clipped(source + offset, r.source, r.source_end) : word;
+}

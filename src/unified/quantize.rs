@@ -1,0 +1,103 @@
+//! Tables whose rows are stored narrower than they are read.
+
+use super::UnifiedTensor;
+use crate::backend::Device;
+use crate::error::invalid;
+use crate::os::threads;
+use crate::tensor::{DType, HostTensor, Layout, Quantization, SCALE_BYTES};
+use crate::{GatherOptions, Numa, Result};
+
+/// Of `f32`, widened at a time.
+const BATCH_BYTES: usize = 16 << 20;
+const TASK_BYTES: usize = 64 << 10;
+
+impl UnifiedTensor {
+    /// A new, narrower table with nearly the same values, mapped for the same device.
+    ///
+    /// It reports `float32`, and gathers as that or as any other float. It takes no writes and has
+    /// no [`host`](Self::host) view.
+    ///
+    /// # Errors
+    /// The table must hold floats, all finite and within the range of `float32`.
+    pub fn quantize(&self, quantization: Quantization) -> Result<Self> {
+        let encoded = quantization.encoded_layout(self.shape())?;
+        let (elements, row_bytes) = (self.layout.row_elements(), encoded.row_bytes());
+        let batch = (BATCH_BYTES / 4 / row_bytes).max(1);
+        let as_f32 = GatherOptions::new().dtype(DType::F32);
+        self.conversion(&as_f32)
+            .map_err(|_| invalid!("only floats can be quantised, not {}", self.dtype()))?;
+        let stored = HostTensor::build(encoded.shape(), DType::U8, Numa::default(), |bytes| {
+            for (out, first) in bytes.chunks_mut(batch * row_bytes).zip((0..).step_by(batch)) {
+                let ids: Vec<usize> = (first..first + out.len() / row_bytes).collect();
+                encode_rows(self.gather_with(&ids, &as_f32)?.as_slice()?, elements, first, out)?;
+            }
+            Ok(())
+        })?;
+        Self::from_encoded(stored, quantization, self.layout.row_shape(), self.device)
+    }
+
+    /// Wraps rows of bytes that are already encoded, as [`encoded`](Self::encoded) gives them.
+    pub fn from_encoded(
+        encoded: HostTensor,
+        quantization: Quantization,
+        row_shape: &[usize],
+        device: Device,
+    ) -> Result<Self> {
+        let layout = Layout::new(&[&[encoded.layout().rows()], row_shape].concat(), DType::F32)?;
+        let expected = quantization.encoded_layout(layout.shape())?;
+        if (encoded.dtype(), encoded.shape()) != (DType::U8, expected.shape()) {
+            return Err(invalid!(
+                "{quantization} rows of shape {row_shape:?} are stored as uint8 {:?}, not {} {:?}",
+                expected.shape(),
+                encoded.dtype(),
+                encoded.shape()
+            ));
+        }
+        Self::unmapped(encoded, layout, Some(quantization), device).mapped()
+    }
+
+    /// A quantised table's encoding, and its rows as they are stored.
+    pub fn encoded(&self) -> Option<(Quantization, &HostTensor)> {
+        self.quantization.map(|quantization| (quantization, &self.stored))
+    }
+}
+
+/// Encodes rows of `elements` values as `int8-rowwise`. `first_row` numbers them for errors.
+pub(crate) fn encode_rows(
+    values: &[f32],
+    elements: usize,
+    first_row: usize,
+    out: &mut [u8],
+) -> Result<()> {
+    if let Some(at) = values.iter().position(|value| !value.is_finite()) {
+        let (row, element) = (first_row + at / elements, at % elements);
+        return Err(invalid!(
+            "cannot quantise element {element} of row {row}: as float32 it is {}",
+            values[at]
+        ));
+    }
+    let row_bytes = SCALE_BYTES + elements.next_multiple_of(SCALE_BYTES);
+    let task_rows = TASK_BYTES.div_ceil(row_bytes);
+    threads::for_each_chunk(out, task_rows * row_bytes, |task, out| {
+        for (out, row) in out.chunks_mut(row_bytes).zip(task * task_rows..) {
+            encode_row(&values[row * elements..][..elements], out);
+        }
+    });
+    Ok(())
+}
+
+fn encode_row(values: &[f32], out: &mut [u8]) {
+    let largest = values.iter().fold(0f32, |largest, value| largest.max(value.abs()));
+    let mut scale = (largest / 127.0).max(f32::MIN_POSITIVE);
+    if (scale * 127.0).is_infinite() {
+        scale = scale.next_down();
+    }
+    let (header, codes) = out.split_at_mut(SCALE_BYTES);
+    header.copy_from_slice(&scale.to_le_bytes());
+    codes[values.len()..].fill(0);
+    for (code, value) in codes.iter_mut().zip(values) {
+        // Adding this rounds to a whole number, which lands in the low bits.
+        const ROUNDER: f32 = (3 << 22) as f32;
+        *code = (value / scale + ROUNDER).to_bits() as u8;
+    }
+}
