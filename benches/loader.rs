@@ -44,6 +44,9 @@ fn main() -> Result<()> {
     };
     let (in_turn, ahead) = (loader(0)?, loader(2)?);
     epoch(&ahead, Duration::ZERO)?;
+    if !is_measuring {
+        return Ok(());
+    }
 
     println!("{batches} batches of {batch_size} rows of {} bytes, from {rows} rows", WIDTH * 4);
     println!("{:>10} {:>12} {:>12} {:>7}", "gather", "prefetch=0", "prefetch=2", "hidden");

@@ -8,7 +8,9 @@ mod array;
 mod call;
 mod create;
 mod dlpack;
+mod graph;
 mod lent;
+mod loader;
 mod ndarray;
 mod table;
 
@@ -27,6 +29,10 @@ mod _native {
     use crate::call::{self, parse};
     #[pymodule_export]
     use crate::create::{borrow, map_descriptor, open, zeros};
+    #[pymodule_export]
+    use crate::graph::{Graph, Sampler, knn_graph};
+    #[pymodule_export]
+    use crate::loader::Epoch;
     #[pymodule_export]
     use crate::table::Table;
 

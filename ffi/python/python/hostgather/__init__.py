@@ -7,13 +7,28 @@ rows = feats[ids]                      # read by the GPU if the ids are there, e
 """
 
 from . import _native
+from ._batch import Batch
 from ._create import open as open
 from ._create import zeros
 from ._devices import devices
 from ._errors import DeviceError, FallbackWarning, FormatError
+from ._graph import Graph, NeighborSampler, knn_graph
+from ._loader import Loader
 from ._tensor import UnifiedTensor
 
 __version__: str = _native.VERSION
 
 # Without `open`, so that `import *` leaves the built-in alone.
-__all__ = ["DeviceError", "FallbackWarning", "FormatError", "UnifiedTensor", "devices", "zeros"]
+__all__ = [
+    "Batch",
+    "DeviceError",
+    "FallbackWarning",
+    "FormatError",
+    "Graph",
+    "Loader",
+    "NeighborSampler",
+    "UnifiedTensor",
+    "devices",
+    "knn_graph",
+    "zeros",
+]

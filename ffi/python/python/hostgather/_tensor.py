@@ -237,6 +237,14 @@ class UnifiedTensor:
     def __exit__(self, *raised: object) -> None:
         self.close()
 
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # An operator would turn a TypeError into "unsupported operand".
+        raise RuntimeError(
+            "a UnifiedTensor is not a torch.Tensor: take its rows first, as in feats[ids], or, for "
+            "Data(x=...) and g.ndata, wrap it with hostgather.torch.as_tensor"
+        )
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         """A view of the table. Call `synchronize` before writing through it."""
         view: NDArray[Any] = NUMPY.adopt(self._source.table().memory())

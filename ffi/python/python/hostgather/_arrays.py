@@ -1,0 +1,38 @@
+"""Arguments and results of the calls that work on the host for any framework and device."""
+
+import operator
+from typing import Any
+
+from . import _frameworks
+from ._devices import TorchOnly
+from ._frameworks import NUMPY, Framework
+from ._gather import _plain_ids
+from ._native import Array
+
+
+def count(value: Any, name: str) -> int:
+    """`value`, which must fit an unsigned 64-bit integer."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if not 0 <= number < 2**64:
+        raise ValueError(f"{name} must be from 0 to 2**64 - 1, not {number}")
+    return number
+
+
+def integers(values: Any) -> Array:
+    """A list of ids, contiguous and on the host."""
+    framework = _frameworks.of(values)
+    return framework.to_host(_plain_ids(values) if framework is NUMPY else values)
+
+
+def deliver(memory: Array, framework: Framework, device: str) -> Any:
+    """The library's own array as one of `framework`'s on `device`, for use on its current stream."""
+    if memory.device != device or isinstance(device, TorchOnly):
+        return framework.send(memory, device)
+    if framework.name == "torch" and device != "cpu":
+        from torch.utils.dlpack import from_dlpack
+
+        return from_dlpack(memory.__dlpack__(stream=framework.current_stream(device) or 1))
+    return framework.adopt(memory)

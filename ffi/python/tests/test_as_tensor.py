@@ -1,0 +1,97 @@
+"""The tensor that stands for a table, and the pinned-tensor functions, which need only torch."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+import hostgather as hg
+from hostgather.dgl import gather_pinned_tensor_rows, pin_memory_inplace, scatter_pinned_tensor_rows
+from hostgather.torch import as_tensor
+
+X = torch.arange(24.0).view(6, 4)
+IDS = torch.tensor([4, 0, 4])
+
+
+@pytest.fixture(params=["torch", "file"])
+def table(request, tmp_path):
+    if request.param == "torch":
+        return hg.UnifiedTensor(X.clone())
+    np.save(tmp_path / "x.npy", X.numpy())
+    return hg.open(tmp_path / "x.npy")
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: x[IDS],
+        lambda x: x[IDS.int().view(1, 3)],
+        lambda x: x[IDS, :2],
+        lambda x: x[1:4],
+        lambda x: x[2],
+        lambda x: x[2, 1],
+        lambda x: x[[1, 5]],
+        lambda x: x[X[:, 0] > 5],
+        lambda x: x.index_select(-2, IDS),
+        lambda x: torch.index_select(x, 0, IDS, out=x.new_empty(3, 4)),
+        lambda x: torch.nn.functional.embedding(IDS, x),
+        lambda x: x.detach().to("cpu").contiguous()[IDS],
+        lambda x: pickle.loads(pickle.dumps(x))[IDS],
+        lambda x: copy.deepcopy(x)[IDS],
+    ],
+)
+def test_it_reads_as_the_tensor_would(table, read):
+    x = as_tensor(table)
+    assert (x.shape, x.dtype, x.device) == (X.shape, X.dtype, X.device)
+    rows = read(x)
+    assert type(rows) is torch.Tensor and torch.equal(rows, read(X))
+
+
+def test_rows_of_a_read_only_table_can_be_written_without_harm(tmp_path):
+    np.save(tmp_path / "x.npy", X.numpy())
+    x = as_tensor(hg.open(tmp_path / "x.npy"))
+    x[:2].zero_()
+    assert torch.equal(x[:2], X[:2])
+    with pytest.raises(ValueError, match="read-only"):
+        x[IDS] = 0
+
+
+def test_writes_reach_the_table():
+    wrapped = X.clone()
+    as_tensor(hg.UnifiedTensor(wrapped))[IDS] = -1
+    assert wrapped[:, 0].tolist() == [-1, 4, 8, 12, -1, 20]
+
+
+@pytest.mark.parametrize("use", [torch.sum, torch.clone, lambda x: X + x, lambda x: x.double()])
+def test_work_on_the_whole_table_is_refused(table, use):
+    with pytest.raises(RuntimeError, match=r"x\[ids\]"):
+        use(as_tensor(table))
+
+
+@pytest.mark.parametrize(
+    "use", [torch.nn.Linear(4, 2), torch.relu, lambda x: X @ x, lambda x: torch.cat([X, x])]
+)
+def test_a_bare_table_in_a_torch_operation_names_the_remedy(table, use):
+    with pytest.raises(RuntimeError, match=r"hostgather\.torch\.as_tensor"):
+        use(table)
+
+
+def test_the_pinned_functions_share_the_tensor_and_hold_the_pin():
+    tensor = X.clone()
+    handle = pin_memory_inplace(tensor)
+    assert len(handle.info()["mappings"]) == min(1, len(hg.devices()) - 1)
+    scatter_pinned_tensor_rows(tensor, IDS.int(), -X[:3])
+    assert torch.equal(tensor[[0, 4]], -X[1:3])
+    assert torch.equal(gather_pinned_tensor_rows(tensor, IDS), tensor[IDS])
+    assert torch.equal(gather_pinned_tensor_rows(tensor[:, 1:], IDS), tensor[IDS, 1:])
+    with pytest.raises(IndexError):
+        gather_pinned_tensor_rows(tensor, IDS + 2)
+
+    pin = weakref.ref(handle)
+    del handle
+    gc.collect()
+    assert pin() is None

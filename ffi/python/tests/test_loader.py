@@ -1,0 +1,172 @@
+"""Graph, NeighborSampler and Loader, as Python sees them."""
+
+import contextlib
+import gc
+import pickle
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import hostgather as hg
+
+NODES, EDGES = 300, 2500
+SOURCES, TARGETS = np.random.default_rng(0).integers(NODES, size=(2, EDGES))
+X = np.random.default_rng(1).normal(size=(NODES, 5)).astype(np.float32)
+
+
+@pytest.fixture
+def sampler():
+    return hg.NeighborSampler(hg.Graph.from_edges(SOURCES, TARGETS, NODES), fanouts=[4, 3])
+
+
+@pytest.fixture
+def tables():
+    return {"x": hg.UnifiedTensor(X), "y": hg.UnifiedTensor(np.arange(NODES) % 7)}
+
+
+def ids_of(batches):
+    return [batch.ids.tolist() for batch in batches]
+
+
+def loader_threads():
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            names.append((task / "comm").read_text())
+    return sum(name.startswith("hg-loader") for name in names)
+
+
+@pytest.mark.parametrize("convert", [list, np.array, torch.tensor, lambda x: np.repeat(x, 2)[::2]])
+def test_a_graph_takes_edges_from_any_framework(convert):
+    graph = hg.Graph.from_edges(convert([2, 0, 1]), convert([1, 2, 1]))
+    for same in (graph, pickle.loads(pickle.dumps(graph))):
+        assert (same.num_nodes, same.num_edges) == (3, 3)
+        assert same.in_degrees().tolist() == [0, 2, 1]
+        assert [ends.tolist() for ends in same.to_edges()] == [[2, 0, 1], [1, 2, 1]]
+
+
+def test_bad_graphs_and_fanouts_are_refused(sampler):
+    with pytest.raises(ValueError, match="edge 1 has the target 5"):
+        hg.Graph.from_edges([0, 0], [1, 5], num_nodes=3)
+    with pytest.raises(TypeError, match="must be integers"):
+        hg.Graph.from_edges(np.zeros(2), [1, 5])
+    with pytest.raises(ValueError, match="num_nodes"):
+        hg.Graph.from_edges([], [], num_nodes=-1)
+    with pytest.raises(ValueError, match="-1 for all"):
+        hg.NeighborSampler(sampler.graph, [-2])
+    with pytest.raises(IndexError, match="id 300 at position 1"):
+        sampler.sample([0, NODES])
+
+
+def test_a_sample_is_in_the_seeds_framework(sampler):
+    plain, tensors = sampler.sample([5, 9], seed=3), sampler.sample(torch.tensor([5, 9]), seed=3)
+    assert isinstance(plain.ids, np.ndarray) and isinstance(tensors.ids, torch.Tensor)
+    assert plain.ids[:2].tolist() == [5, 9] and plain.batch_size == 2
+    assert plain.edge_index.tolist() == tensors.edge_index.tolist()
+    again = pickle.loads(pickle.dumps(sampler)).sample([5, 9], seed=3)
+    assert again.edge_ids.tolist() == plain.edge_ids.tolist()
+
+
+@pytest.mark.parametrize("seeds", [np.arange(50, dtype=np.int32), torch.arange(50), range(50)])
+def test_batches_hold_the_rows_of_their_nodes_and_edges(tables, sampler, seeds):
+    weights = {"w": hg.UnifiedTensor(np.arange(EDGES) / 2)}
+    loader = hg.Loader(tables, seeds, batch_size=16, sampler=sampler, edge_tables=weights)
+    batches = list(loader)
+    assert len(loader) == 4 and [batch.batch_size for batch in batches] == [16, 16, 16, 2]
+    for batch in batches:
+        kind = torch.Tensor if isinstance(seeds, torch.Tensor) else np.ndarray
+        assert all(type(part) is kind for part in (*batch.values(), batch.ids, batch.edge_index))
+        ids, edges = np.asarray(batch.ids), np.asarray(batch.edge_ids)
+        assert list(batch) == ["x", "y", "w"]
+        assert np.array_equal(batch["x"], X[ids]) and np.array_equal(batch["y"], ids % 7)
+        assert np.array_equal(batch["w"], edges / 2)
+        assert np.array_equal(ids[np.asarray(batch.edge_index)], [SOURCES[edges], TARGETS[edges]])
+        assert np.array_equal(batch.input_ids, ids[: batch.batch_size])
+        assert (sum(batch.num_sampled_nodes), sum(batch.num_sampled_edges)) == (
+            len(ids),
+            len(edges),
+        )
+
+
+def test_plain_seeds_take_the_tables_framework_and_masks_are_seeds():
+    table = torch.arange(8, dtype=torch.bfloat16)
+    (batch,) = hg.Loader({"x": hg.UnifiedTensor(table)}, np.arange(8) % 3 == 0, batch_size=4)
+    assert torch.equal(batch["x"], table[::3]) and torch.equal(batch.ids, torch.tensor([0, 3, 6]))
+    assert batch.edge_index is None and batch.edge_ids is None
+
+
+def test_only_the_named_tables_are_touched(tables):
+    tables["y"].close()
+    (batch,) = hg.Loader(tables, [1], batch_size=1, names=["x"])
+    assert list(batch) == ["x"]
+    with pytest.raises(KeyError):
+        hg.Loader(tables, [1], batch_size=1, names=["z"])
+
+
+def test_each_pass_is_the_next_epoch_on_any_number_of_threads(tables, sampler):
+    def loader(**options):
+        return hg.Loader(tables, range(40), batch_size=8, sampler=sampler, shuffle=True, **options)
+
+    plain, threaded = loader(prefetch=0), loader(prefetch=5, threads=3)
+    first, second = ids_of(plain), ids_of(plain)
+    assert first != second and ids_of(loader(seed=1)) != first
+    threaded.set_epoch(1)
+    assert ids_of(threaded) == second
+
+
+def test_ranks_and_drop_last(tables):
+    def share(rank, **options):
+        return ids_of(hg.Loader(tables, range(7), batch_size=3, rank=rank, world_size=2, **options))
+
+    assert (share(0), share(1)) == ([[0, 2, 4], [6]], [[1, 3], [5]])
+    assert share(1, drop_last=True) == [[1, 3, 5]]
+
+
+def test_a_bad_seed_fails_its_own_batch(tables):
+    batches = iter(hg.Loader(tables, [0, 1, 999, 3], batch_size=1, prefetch=4))
+    assert [next(batches).ids[0] for _ in range(2)] == [0, 1]
+    with pytest.raises(IndexError, match="id 999"):
+        next(batches)
+    assert ids_of(batches) == [[3]]
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"batch_size": 0}, ValueError, "batch_size"),
+        ({"batch_size": -1}, ValueError, "batch_size"),
+        ({"batch_size": 1.5}, TypeError, "batch_size"),
+        ({"prefetch": -1}, ValueError, "prefetch"),
+        ({"rank": 1}, ValueError, "world_size"),
+        ({"names": "x"}, TypeError, "names"),
+        ({"sampler": [10]}, TypeError, "NeighborSampler"),
+        ({"device": "cuda:99"}, hg.DeviceError, "cuda"),
+    ],
+)
+def test_bad_options_are_refused_at_once(tables, options, error, words):
+    with pytest.raises(error, match=words):
+        hg.Loader(tables, [0], **{"batch_size": 1, **options})
+
+
+def test_leaving_early_ends_the_threads(tables):
+    gc.collect()
+    loader = hg.Loader(tables, range(NODES), batch_size=1, prefetch=4, threads=3)
+    for _ in range(20):
+        for _batch in loader:
+            assert loader_threads() > 0
+            break
+    deadline = time.monotonic() + 30
+    while loader_threads() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert loader_threads() == 0
+
+
+def test_an_epoch_follows_a_storage_that_torch_moved():
+    x = torch.zeros(100_000)
+    loader = hg.Loader({"x": hg.UnifiedTensor(x)}, [7], batch_size=1)
+    assert [batch["x"].item() for batch in loader] == [0]
+    x.share_memory_()[7] = 1
+    assert [batch["x"].item() for batch in loader] == [1]
