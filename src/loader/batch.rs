@@ -67,7 +67,7 @@ impl Job {
         let sample = sampler.map(|sampler| sampler.sample(&seeds, seed)).transpose()?;
         let ids = sample.as_ref().map_or(&seeds, |sample| &sample.ids);
         let mut batch = Batch {
-            rows: self.nodes.gather(ids, &gather)?,
+            rows: self.tables.gather(ids, &gather)?,
             ids: list(ids)?,
             batch_size: seeds.len(),
             input_ids: list(positions)?,
@@ -77,7 +77,7 @@ impl Job {
             num_sampled_edges: Vec::new(),
         };
         if let Some(sample) = sample {
-            batch.rows.extend(self.edges.gather(&sample.edge_ids, &gather)?);
+            batch.rows.extend(self.options.edge_tables.gather(&sample.edge_ids, &gather)?);
             batch.edge_index =
                 Some(place(&sample.edge_index, &[2, sample.edge_ids.len()], stream)?);
             batch.edge_ids = Some(list(&sample.edge_ids)?);

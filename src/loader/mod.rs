@@ -4,7 +4,7 @@ mod batch;
 mod epoch;
 mod options;
 mod schedule;
-mod source;
+mod tables;
 mod upload;
 
 use std::collections::HashSet;
@@ -16,7 +16,7 @@ pub use epoch::Epoch;
 pub use options::LoaderOptions;
 
 use self::schedule::Schedule;
-use self::source::Source;
+use self::tables::Tables;
 use crate::backend::{ArrayRef, Stream};
 use crate::error::invalid;
 use crate::graph::Integers;
@@ -48,8 +48,7 @@ pub struct Loader(Arc<Job>);
 
 /// What the threads of every epoch share.
 struct Job {
-    nodes: Source,
-    edges: Source,
+    tables: Tables,
     seeds: Vec<i64>,
     schedule: Schedule,
     options: LoaderOptions,
@@ -65,27 +64,10 @@ impl Loader {
         seeds: impl Into<ArrayRef<'a>>,
         options: &LoaderOptions,
     ) -> Result<Self> {
-        let tables = tables.into_iter().map(|(name, table)| (name.into(), table)).collect();
-        Self::over(Source::Tables(tables), seeds.into(), options)
-    }
-
-    /// Like [`new`](Self::new), for the tables of `store` that have these names.
-    pub fn from_store<'a>(
-        store: impl Into<Arc<FeatureStore>>,
-        names: &[impl AsRef<str>],
-        seeds: impl Into<ArrayRef<'a>>,
-        options: &LoaderOptions,
-    ) -> Result<Self> {
-        let names = names.iter().map(|name| name.as_ref().into()).collect();
-        Self::over(Source::Store(store.into(), names), seeds.into(), options)
-    }
-
-    fn over(nodes: Source, seeds: ArrayRef<'_>, options: &LoaderOptions) -> Result<Self> {
         options.check()?;
-        let seeds = Integers::new(seeds, "seeds")?.to_vec()?;
+        let seeds = Integers::new(seeds.into(), "seeds")?.to_vec()?;
         let job = Job {
-            nodes,
-            edges: Source::Tables(options.edge_tables.clone()),
+            tables: Tables(tables.into_iter().map(|(name, table)| (name.into(), table)).collect()),
             schedule: Schedule::new(seeds.len(), options),
             seeds,
             options: options.clone(),
@@ -94,9 +76,20 @@ impl Loader {
         job.check_tables()?;
         // Pinning the tables, and any error or warning that it gives, belongs to this call.
         let gather = job.gather_options()?;
-        job.nodes.gather(&[], &gather)?;
-        job.edges.gather(&[], &gather)?;
+        job.tables.gather(&[], &gather)?;
+        options.edge_tables.gather(&[], &gather)?;
         Ok(Self(Arc::new(job)))
+    }
+
+    /// Like [`new`](Self::new), for the tables that have these names in `store` now.
+    pub fn from_store<'a>(
+        store: &FeatureStore,
+        names: &[impl AsRef<str>],
+        seeds: impl Into<ArrayRef<'a>>,
+        options: &LoaderOptions,
+    ) -> Result<Self> {
+        let tables = names.iter().map(|name| Ok((name.as_ref(), store.get(name.as_ref())?.into())));
+        Self::new(tables.collect::<Result<Vec<_>>>()?, seeds, options)
     }
 
     /// The number of batches in an epoch. It is the same on every rank.
@@ -138,25 +131,26 @@ impl Job {
     }
 
     fn check_tables(&self) -> Result<()> {
+        let LoaderOptions { sampler, edge_tables, .. } = &self.options;
         let mut seen = HashSet::new();
-        let mut names = self.nodes.names().into_iter().chain(self.edges.names());
+        let mut names = self.tables.names().chain(edge_tables.names());
         if let Some(name) = names.find(|&name| !seen.insert(name)) {
             return Err(invalid!("two tables are named {name:?}"));
         }
-        match (self.options.sampler.as_ref().map(NeighborSampler::graph), &self.edges.names()[..]) {
+        match (sampler.as_ref().map(NeighborSampler::graph), edge_tables.names().next()) {
             (Some(graph), _) => {
-                self.nodes.expect_rows(graph.num_nodes(), "nodes")?;
-                self.edges.expect_rows(graph.num_edges(), "edges")
+                self.tables.expect_rows(graph.num_nodes(), "nodes")?;
+                edge_tables.expect_rows(graph.num_edges(), "edges")
             }
-            (None, [name, ..]) => Err(invalid!("the edge table {name:?} needs a sampler")),
-            (None, []) => Ok(()),
+            (None, Some(name)) => Err(invalid!("the edge table {name:?} needs a sampler")),
+            (None, None) => Ok(()),
         }
     }
 }
 
 impl fmt::Debug for Loader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names = self.0.nodes.names();
+        let names = self.0.tables.names().collect::<Vec<_>>();
         write!(f, "Loader({names:?}, {} batches, {})", self.len(), self.0.options.device)
     }
 }

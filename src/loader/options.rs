@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::source::Tables;
+use super::tables::Tables;
 use crate::error::invalid;
 use crate::{Device, NeighborSampler, Result, UnifiedTensor};
 
@@ -30,7 +30,7 @@ impl LoaderOptions {
         Self {
             batch_size,
             sampler: None,
-            edge_tables: Vec::new(),
+            edge_tables: Tables::default(),
             shuffle: false,
             seed: 0,
             drop_last: false,
@@ -50,7 +50,7 @@ impl LoaderOptions {
 
     /// Adds a table with a row for each edge of the sampler's graph, to be gathered by edge id.
     pub fn edge_table(mut self, name: impl Into<String>, table: Arc<UnifiedTensor>) -> Self {
-        self.edge_tables.push((name.into(), table));
+        self.edge_tables.0.push((name.into(), table));
         self
     }
 

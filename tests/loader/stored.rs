@@ -25,7 +25,7 @@ fn a_store_serves_the_same_batches_as_its_graph_and_tables_did() {
     store.remove("cites").unwrap();
     let options = LoaderOptions::new(8).sampler(&NeighborSampler::new(&graph, &[3, 2]).unwrap());
     let seeds: Vec<u8> = (0..100).step_by(2).collect();
-    let from_store = |name| Loader::from_store(open(), &[name], &seeds, &options);
+    let from_store = |name| Loader::from_store(&open(), &[name], &seeds, &options);
     let expected = loader(&LoaderOptions::new(8).sampler(&sampler())).epoch(0).unwrap();
     assert_eq!(contents(from_store("x").unwrap().epoch(0).unwrap()), contents(expected));
     assert_refused(from_store("other"), "\"other\" has 5 rows, but the graph has 200 nodes");
