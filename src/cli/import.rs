@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use serde_json::json;
 
@@ -12,8 +13,8 @@ use super::report::Report;
 use super::source::ReadArguments;
 use crate::error::invalid;
 use crate::format::{Container, ReadOptions, Source};
-use crate::store::{NewEntry, container, convert, describe, shards, stem};
-use crate::{DType, FeatureStore, OpenOptions, Result};
+use crate::store::{NewEntry, container, convert, describe, quantize, shards, stem};
+use crate::{DType, Error, FeatureStore, OpenOptions, Quantization, Result};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -27,11 +28,27 @@ pub(super) struct Arguments {
     /// What to call the table [default: its key, or else its file's name]
     #[arg(long)]
     name: Option<String>,
-    /// Convert the values to this type; one that does not fit is an error
+    /// Convert the values to this type, or to int8-rowwise; one that does not fit is an error
     #[arg(long = "as", value_name = "DTYPE")]
-    convert_to: Option<DType>,
+    convert_to: Option<Storage>,
     #[command(flatten)]
     read: ReadArguments,
+}
+
+#[derive(Clone, Copy)]
+enum Storage {
+    Plain(DType),
+    Quantized(Quantization),
+}
+
+impl FromStr for Storage {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let plain =
+            |_| text.parse().map(Self::Plain).map_err(|error| invalid!("{error}, int8-rowwise"));
+        text.parse().map(Self::Quantized).or_else(plain)
+    }
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<Report> {
@@ -41,8 +58,12 @@ pub(super) fn run(arguments: &Arguments) -> Result<Report> {
         if !names.insert(name.clone()) {
             return Err(invalid!("two tables would be named {name:?}; import each with --name"));
         }
-        let dtype = arguments.convert_to.unwrap_or(source.layout.dtype());
-        changes.push((name, Some(NewEntry::table(convert::converted(source, dtype)?))));
+        let rows = match arguments.convert_to {
+            None => source,
+            Some(Storage::Plain(dtype)) => convert::converted(source, dtype)?,
+            Some(Storage::Quantized(quantization)) => quantize::quantized(source, quantization)?,
+        };
+        changes.push((name, Some(NewEntry::table(rows))));
     }
     let mut for_store = OpenOptions::new();
     for_store.read.progress = options.read.progress;
@@ -54,7 +75,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<Report> {
     let width = names.iter().map(|name| name.chars().count()).max().unwrap_or(0).min(40);
     let mut tables = Vec::new();
     for (name, _) in &changes {
-        let (line, mut json) = summary(Some(name), &store.source(name)?.layout);
+        let (line, mut json) = summary(Some(name), &store.source(name)?);
         let note = if before.contains(name) { "  (replaced)" } else { "" };
         let _ = writeln!(text, "  {:<width$}  {line}{note}", label(Some(name)));
         json["replaced"] = before.contains(name).into();

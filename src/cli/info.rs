@@ -9,7 +9,7 @@ use super::report::{Report, size};
 use super::source::ReadArguments;
 use crate::format::{ReadOptions, Source};
 use crate::store::{container, describe};
-use crate::{Error, Layout, Result};
+use crate::{Error, Result};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -63,7 +63,7 @@ pub(super) fn run(Arguments { path, read }: &Arguments) -> Result<Report> {
 }
 
 fn table(key: Option<&str>, source: &Source) -> (String, Value) {
-    let (mut line, mut json) = summary(key, &source.layout);
+    let (mut line, mut json) = summary(key, source);
     json["mappable"] = source.as_plain().is_ok().into();
     match source.as_plain() {
         Ok(_) => line += "  maps in place",
@@ -79,10 +79,16 @@ fn table(key: Option<&str>, source: &Source) -> (String, Value) {
 }
 
 /// A table's type, shape and size.
-pub(super) fn summary(name: Option<&str>, layout: &Layout) -> (String, Value) {
-    let (dtype, shape, bytes) = (layout.dtype(), layout.shape(), layout.nbytes());
-    let line = format!("{dtype:<9} {:<18} {:>10}", format!("{shape:?}"), size(bytes));
-    (line, json!({"name": name, "dtype": dtype.name(), "shape": shape, "bytes": bytes}))
+pub(super) fn summary(name: Option<&str>, source: &Source) -> (String, Value) {
+    let layout = source.quantized.as_ref().map_or(&source.layout, |(_, layout)| layout);
+    let (dtype, shape, bytes) = (layout.dtype(), layout.shape(), source.layout.nbytes());
+    let mut line = format!("{dtype:<9} {:<18} {:>10}", format!("{shape:?}"), size(bytes));
+    let mut json = json!({"name": name, "dtype": dtype.name(), "shape": shape, "bytes": bytes});
+    if let Some((encoding, _)) = &source.quantized {
+        line += &format!("  as {encoding}");
+        json["encoding"] = encoding.to_string().into();
+    }
+    (line, json)
 }
 
 /// A name as a terminal may safely show it.

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use super::{Checksums, Input, Sink};
 use crate::os::{lock, threads};
-use crate::{DType, Error, HostTensor, Layout, Result};
+use crate::{DType, Error, HostTensor, Layout, Quantization, Result};
 
 /// Bytes that one thread decodes at a time.
 pub(crate) const BATCH_BYTES: usize = 1 << 20;
@@ -24,6 +24,8 @@ pub(crate) struct Source {
     pub typing: Typing,
     /// The columns that make up a row, in formats that have them.
     pub columns: Vec<String>,
+    /// If `layout` is of encoded rows: their encoding, and the layout that readers see.
+    pub quantized: Option<(Quantization, Layout)>,
     pub bytes: Bytes,
 }
 
@@ -70,7 +72,14 @@ impl Source {
         let plain = Plain { input: input.clone(), offset, len: layout.nbytes(), checksum: None };
         input.check_holds(offset, plain.len as u64)?;
         let (path, typing) = (input.path().into(), Typing::Declared);
-        Ok(Self { path, layout, typing, columns: Vec::new(), bytes: Bytes::Plain(plain) })
+        Ok(Self {
+            path,
+            layout,
+            typing,
+            columns: Vec::new(),
+            quantized: None,
+            bytes: Bytes::Plain(plain),
+        })
     }
 
     pub(crate) fn encoded(
@@ -80,7 +89,14 @@ impl Source {
         decoder: impl Decode + 'static,
     ) -> Self {
         let bytes = Bytes::Encoded { reason, decoder: Box::new(decoder) };
-        Self { path: path.into(), layout, typing: Typing::Declared, columns: Vec::new(), bytes }
+        Self {
+            path: path.into(),
+            layout,
+            typing: Typing::Declared,
+            columns: Vec::new(),
+            quantized: None,
+            bytes,
+        }
     }
 
     /// Every byte of a file that should have this checksum.
@@ -155,6 +171,16 @@ impl Source {
         let (dtype, nbytes) = (self.layout.dtype(), self.layout.nbytes());
         let layout = super::raw::fit(&self.path, shape, dtype, nbytes as u64, true)?;
         Ok(Self { layout, ..self })
+    }
+
+    /// An error if the rows are quantised, since they then cannot be `treated` as numbers.
+    pub(crate) fn refuse_quantized(&self, treated: &str) -> Result<()> {
+        match &self.quantized {
+            Some((encoding, _)) => {
+                Err(self.damaged(format!("a table stored as {encoding} cannot be {treated}")))
+            }
+            None => Ok(()),
+        }
     }
 
     pub(crate) fn changed(&self) -> Error {

@@ -196,6 +196,7 @@ fn convert(from: DType, values: &[u8], to: DType, out: &mut [u8]) -> Result<(), 
 
 /// `source` with its values converted as they are read.
 pub(crate) fn converted(source: Source, to: DType) -> Result<Source> {
+    source.refuse_quantized("converted on import")?;
     let from = source.layout.dtype();
     if from == to {
         return Ok(source);

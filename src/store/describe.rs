@@ -22,6 +22,9 @@ pub(crate) fn describe(container: &dyn Container, options: &ReadOptions) -> Resu
         return Err(invalid!("columns applies to Arrow, Parquet and CSV, in place of a key"));
     }
     let source = container.table(options)?;
+    if options.dtype.is_some() || options.shape.is_some() {
+        source.refuse_quantized("given another dtype or shape")?;
+    }
     let source = match (source.typing, options.dtype) {
         (Typing::Inferred, Some(dtype)) => convert::converted(source, dtype)?,
         (_, dtype) => source.reinterpret(dtype)?,

@@ -5,14 +5,16 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::{fmt, io};
 
-use super::manifest::{MANIFEST, PLAIN, Snapshot, TABLE};
+use super::manifest::{MANIFEST, Snapshot, TABLE, is_known_encoding};
 use super::writer::{self, Change, NewEntry};
-use super::{OpenOptions, container, convert, describe, residency, shards};
+use super::{OpenOptions, container, convert, describe, open_source, quantize, shards};
 use crate::error::invalid;
 use crate::format::{Container, Monitor, ReadOptions, Source, choose};
 use crate::os::fork::PerProcess;
 use crate::os::lock;
-use crate::{Array, ArrayRef, DType, Error, GatherOptions, HostTensor, Result, UnifiedTensor};
+use crate::{
+    Array, ArrayRef, DType, Error, GatherOptions, HostTensor, Quantization, Result, UnifiedTensor,
+};
 
 /// Tables by name: a store's directory or, read-only, any file or data set that holds several.
 ///
@@ -141,6 +143,16 @@ impl FeatureStore {
         self.commit(&[(name.into(), Some(NewEntry::table(rows)))])
     }
 
+    /// Like [`insert`](Self::insert), and a quantised table stays quantised.
+    pub fn insert_table(&mut self, name: &str, table: &UnifiedTensor) -> Result<()> {
+        let Some((quantization, encoded)) = table.encoded() else {
+            return self.insert(name, table.host()?);
+        };
+        let quantized = Some((quantization, table.layout().clone()));
+        let rows = Source { quantized, ..Source::of_tensor(&self.path, encoded)? };
+        self.commit(&[(name.into(), Some(NewEntry::table(rows)))])
+    }
+
     /// Streams a table into the store in bounded memory, from one path or from shards as
     /// [`open_shards`](crate::open_shards) reads them. With `convert_to`, floats are rounded, and a
     /// value that does not fit is an error.
@@ -151,11 +163,33 @@ impl FeatureStore {
         options: &OpenOptions,
         convert_to: Option<DType>,
     ) -> Result<()> {
+        self.import_as(name, sources, options, |rows| match convert_to {
+            Some(dtype) => convert::converted(rows, dtype),
+            None => Ok(rows),
+        })
+    }
+
+    /// Like [`import`](Self::import), quantising the rows on the way.
+    pub fn import_quantized(
+        &mut self,
+        name: &str,
+        sources: &[impl AsRef<Path>],
+        options: &OpenOptions,
+        quantization: Quantization,
+    ) -> Result<()> {
+        self.import_as(name, sources, options, |rows| quantize::quantized(rows, quantization))
+    }
+
+    fn import_as(
+        &mut self,
+        name: &str,
+        sources: &[impl AsRef<Path>],
+        options: &OpenOptions,
+        change: impl FnOnce(Source) -> Result<Source>,
+    ) -> Result<()> {
         self.snapshot()?;
         let rows = describe(&*shards::container_of(sources, &options.read)?, &options.read)?;
-        let dtype = convert_to.unwrap_or(rows.layout.dtype());
-        let change = (name.into(), Some(NewEntry::table(convert::converted(rows, dtype)?)));
-        self.commit_reporting(&[change], options)
+        self.commit_reporting(&[(name.into(), Some(NewEntry::table(change(rows)?)))], options)
     }
 
     /// Deletes an entry.
@@ -171,7 +205,7 @@ impl FeatureStore {
             file.decode(&Monitor::new(progress, input.len()))?;
         }
         let entry = snapshot.entry(name)?;
-        if entry["kind"] == TABLE && entry["encoding"] == PLAIN {
+        if entry["kind"] == TABLE && entry["encoding"].as_str().is_some_and(is_known_encoding) {
             self.source(name)?;
         }
         Ok(())
@@ -226,7 +260,7 @@ impl FeatureStore {
         if let Some(table) = known() {
             return Ok(table);
         }
-        let table = Arc::new(residency::settle(&self.source(name)?, &self.options)?);
+        let table = Arc::new(open_source(&self.source(name)?, &self.options)?);
         lock(&self.tables).insert(name.into(), Arc::clone(&table));
         Ok(table)
     }

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use crate::format::npy::Npy;
 use crate::format::{Checksum, Container, Input, ReadOptions, Source, choose};
-use crate::{DType, Error, Result};
+use crate::{DType, Error, Layout, Quantization, Result};
 
 pub(super) const MANIFEST: &str = "hostgather.json";
 pub(super) const MOST_MANIFEST_BYTES: usize = 64 << 20;
@@ -19,7 +19,7 @@ const MOST_FILES_HELD: usize = 256;
 
 pub(super) const TABLE: &str = "table";
 pub(super) const PLAIN: &str = "plain";
-/// The one array of a plain table.
+/// The one array of a table.
 pub(super) const ROWS: &str = "rows";
 
 /// What an entry means. `dtype` and `shape` are logical: its arrays may have others.
@@ -218,16 +218,33 @@ impl Container for Snapshot {
     fn table(&self, options: &ReadOptions) -> Result<Source> {
         let keys = self.keys();
         let name = &keys[choose(&self.directory, &keys, options.key.as_deref())?];
-        for (field, known) in [("kind", TABLE), ("encoding", PLAIN)] {
-            match self.text(name, self.entry(name)?, field)? {
-                value if value == known => {}
-                value => return Err(self.unknown(name, field, value)),
-            }
+        let field = |field| self.text(name, self.entry(name)?, field);
+        let (kind, encoding) = (field("kind")?, field("encoding")?);
+        if kind != TABLE {
+            return Err(self.unknown(name, "kind", kind));
+        }
+        if !is_known_encoding(encoding) {
+            return Err(self.unknown(name, "encoding", encoding));
         }
         let (meaning, rows) = (self.meaning(name)?, self.array(name, ROWS)?);
-        if (meaning.dtype, &meaning.shape[..]) != (rows.layout.dtype(), rows.layout.shape()) {
+        let declared =
+            Layout::new(&meaning.shape, meaning.dtype).map_err(|error| self.refuse(name, error))?;
+        let quantization = encoding.parse::<Quantization>().ok();
+        let stored = match quantization {
+            Some(quantization) if meaning.dtype == DType::F32 => {
+                quantization.encoded_layout(&meaning.shape).ok()
+            }
+            Some(_) => None,
+            None => Some(declared.clone()),
+        };
+        if stored.as_ref() != Some(&rows.layout) {
             return Err(self.refuse(name, "its dtype or its shape is not that of its rows"));
         }
-        Ok(rows)
+        Ok(Source { quantized: quantization.zip(Some(declared)), ..rows })
     }
+}
+
+/// Whether this release reads tables in that encoding.
+pub(super) fn is_known_encoding(encoding: &str) -> bool {
+    encoding == PLAIN || encoding.parse::<Quantization>().is_ok()
 }

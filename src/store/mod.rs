@@ -8,6 +8,7 @@ mod directory;
 mod feature_store;
 mod manifest;
 mod options;
+pub(crate) mod quantize;
 mod residency;
 pub(crate) mod shards;
 mod writer;
@@ -24,6 +25,7 @@ pub use options::OpenOptions;
 pub use residency::Residency;
 pub(crate) use writer::NewEntry;
 
+use crate::format::Source;
 use crate::{Result, UnifiedTensor};
 
 /// Opens one table from a file or a directory, whose format is recognised by content.
@@ -44,5 +46,13 @@ pub fn open(path: impl AsRef<Path>, options: &OpenOptions) -> Result<UnifiedTens
 /// To take the Arrow or Parquet files of a directory in natural order, [`open`] the directory.
 pub fn open_shards(paths: &[impl AsRef<Path>], options: &OpenOptions) -> Result<UnifiedTensor> {
     let container = shards::container_of(paths, &options.read)?;
-    residency::settle(&describe(&*container, &options.read)?, options)
+    open_source(&describe(&*container, &options.read)?, options)
+}
+
+fn open_source(source: &Source, options: &OpenOptions) -> Result<UnifiedTensor> {
+    let stored = residency::settle(source, options)?;
+    match &source.quantized {
+        Some((quantization, layout)) => stored.decoded_as(*quantization, layout.row_shape()),
+        None => Ok(stored),
+    }
 }

@@ -61,6 +61,7 @@ impl Container for Shards {
         let (mut rows, mut columns) = (0usize, None);
         for path in &self.paths {
             let source = describe(&*container(path, &options)?, &options)?;
+            source.refuse_quantized("a shard")?;
             if source.layout.rows() == 0 {
                 continue;
             }

@@ -29,8 +29,12 @@ pub(crate) struct NewEntry {
 
 impl NewEntry {
     pub(crate) fn table(rows: Source) -> Self {
-        let (dtype, shape) = (rows.layout.dtype(), rows.layout.shape().into());
-        let (kind, encoding, attributes) = (TABLE.into(), PLAIN.into(), Map::new());
+        let (encoding, layout) = match &rows.quantized {
+            Some((quantization, layout)) => (quantization.to_string(), layout),
+            None => (PLAIN.into(), &rows.layout),
+        };
+        let (dtype, shape) = (layout.dtype(), layout.shape().into());
+        let (kind, attributes) = (TABLE.into(), Map::new());
         let meaning = Meaning { kind, encoding, dtype, shape, attributes };
         Self { meaning, arrays: vec![(ROWS, rows)] }
     }

@@ -22,6 +22,7 @@ use std::sync::{Arc, Mutex};
 
 pub use info::{MappingInfo, TableInfo};
 pub use options::{GatherOptions, WriteOptions};
+pub(crate) use quantize::encode_rows;
 pub use route::Route;
 pub use stats::Stats;
 pub use tune::Tuning;

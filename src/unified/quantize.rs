@@ -43,17 +43,26 @@ impl UnifiedTensor {
         row_shape: &[usize],
         device: Device,
     ) -> Result<Self> {
-        let layout = Layout::new(&[&[encoded.layout().rows()], row_shape].concat(), DType::F32)?;
+        Self { device, ..encoded.into() }.decoded_as(quantization, row_shape)?.mapped()
+    }
+
+    /// This table of bytes, read as quantised rows.
+    pub(crate) fn decoded_as(
+        self,
+        quantization: Quantization,
+        row_shape: &[usize],
+    ) -> Result<Self> {
+        let layout = Layout::new(&[&[self.len()], row_shape].concat(), DType::F32)?;
         let expected = quantization.encoded_layout(layout.shape())?;
-        if (encoded.dtype(), encoded.shape()) != (DType::U8, expected.shape()) {
+        if (self.dtype(), self.shape()) != (DType::U8, expected.shape()) {
             return Err(invalid!(
                 "{quantization} rows of shape {row_shape:?} are stored as uint8 {:?}, not {} {:?}",
                 expected.shape(),
-                encoded.dtype(),
-                encoded.shape()
+                self.dtype(),
+                self.shape()
             ));
         }
-        Self::unmapped(encoded, layout, Some(quantization), device).mapped()
+        Ok(Self { layout, quantization: Some(quantization), ..self })
     }
 
     /// A quantised table's encoding, and its rows as they are stored.

@@ -9,7 +9,10 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::thread;
 
-use hostgather::{Backing, DType, Error, FeatureStore, HostTensor, OpenOptions, Residency};
+use hostgather::{
+    Backing, DType, Error, FeatureStore, HostTensor, OpenOptions, Quantization, Residency,
+    UnifiedTensor,
+};
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
@@ -22,13 +25,53 @@ fn filled(value: i32) -> HostTensor {
 #[test]
 fn a_version_1_store_still_opens() {
     let store = FeatureStore::open(fixture("store-v1"), &OpenOptions::new()).unwrap();
-    assert_eq!(store.keys(), ["x", "y", "half"]);
+    assert_eq!(store.keys(), ["x", "y", "half", "small"]);
     store.keys().iter().for_each(|name| store.verify(name).unwrap());
     let rows = store.gather(&[2], &["x", "y", "half"]).unwrap();
     assert_eq!(rows[0].to_vec::<f32>().unwrap(), [4.0, 5.0]);
     assert_eq!(rows[1].to_vec::<i64>().unwrap(), [9]);
     assert_eq!(rows[2].dtype(), DType::BF16);
     assert_eq!(rows[2].as_bytes().unwrap(), [0x80, 0x40, 0xa0, 0x40]);
+    let small = store.get("small").unwrap();
+    assert_eq!(
+        (small.shape(), small.encoded().unwrap().0),
+        (&[2, 3][..], Quantization::Int8Rowwise)
+    );
+    assert_eq!(
+        small.gather(&[1, 0]).unwrap().to_vec::<f32>().unwrap(),
+        [-63.5, 0.0, 1.0, 127.0, 2.0, -3.0]
+    );
+}
+
+#[test]
+fn a_table_is_quantised_alike_in_memory_and_on_import_and_stays_so() {
+    let (folder, options, int8) =
+        (tempfile::tempdir().unwrap(), OpenOptions::new(), Quantization::Int8Rowwise);
+    let mut store = FeatureStore::create(folder.path().join("a"), &options).unwrap();
+    // Rows that straddle the readers' batches, rows larger than a batch, and rows of nothing.
+    for (rows, elements) in [(3000, 101), (2, 300_001), (3, 0)] {
+        let values: Vec<f32> = (0..rows * elements).map(|at| (at % 977) as f32 - 300.0).collect();
+        let raw = folder.path().join("rows.bin");
+        std::fs::write(&raw, bytemuck::cast_slice(&values)).unwrap();
+        let table = UnifiedTensor::from(HostTensor::from_vec(values, &[rows, elements]).unwrap());
+        let small = table.quantize(int8).unwrap();
+        let as_raw = options.clone().dtype(DType::F32).shape(&[rows as i64, elements as i64]);
+        store.insert_table("inserted", &small).unwrap();
+        store.import_quantized("imported", &[&raw], &as_raw, int8).unwrap();
+        let own_path = [store.path().to_owned()];
+        store.import("copied", &own_path, &options.clone().key("imported"), None).unwrap();
+        for name in store.keys() {
+            store.verify(&name).unwrap();
+            let stored = store.get(&name).unwrap();
+            assert_eq!((stored.dtype(), stored.shape()), (DType::F32, table.shape()));
+            assert!(
+                stored.encoded().unwrap().1.to_bytes() == small.encoded().unwrap().1.to_bytes(),
+                "{name}"
+            );
+        }
+    }
+    let as_bytes = hostgather::open(store.path(), &options.key("copied").dtype(DType::U8));
+    assert!(as_bytes.unwrap_err().to_string().contains("stored as int8-rowwise"));
 }
 
 #[test]
