@@ -64,7 +64,7 @@ impl ReadArguments {
 /// How to find a table in a file, and where to keep its rows. Flatten it in last.
 #[derive(clap::Args)]
 pub(super) struct SourceArguments {
-    /// Where the rows live: auto, map or load
+    /// Where the rows live: auto, map, load or shared
     #[arg(long, default_value_t)]
     residency: Residency,
     /// The NUMA nodes for a loaded table

@@ -7,6 +7,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::Stamp;
 use crate::{Error, Result};
 
 /// Cheap to clone. Reads carry their own offsets, so clones and forked children do not interfere.
@@ -45,6 +46,12 @@ impl Input {
     /// The size when it was opened.
     pub(crate) fn len(&self) -> u64 {
         self.len
+    }
+
+    /// The file as it is now.
+    pub(super) fn stamp(&self) -> Result<Stamp> {
+        let metadata = self.file.metadata().map_err(|e| Error::at("examine", &self.path, e))?;
+        Ok(Stamp::of(&metadata))
     }
 
     pub(super) fn has_extension(&self, extensions: &[&str]) -> bool {

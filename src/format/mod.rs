@@ -13,7 +13,9 @@ mod raw;
 mod safetensors;
 mod sink;
 mod source;
+mod stamp;
 
+use std::fmt;
 use std::path::Path;
 
 pub(crate) use input::Input;
@@ -21,6 +23,7 @@ pub use progress::Progress;
 pub(crate) use progress::{Monitor, ProgressFn};
 pub(crate) use sink::{Checksums, Sink, Writer, fill_memory};
 pub(crate) use source::{BATCH_BYTES, Checksum, Decode, Source, Typing, for_each_part};
+pub(crate) use stamp::Stamp;
 
 use crate::error::list;
 use crate::{DType, Error, Result};
@@ -42,6 +45,19 @@ pub(crate) struct ReadOptions {
     pub skip_empty_rows: bool,
     pub writable: bool,
     pub progress: Option<ProgressFn>,
+}
+
+/// Shows every option that can change which bytes are read.
+impl fmt::Debug for ReadOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        #[rustfmt::skip]
+        let Self {
+            key, columns, dtype, shape, offset, header, separator, decimal, skip_lines,
+            skip_empty_rows, writable: _, progress: _,
+        } = self;
+        let text = (header, separator, decimal, skip_lines, skip_empty_rows);
+        (key, columns, dtype, shape, offset, text).fmt(f)
+    }
 }
 
 /// A file or a directory that holds tables.
@@ -72,6 +88,10 @@ pub(crate) trait Container: Send + Sync {
 /// Recognises a file, by its content before its name.
 pub(crate) fn recognise(path: &Path, options: &ReadOptions) -> Result<Box<dyn Container>> {
     let input = Input::open(path, options.writable)?;
+    Ok(Box::new(stamp::Stamped(by_content(input.clone(), options)?, input)))
+}
+
+fn by_content(input: Input, options: &ReadOptions) -> Result<Box<dyn Container>> {
     if options.offset.is_some() {
         return Ok(Box::new(raw::Raw(input)));
     }

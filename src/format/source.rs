@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use super::{Checksums, Input, Sink};
+use super::{Checksums, Input, Sink, Stamp};
 use crate::os::{lock, threads};
 use crate::{DType, Error, HostTensor, Layout, Quantization, Result};
 
@@ -26,6 +26,8 @@ pub(crate) struct Source {
     pub columns: Vec<String>,
     /// If `layout` is of encoded rows: their encoding, and the layout that readers see.
     pub quantized: Option<(Quantization, Layout)>,
+    /// The files that the rows come from, as they were when this was made.
+    pub stamps: Vec<Stamp>,
     pub bytes: Bytes,
 }
 
@@ -71,15 +73,9 @@ impl Source {
     pub(crate) fn plain(input: &Input, offset: u64, layout: Layout) -> Result<Self> {
         let plain = Plain { input: input.clone(), offset, len: layout.nbytes(), checksum: None };
         input.check_holds(offset, plain.len as u64)?;
-        let (path, typing) = (input.path().into(), Typing::Declared);
-        Ok(Self {
-            path,
-            layout,
-            typing,
-            columns: Vec::new(),
-            quantized: None,
-            bytes: Bytes::Plain(plain),
-        })
+        let (path, typing, stamps) = (input.path().into(), Typing::Declared, vec![input.stamp()?]);
+        let (columns, bytes) = (Vec::new(), Bytes::Plain(plain));
+        Ok(Self { path, layout, typing, columns, quantized: None, stamps, bytes })
     }
 
     pub(crate) fn encoded(
@@ -89,14 +85,8 @@ impl Source {
         decoder: impl Decode + 'static,
     ) -> Self {
         let bytes = Bytes::Encoded { reason, decoder: Box::new(decoder) };
-        Self {
-            path: path.into(),
-            layout,
-            typing: Typing::Declared,
-            columns: Vec::new(),
-            quantized: None,
-            bytes,
-        }
+        let (path, typing, columns) = (path.into(), Typing::Declared, Vec::new());
+        Self { path, layout, typing, columns, quantized: None, stamps: Vec::new(), bytes }
     }
 
     /// Every byte of a file that should have this checksum.

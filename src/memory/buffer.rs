@@ -26,6 +26,8 @@ pub enum Backing {
     Mapped,
     /// Memory that the caller allocated.
     Borrowed,
+    /// Read-only memory that this user's other processes get too, when they open the same file.
+    Shared,
 }
 
 impl fmt::Display for Backing {
@@ -34,6 +36,7 @@ impl fmt::Display for Backing {
             Self::Allocated => "allocated",
             Self::Mapped => "mapped",
             Self::Borrowed => "borrowed",
+            Self::Shared => "shared",
         })
     }
 }
@@ -57,6 +60,7 @@ unsafe impl Sync for Bytes {}
 
 enum Owner {
     Shared(SharedPages),
+    Attached { shared: SharedPages, membership: Option<Box<dyn Send + Sync>> },
     Mapped { map: MmapRaw, file: File, offset: u64 },
     Foreign { _keep_alive: Box<dyn Send + Sync> },
 }
@@ -80,6 +84,25 @@ impl Buffer {
             writable: true,
             file_id: metadata.ok().map(|file| (file.dev(), file.ino())),
             owner: Owner::Shared(shared),
+        })))
+    }
+
+    /// Maps, as read-only, the `len` bytes that some process has [allocated](Self::allocate).
+    /// `membership` lives as long as they do. Without one they count as this process's own.
+    pub(crate) fn attach(
+        memory: File,
+        len: usize,
+        membership: Option<Box<dyn Send + Sync>>,
+    ) -> Result<Self> {
+        let failed = |error| Error::io("map the shared table", error);
+        let metadata = memory.metadata().map_err(failed)?;
+        let shared = SharedPages::attach(memory, len.max(1)).map_err(failed)?;
+        Ok(Self(Arc::new(Bytes {
+            start: shared.pages.start(),
+            len,
+            writable: false,
+            file_id: Some((metadata.dev(), metadata.ino())),
+            owner: Owner::Attached { shared, membership },
         })))
     }
 
@@ -146,7 +169,8 @@ impl Buffer {
 
     pub(crate) fn backing(&self) -> Backing {
         match self.0.owner {
-            Owner::Shared(_) => Backing::Allocated,
+            Owner::Shared(_) | Owner::Attached { membership: None, .. } => Backing::Allocated,
+            Owner::Attached { .. } => Backing::Shared,
             Owner::Mapped { .. } => Backing::Mapped,
             Owner::Foreign { .. } => Backing::Borrowed,
         }
@@ -155,7 +179,7 @@ impl Buffer {
     /// The file behind the bytes, and the offset of the first in it.
     pub(crate) fn file(&self) -> Option<(&File, u64)> {
         match &self.0.owner {
-            Owner::Shared(shared) => Some((&shared.file, 0)),
+            Owner::Shared(shared) | Owner::Attached { shared, .. } => Some((&shared.file, 0)),
             Owner::Mapped { file, offset, .. } => Some((file, *offset)),
             Owner::Foreign { .. } => None,
         }

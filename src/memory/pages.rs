@@ -70,6 +70,8 @@ impl Pages {
 #[derive(Clone, Copy)]
 pub(super) enum Advice {
     PreferHugePages = 14,
+    /// Like reading each page. Linux 5.14.
+    MapPresent = 22,
     /// Like writing to each page, but a shortage is an error and not a signal. Linux 5.14.
     Populate = 23,
     /// Makes huge pages now, whatever the system's policy for shared memory. Linux 6.1.

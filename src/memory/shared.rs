@@ -9,6 +9,8 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use rustix::fs::{SealFlags, fcntl_get_seals};
+
 use super::Numa;
 use super::pages::{Advice, HUGE_PAGE, Pages, page_size};
 use crate::os::limits::MemoryLimits;
@@ -51,6 +53,23 @@ impl SharedPages {
         })
         .map_err(failed)?;
         Ok(Self { file, pages, huge_page_bytes: huge_pages.into_inner() * HUGE_PAGE })
+    }
+
+    /// Maps the `len` bytes that [`allocate`](Self::allocate) has made, in any process. The mapping
+    /// is writable even for a reader, since many GPUs can pin no other kind.
+    pub(super) fn attach(file: File, len: usize) -> io::Result<Self> {
+        let sealed = fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
+        if !sealed || file.metadata()?.len() != len as u64 {
+            return Err(io::Error::other(format!("it is not {len} bytes of sealed memory")));
+        }
+        let pages = Pages::map(len, Some(&file))?;
+        // Only wishes, which spare the first gathers their page faults.
+        let _ = pages.advise(0, len, Advice::PreferHugePages);
+        threads::for_each(len.div_ceil(STRETCH), usize::MAX, |stretch| {
+            let start = stretch * STRETCH;
+            let _ = pages.advise(start, STRETCH.min(len - start), Advice::MapPresent);
+        });
+        Ok(Self { file, pages, huge_page_bytes: 0 })
     }
 }
 

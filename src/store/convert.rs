@@ -206,8 +206,12 @@ pub(crate) fn converted(source: Source, to: DType) -> Result<Source> {
     }
     let (path, layout) = (source.path.clone(), Layout::new(source.layout.shape(), to)?);
     let reason = source.as_plain().err().unwrap_or("its type is converted");
-    let columns = source.columns.clone();
-    Ok(Source { columns, ..Source::encoded(&path, layout, reason, Converted { source, to }) })
+    let (columns, stamps) = (source.columns.clone(), source.stamps.clone());
+    Ok(Source {
+        columns,
+        stamps,
+        ..Source::encoded(&path, layout, reason, Converted { source, to })
+    })
 }
 
 struct Converted {

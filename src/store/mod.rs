@@ -11,6 +11,7 @@ mod options;
 pub(crate) mod quantize;
 mod residency;
 pub(crate) mod shards;
+mod shared;
 mod writer;
 
 use std::path::Path;

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::OpenOptions;
+use super::{OpenOptions, shared};
 use crate::error::invalid;
 use crate::format::{Monitor, Source, fill_memory};
 use crate::{Error, HostTensor, Result, UnifiedTensor};
@@ -12,14 +12,18 @@ use crate::{Error, HostTensor, Result, UnifiedTensor};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Residency {
-    /// [`Map`](Self::Map) if the file allows it and the device, if any, can pin the mapping;
-    /// otherwise loaded. Ask for [`Load`](Self::Load) if the table must take writes.
+    /// For the host, [`Map`](Self::Map), or loaded if the rows must be decoded. For a device,
+    /// `Map` if the device can pin
+    /// that, else [`Shared`](Self::Shared). Ask for [`Load`](Self::Load) if the table must take writes.
     #[default]
     Auto,
     /// The file's own pages. It is an error if the rows must be decoded.
     Map,
     /// Read once, in parallel, into writable memory that the library owns.
     Load,
+    /// As `Load`, but read-only, and one copy serves all of this user's processes on the host that
+    /// open the same file.
+    Shared,
 }
 
 impl FromStr for Residency {
@@ -30,7 +34,8 @@ impl FromStr for Residency {
             "auto" => Ok(Self::Auto),
             "map" => Ok(Self::Map),
             "load" => Ok(Self::Load),
-            _ => Err(invalid!("unknown residency {text:?}; use auto, map or load")),
+            "shared" => Ok(Self::Shared),
+            _ => Err(invalid!("unknown residency {text:?}; use auto, map, load or shared")),
         }
     }
 }
@@ -41,6 +46,7 @@ impl fmt::Display for Residency {
             Self::Auto => "auto",
             Self::Map => "map",
             Self::Load => "load",
+            Self::Shared => "shared",
         })
     }
 }
@@ -53,7 +59,7 @@ pub(super) fn settle(source: &Source, options: &OpenOptions) -> Result<UnifiedTe
         crate::backend::registry::context(device)?;
     }
     let host = match (options.residency, options.read.writable) {
-        (Residency::Load, true) => {
+        (Residency::Load | Residency::Shared, true) => {
             return Err(invalid!(
                 "writable sends writes to the file, so it needs residency \"map\"; \
                  a loaded table takes writes without it"
@@ -61,6 +67,7 @@ pub(super) fn settle(source: &Source, options: &OpenOptions) -> Result<UnifiedTe
         }
         (Residency::Load, false) => load(source, options)?,
         (Residency::Map, _) | (Residency::Auto, true) => map(source, options)?,
+        (Residency::Shared, false) => shared::open(source, options)?,
         (Residency::Auto, false) => {
             if let Ok(plain) = source.as_plain()
                 && let Some(mapped) = plain.map(&source.layout, false)?
@@ -68,7 +75,7 @@ pub(super) fn settle(source: &Source, options: &OpenOptions) -> Result<UnifiedTe
             {
                 return Ok(tensor);
             }
-            load(source, options)?
+            if device.is_cpu() { load(source, options)? } else { shared::open(source, options)? }
         }
     };
     UnifiedTensor::new(host, device)

@@ -58,7 +58,7 @@ impl Container for Shards {
         let shape = options.shape.clone().filter(|shape| shape.first() == Some(&-1));
         let options = ReadOptions { shape, ..options.clone() };
         let mut shards: Vec<Shard> = Vec::new();
-        let (mut rows, mut columns) = (0usize, None);
+        let (mut rows, mut columns, mut stamps) = (0usize, None, Vec::new());
         for path in &self.paths {
             let source = describe(&*container(path, &options)?, &options)?;
             source.refuse_quantized("a shard")?;
@@ -85,6 +85,7 @@ impl Container for Shards {
             });
             rows = rows.saturating_add(source.layout.rows());
             columns = Some(source.columns);
+            stamps.extend(source.stamps);
         }
         let Some(Shard { layout, path, .. }) = shards.first() else {
             return describe(&*self.first, &options);
@@ -92,7 +93,8 @@ impl Container for Shards {
         let layout = Layout::new(&[&[rows], layout.row_shape()].concat(), layout.dtype())?;
         let path = path.with_file_name("*");
         let options = ReadOptions { progress: None, ..options };
-        Ok(Source::encoded(&path, layout, "it is in several files", Joined { shards, options }))
+        let joined = Joined { shards, options };
+        Ok(Source { stamps, ..Source::encoded(&path, layout, "it is in several files", joined) })
     }
 }
 

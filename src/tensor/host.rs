@@ -102,6 +102,15 @@ impl HostTensor {
         Ok(Self::whole(Buffer::map(file, offset, layout.extent(), writable)?, layout))
     }
 
+    /// A read-only table in `memory`, which the library has allocated in some process.
+    pub(crate) fn attach(
+        memory: File,
+        layout: Layout,
+        membership: Option<Box<dyn Send + Sync>>,
+    ) -> Result<Self> {
+        Ok(Self::whole(Buffer::attach(memory, layout.extent(), membership)?, layout))
+    }
+
     fn whole(buffer: Buffer, layout: Layout) -> Self {
         Self { buffer, offset: 0, layout }
     }

@@ -1,0 +1,67 @@
+//! One copy of a table for all of a user's processes on a host.
+//!
+//! They meet at an abstract Unix socket that is named after the file's contents. Whoever binds it
+//! loads the table, and then hands each visitor the memory and the listening socket itself. Both
+//! are thus held by every user and by nothing else, and the kernel frees them with the last.
+
+mod door;
+mod name;
+mod rendezvous;
+mod socket;
+
+use std::fs::File;
+use std::io;
+
+use self::door::Door;
+use self::rendezvous::{Meeting, meet};
+use self::socket::Socket;
+use super::{OpenOptions, residency};
+use crate::format::{Monitor, Source, Stamp};
+use crate::os::fork::ProcessBound;
+use crate::{Error, HostTensor, Result};
+
+/// Joins the processes that have the table, or loads it for them. It is read-only either way.
+///
+/// Where sharing fails the table is loaded all the same, with a warning.
+pub(super) fn open(source: &Source, options: &OpenOptions) -> Result<HostTensor> {
+    let load = || {
+        let table = residency::load(source, options)?;
+        let (memory, _) = table.shared_fd().expect("the library allocated it");
+        memory.try_clone_to_owned().map(File::from).map_err(failed(source))
+    };
+    match find_others(source, options)? {
+        Meeting::Joined(memory, listener) => enter(source, listener, || Ok(memory)),
+        Meeting::First(listener) => enter(source, listener, || {
+            source.stamps.iter().for_each(Stamp::wait_until_distinct);
+            load()
+        }),
+        Meeting::Failed(reason) => {
+            let path = source.path.display();
+            log::warn!("{path}: this process loads a copy of its own, since {reason}");
+            HostTensor::attach(load()?, source.layout.clone(), None)
+        }
+    }
+}
+
+fn find_others(source: &Source, options: &OpenOptions) -> Result<Meeting> {
+    match name::of(source, &options.read) {
+        Some(name) => meet(&name, &Monitor::new(options.read.progress.as_ref(), 0)),
+        None => Ok(Meeting::Failed("it does not come from a file".into())),
+    }
+}
+
+/// Keeps visitors waiting while `get_memory` runs, and admits them for as long as the table lives.
+fn enter(
+    source: &Source,
+    listener: Socket,
+    get_memory: impl FnOnce() -> Result<File>,
+) -> Result<HostTensor> {
+    let door = Door::open(listener).map_err(failed(source))?;
+    let memory = get_memory()?;
+    door.publish(memory.try_clone().map_err(failed(source))?);
+    HostTensor::attach(memory, source.layout.clone(), Some(Box::new(ProcessBound::new(door))))
+}
+
+fn failed(source: &Source) -> impl Fn(io::Error) -> Error {
+    |error| Error::at("share", &source.path, error)
+}

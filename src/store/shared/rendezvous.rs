@@ -1,0 +1,90 @@
+//! Finding the process that has a table, or becoming it.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::socket::{Message, Socket, wait_for};
+use crate::Result;
+use crate::format::Monitor;
+use crate::os::number_from_env;
+
+const TIMEOUT: &str = "HOSTGATHER_SHARED_TIMEOUT_MS";
+/// Long, since a private copy of a large table costs far more than the wait.
+const DEFAULT_TIMEOUT_MS: usize = 60_000;
+const PAUSE: Duration = Duration::from_millis(20);
+
+pub(super) enum Meeting {
+    /// Nobody has the table. Others now wait at this listener for the caller to load it.
+    First(Socket),
+    /// The table's memory, and the listener on which to admit others.
+    Joined(File, Socket),
+    /// Why the table cannot be shared.
+    Failed(String),
+}
+
+/// Waits for as long as a loader shows signs of life. Only `monitor` can make it an error.
+pub(super) fn meet(name: &str, monitor: &Monitor<'_>) -> Result<Meeting> {
+    let timeout = number_from_env(TIMEOUT).unwrap_or(DEFAULT_TIMEOUT_MS);
+    let mut visit = Visit { name, host: None, last_heard: Instant::now() };
+    loop {
+        monitor.advance(0)?;
+        match visit.step() {
+            Ok(Some(meeting)) => return Ok(meeting),
+            Ok(None) => {}
+            Err(error) => return Ok(Meeting::Failed(format!("the rendezvous failed: {error}"))),
+        }
+        if visit.last_heard.elapsed() > Duration::from_millis(timeout as u64) {
+            let state = if visit.host.is_some() { "silent" } else { "taken" };
+            let reason = format!("its rendezvous has been {state} for {timeout} ms ({TIMEOUT})");
+            return Ok(Meeting::Failed(reason));
+        }
+    }
+}
+
+struct Visit<'a> {
+    name: &'a str,
+    host: Option<Socket>,
+    last_heard: Instant,
+}
+
+impl Visit<'_> {
+    /// Takes at most [`PAUSE`].
+    fn step(&mut self) -> io::Result<Option<Meeting>> {
+        let Some(host) = &self.host else { return self.knock() };
+        wait_for([host.as_fd()], Some(PAUSE));
+        match host.receive() {
+            Ok(Some(Message::Table(memory, listener))) => {
+                return Ok(Some(Meeting::Joined(memory.into(), listener)));
+            }
+            Ok(Some(Message::StillLoading)) => self.last_heard = Instant::now(),
+            Ok(None) => {}
+            // It has died or given up, so the name may be free.
+            Err(error) if error.kind() == ErrorKind::ConnectionReset => {
+                self.host = None;
+                thread::sleep(PAUSE);
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(None)
+    }
+
+    fn knock(&mut self) -> io::Result<Option<Meeting>> {
+        match Socket::listen(self.name) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse => {}
+            outcome => return outcome.map(|listener| Some(Meeting::First(listener))),
+        }
+        match Socket::connect(self.name) {
+            Ok(host) if host.peer_is_this_user() => self.host = Some(host),
+            Ok(_) => return Ok(Some(Meeting::Failed("another user has its rendezvous".into()))),
+            // Its owner is not listening yet, or any more, or has a full queue.
+            Err(e) if matches!(e.kind(), ErrorKind::ConnectionRefused | ErrorKind::WouldBlock) => {
+                thread::sleep(PAUSE);
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(None)
+    }
+}
