@@ -12,6 +12,7 @@ mod backend;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+mod disk;
 mod error;
 mod format;
 mod graph;
@@ -25,6 +26,7 @@ mod unified;
 pub use backend::{
     Array, ArrayMut, ArrayRef, Device, DeviceInfo, Event, Operation, Pinning, Plan, Stream, devices,
 };
+pub use disk::DiskInfo;
 pub use error::{Error, Result};
 pub use format::Progress;
 pub use graph::{Flow, Graph, KnnOptions, NeighborSampler, Subgraph, knn_graph};

@@ -64,9 +64,12 @@ impl ReadArguments {
 /// How to find a table in a file, and where to keep its rows. Flatten it in last.
 #[derive(clap::Args)]
 pub(super) struct SourceArguments {
-    /// Where the rows live: auto, map, load or shared
+    /// Where the rows live: auto, map, load, shared or disk
     #[arg(long, default_value_t)]
     residency: Residency,
+    /// The size of the row cache of a table left on disk [default: at most 1 GiB]
+    #[arg(long, value_name = "BYTES")]
+    disk_cache_bytes: Option<usize>,
     /// The NUMA nodes for a loaded table
     #[arg(long, default_value_t)]
     numa: Numa,
@@ -76,7 +79,10 @@ pub(super) struct SourceArguments {
 
 impl SourceArguments {
     pub(super) fn open(&self, path: &Path, device: Device) -> Result<UnifiedTensor> {
-        let options = self.read.options().residency(self.residency).numa(self.numa);
+        let mut options = self.read.options().residency(self.residency).numa(self.numa);
+        if let Some(bytes) = self.disk_cache_bytes {
+            options = options.disk_cache_bytes(bytes);
+        }
         crate::open(path, &options.device(device))
     }
 }

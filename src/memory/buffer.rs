@@ -12,7 +12,7 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use super::Numa;
 use super::access::{FileId, Span};
-use super::shared::SharedPages;
+use super::shared::{SharedPages, is_sealed};
 use crate::error::invalid;
 use crate::{Error, Result};
 
@@ -28,6 +28,8 @@ pub enum Backing {
     Borrowed,
     /// Read-only memory that this user's other processes get too, when they open the same file.
     Shared,
+    /// A file that is read as rows are needed.
+    Disk,
 }
 
 impl fmt::Display for Backing {
@@ -37,6 +39,7 @@ impl fmt::Display for Backing {
             Self::Mapped => "mapped",
             Self::Borrowed => "borrowed",
             Self::Shared => "shared",
+            Self::Disk => "disk",
         })
     }
 }
@@ -120,6 +123,10 @@ impl Buffer {
         options.offset(offset).len(len);
         let map = match writable {
             true => options.map_raw(&file),
+            // Many GPUs pin only writable pages. This is a shared table, handed to a child.
+            false if is_sealed(&file) => {
+                options.map_raw(&file).or_else(|_| options.map_raw_read_only(&file))
+            }
             false => options.map_raw_read_only(&file),
         }
         .map_err(failed)?;

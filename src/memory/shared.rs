@@ -58,8 +58,7 @@ impl SharedPages {
     /// Maps the `len` bytes that [`allocate`](Self::allocate) has made, in any process. The mapping
     /// is writable even for a reader, since many GPUs can pin no other kind.
     pub(super) fn attach(file: File, len: usize) -> io::Result<Self> {
-        let sealed = fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
-        if !sealed || file.metadata()?.len() != len as u64 {
+        if !is_sealed(&file) || file.metadata()?.len() != len as u64 {
             return Err(io::Error::other(format!("it is not {len} bytes of sealed memory")));
         }
         let pages = Pages::map(len, Some(&file))?;
@@ -71,6 +70,11 @@ impl SharedPages {
         });
         Ok(Self { file, pages, huge_page_bytes: 0 })
     }
+}
+
+/// Whether `file` is memory that nobody can shorten, as the library's own is.
+pub(super) fn is_sealed(file: &File) -> bool {
+    fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK))
 }
 
 fn create_memfd(len: usize) -> io::Result<File> {

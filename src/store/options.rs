@@ -21,6 +21,7 @@ pub struct OpenOptions {
     pub(crate) read: ReadOptions,
     pub(super) residency: Residency,
     pub(super) numa: Numa,
+    pub(super) disk_cache_bytes: Option<usize>,
     device: Option<Device>,
 }
 
@@ -97,6 +98,12 @@ impl OpenOptions {
     /// Where the rows live.
     pub fn residency(self, residency: Residency) -> Self {
         Self { residency, ..self }
+    }
+
+    /// The most that a table left on disk keeps in memory, in each process. By default 1 GiB, or a
+    /// sixteenth of the available memory if that is less.
+    pub fn disk_cache_bytes(self, bytes: usize) -> Self {
+        Self { disk_cache_bytes: Some(bytes), ..self }
     }
 
     /// Maps the file so that writes to the table reach it. The residency must be `Map` or `Auto`.

@@ -4,8 +4,10 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::{OpenOptions, shared};
+use crate::disk::DiskTable;
 use crate::error::invalid;
 use crate::format::{Monitor, Source, fill_memory};
+use crate::os::limits::MemoryLimits;
 use crate::{Error, HostTensor, Result, UnifiedTensor};
 
 /// Where the rows of a file live once it is open.
@@ -13,7 +15,7 @@ use crate::{Error, HostTensor, Result, UnifiedTensor};
 #[non_exhaustive]
 pub enum Residency {
     /// For the host, [`Map`](Self::Map), or loaded if the rows must be decoded. For a device,
-    /// `Map` if the device can pin
+    /// [`Disk`](Self::Disk) if the table does not fit in memory, else `Map` if the device can pin
     /// that, else [`Shared`](Self::Shared). Ask for [`Load`](Self::Load) if the table must take writes.
     #[default]
     Auto,
@@ -24,6 +26,9 @@ pub enum Residency {
     /// As `Load`, but read-only, and one copy serves all of this user's processes on the host that
     /// open the same file.
     Shared,
+    /// Read as rows are needed, through a cache of [`OpenOptions::disk_cache_bytes`]. It is an
+    /// error if the rows must be decoded.
+    Disk,
 }
 
 impl FromStr for Residency {
@@ -35,7 +40,8 @@ impl FromStr for Residency {
             "map" => Ok(Self::Map),
             "load" => Ok(Self::Load),
             "shared" => Ok(Self::Shared),
-            _ => Err(invalid!("unknown residency {text:?}; use auto, map, load or shared")),
+            "disk" => Ok(Self::Disk),
+            _ => Err(invalid!("unknown residency {text:?}; use auto, map, load, shared or disk")),
         }
     }
 }
@@ -47,6 +53,7 @@ impl fmt::Display for Residency {
             Self::Map => "map",
             Self::Load => "load",
             Self::Shared => "shared",
+            Self::Disk => "disk",
         })
     }
 }
@@ -59,7 +66,7 @@ pub(super) fn settle(source: &Source, options: &OpenOptions) -> Result<UnifiedTe
         crate::backend::registry::context(device)?;
     }
     let host = match (options.residency, options.read.writable) {
-        (Residency::Load | Residency::Shared, true) => {
+        (Residency::Load | Residency::Shared | Residency::Disk, true) => {
             return Err(invalid!(
                 "writable sends writes to the file, so it needs residency \"map\"; \
                  a loaded table takes writes without it"
@@ -68,6 +75,22 @@ pub(super) fn settle(source: &Source, options: &OpenOptions) -> Result<UnifiedTe
         (Residency::Load, false) => load(source, options)?,
         (Residency::Map, _) | (Residency::Auto, true) => map(source, options)?,
         (Residency::Shared, false) => shared::open(source, options)?,
+        (Residency::Disk, false) => return leave_on_disk(source, options),
+        (Residency::Auto, false)
+            if !device.is_cpu() && !fits(source) && source.as_plain().is_ok() =>
+        {
+            // The memory may be short just because another process has this very table.
+            match shared::join(source, options)? {
+                Some(table) => table,
+                None => {
+                    let (path, len) = (source.path.display(), source.layout.nbytes());
+                    log::warn!(
+                        "{path}: a table of {len} bytes does not fit in memory, so it stays on disk"
+                    );
+                    return leave_on_disk(source, options);
+                }
+            }
+        }
         (Residency::Auto, false) => {
             if let Ok(plain) = source.as_plain()
                 && let Some(mapped) = plain.map(&source.layout, false)?
@@ -79,6 +102,20 @@ pub(super) fn settle(source: &Source, options: &OpenOptions) -> Result<UnifiedTe
         }
     };
     UnifiedTensor::new(host, device)
+}
+
+fn fits(source: &Source) -> bool {
+    source.layout.nbytes() <= MemoryLimits::now().available
+}
+
+fn leave_on_disk(source: &Source, options: &OpenOptions) -> Result<UnifiedTensor> {
+    let plain = source.as_plain().map_err(|reason| {
+        source.damaged(format!("it cannot stay on disk, since {reason}; import it into a store"))
+    })?;
+    let (file, layout) = (plain.input.file(), source.layout.clone());
+    let table =
+        DiskTable::open(&source.path, file, plain.offset, layout, options.disk_cache_bytes)?;
+    UnifiedTensor::on_disk(table, options.device_or_host())
 }
 
 fn map(source: &Source, options: &OpenOptions) -> Result<HostTensor> {

@@ -10,7 +10,7 @@ use std::ptr::NonNull;
 use super::{DType, Element, Layout};
 use crate::error::invalid;
 use crate::memory::access::{self, Span};
-use crate::memory::{Backing, Buffer, Numa};
+use crate::memory::{Backing, Buffer, Numa, Pooled};
 use crate::os::threads;
 use crate::{Error, Result};
 
@@ -109,6 +109,13 @@ impl HostTensor {
         membership: Option<Box<dyn Send + Sync>>,
     ) -> Result<Self> {
         Ok(Self::whole(Buffer::attach(memory, layout.extent(), membership)?, layout))
+    }
+
+    /// A read-only table in `bytes`.
+    pub(crate) fn from_pooled(bytes: Pooled, layout: Layout) -> Result<Self> {
+        // SAFETY: the block becomes the owner. Moving it leaves its bytes where they are.
+        unsafe { Self::from_raw_parts(bytes.start(), bytes.bytes().len(), false, bytes) }?
+            .view(0, layout)
     }
 
     fn whole(buffer: Buffer, layout: Layout) -> Self {

@@ -133,6 +133,21 @@ impl HostIds<'_> {
         first: usize,
         rows: &'r mut [MaybeUninit<u64>],
     ) -> Result<&'r mut [u64]> {
+        let (rows, all_named) = self.resolve_leniently(first, rows);
+        if all_named || self.bounds != Bounds::Raise {
+            return Ok(rows);
+        }
+        let culprit = rows.iter().position(|&row| row == NO_ROW);
+        Err(self.out_of_range(first + culprit.expect("one id named no row")))
+    }
+
+    /// Like [`resolve`](Self::resolve), but no id is an error. Also returns whether all name a row.
+    #[inline]
+    pub(crate) fn resolve_leniently<'r>(
+        &self,
+        first: usize,
+        rows: &'r mut [MaybeUninit<u64>],
+    ) -> (&'r mut [u64], bool) {
         let (positions, n) = (first..first + rows.len(), self.table_rows);
         let all_named = with_id_type!(self.dtype, Id => {
             let ids = self.read::<Id>(positions);
@@ -143,12 +158,7 @@ impl HostIds<'_> {
             }
         });
         // SAFETY: `fill` wrote every element.
-        let rows = unsafe { &mut *(std::ptr::from_mut(rows) as *mut [u64]) };
-        if all_named || self.bounds != Bounds::Raise {
-            return Ok(rows);
-        }
-        let culprit = rows.iter().position(|&row| row == NO_ROW);
-        Err(self.out_of_range(first + culprit.expect("one id named no row")))
+        (unsafe { &mut *(std::ptr::from_mut(rows) as *mut [u64]) }, all_named)
     }
 
     /// The error for the first bad id, if there is one.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::UnifiedTensor;
 use super::direct::Ids;
 use super::hot_rows::{self, Allotment, Index, Scores};
+use super::stored::Stored;
 use super::traffic::Traffic;
 use crate::Result;
 use crate::backend::interface::{DeviceCache, Mapping};
@@ -51,8 +52,15 @@ impl UnifiedTensor {
 
     /// Reads the cached rows again, on every device and for every tensor that wraps the same bytes.
     /// It is needed after a write that did not go through this library, or came from another process.
+    /// A table on disk empties its cache.
     pub fn refresh(&self) -> Result<()> {
-        let span = self.stored.span();
+        let span = match &self.stored {
+            Stored::Memory(table) => table.span(),
+            Stored::Disk(table) => {
+                table.refresh();
+                return Ok(());
+            }
+        };
         let guard = access::write(&span)?;
         Traffic::of(guard.devices(&span)).iter().try_for_each(|traffic| {
             match &mut *traffic.cache.lock() {

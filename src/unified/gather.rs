@@ -163,11 +163,12 @@ impl UnifiedTensor {
         wanted: Option<Device>,
     ) -> Result<()> {
         let (device, addresses) = (out.device(), out.addresses());
+        let table = self.stored.in_memory().map_or(0..0, |table| table.addresses());
         match wanted {
             Some(wanted) if wanted != device => {
                 Err(invalid!("out is on {device}, but the rows are wanted on {wanted}"))
             }
-            _ if device.is_cpu() && overlap(&addresses, &self.stored.addresses()) => {
+            _ if device.is_cpu() && overlap(&addresses, &table) => {
                 Err(invalid!("out overlaps the table"))
             }
             _ if device == ids.device() && overlap(&addresses, &ids.addresses()) => {
@@ -197,11 +198,15 @@ impl UnifiedTensor {
         out: *mut u8,
         row_stride: usize,
     ) -> Result<()> {
-        let source = Source { table: (&self.stored).into(), conversion, first_byte: 0 };
-        let out = HostRows { start: out, row_bytes: self.row_bytes(conversion), row_stride };
-        let _reading = access::read(&self.stored.span());
-        // SAFETY: the guard keeps the table from changing, and the caller vouches for `out`.
-        unsafe { cpu::gather(source, ids, 0..ids.len(), out) }
+        let row_bytes = self.row_bytes(conversion);
+        self.stored.for_each_part(ids, |table, ids, first| {
+            let source = Source { table: table.into(), conversion, first_byte: 0 };
+            let out =
+                HostRows { start: out.wrapping_add(first * row_stride), row_bytes, row_stride };
+            let _reading = access::read(&table.span());
+            // SAFETY: the guard keeps the table from changing, and the caller vouches for `out`.
+            unsafe { cpu::gather(source, ids, 0..ids.len(), out) }
+        })
     }
 
     fn device_output<'a>(
@@ -260,7 +265,11 @@ impl DeviceCall<'_> {
         if let Some(direct) = direct {
             return direct.gather(queue, &request(batch.upload(queue, &ids)?), batch).map(drop);
         }
-        staged::gather(&table.stored, *conversion, queue, &ids, out)?;
+        table.stored.for_each_part(&ids, |table, ids, first| {
+            let start = out.rows.start.plus(first * out.rows.row_stride);
+            let rows = DeviceRows { start, rows: ids.len(), ..out.rows };
+            staged::gather(table, *conversion, queue, ids, &DeviceOutput { rows, ..*out })
+        })?;
         link.count_staged(out.rows.rows, out.rows.row_bytes);
         Ok(())
     }

@@ -2,7 +2,9 @@
 
 use super::{Route, UnifiedTensor};
 use crate::backend::{Device, Operation, Pinning};
+use crate::disk::{DiskInfo, DiskTable};
 use crate::memory::Backing;
+use crate::tensor::HostTensor;
 
 /// Where a table lives, and how each device reads it.
 #[derive(Clone, Debug)]
@@ -14,6 +16,8 @@ pub struct TableInfo {
     pub writable: bool,
     /// How much of the storage was put on huge pages. Known only if the library allocated it.
     pub huge_page_bytes: Option<usize>,
+    /// How a table on disk is read.
+    pub disk: Option<DiskInfo>,
     /// The devices that this process has tried to map the table for.
     pub mappings: Vec<MappingInfo>,
 }
@@ -41,10 +45,12 @@ pub struct MappingInfo {
 impl UnifiedTensor {
     /// Where the table lives, and how each device reads it. This calls no driver.
     pub fn info(&self) -> TableInfo {
+        let memory = self.stored.in_memory();
         TableInfo {
-            backing: self.stored.backing(),
+            backing: memory.map_or(Backing::Disk, HostTensor::backing),
             writable: self.is_writable(),
-            huge_page_bytes: self.stored.buffer().huge_page_bytes(),
+            huge_page_bytes: memory.and_then(|table| table.buffer().huge_page_bytes()),
+            disk: self.stored.on_disk().map(DiskTable::info),
             mappings: self.links().iter().filter_map(|link| link.info()).collect(),
         }
     }

@@ -6,10 +6,10 @@ use std::sync::{Arc, Once, OnceLock};
 use parking_lot::Mutex;
 
 use super::direct::Direct;
+use super::stored::Stored;
 use super::{MappingInfo, Route, Stats, route};
 use crate::backend::runtime::{Context, Queue};
 use crate::backend::{Device, Operation, Plan, Stream, registry};
-use crate::tensor::HostTensor;
 use crate::{Error, Result};
 
 pub(super) struct Link {
@@ -21,7 +21,7 @@ pub(super) struct Link {
     pub plan: Mutex<Plan>,
     staged_rows: AtomicU64,
     staged_bytes: AtomicU64,
-    table: HostTensor,
+    table: Stored,
     context: Arc<Context>,
 }
 
@@ -33,7 +33,7 @@ enum Access {
 }
 
 impl Link {
-    pub(super) fn open(table: HostTensor, device: Device) -> Result<Self> {
+    pub(super) fn open(table: Stored, device: Device) -> Result<Self> {
         Ok(Self {
             access: OnceLock::new(),
             warned: Once::new(),
@@ -76,7 +76,8 @@ impl Link {
     ) -> Result<Option<&Direct>> {
         let refusal = || self.access.get_or_init(|| self.map()).refusal();
         let route = route::choose(self.device(), demanded, refusal)?;
-        if let (Route::Staged, None) = (route, demanded) {
+        // For a table on disk, staging is no fall-back.
+        if let (Route::Staged, None, Stored::Memory(_)) = (route, demanded, &self.table) {
             self.warned.call_once(|| {
                 let (device, reason) = (self.device(), refusal().unwrap_or_default());
                 log::warn!("{device} cannot read the table in place, so its rows are staged through the CPU: {reason}");
@@ -124,7 +125,10 @@ impl Link {
         if self.table.layout().nbytes() == 0 {
             return Access::NothingToRead;
         }
-        match Direct::map(&self.table, &self.context) {
+        let Some(table) = self.table.in_memory() else {
+            return Access::Refused("it is on disk".into());
+        };
+        match Direct::map(table, &self.context) {
             Ok(direct) => Access::Direct(Box::new(direct)),
             Err(Error::NoDirectRoute { reason, .. }) => Access::Refused(reason),
             Err(error) => Access::Refused(error.to_string()),

@@ -13,6 +13,7 @@ mod quantize;
 mod route;
 mod staged;
 mod stats;
+mod stored;
 mod traffic;
 mod tune;
 mod write;
@@ -28,6 +29,7 @@ pub use stats::Stats;
 pub use tune::Tuning;
 
 use self::link::Link;
+use self::stored::Stored;
 use crate::Result;
 use crate::backend::{Device, Operation};
 use crate::error::invalid;
@@ -59,7 +61,7 @@ use crate::tensor::{DType, HostTensor, Layout, Quantization};
 /// same bytes: a gather sees each write whole or not at all. Dropping a tensor waits for its queued
 /// work. A forked child can use an inherited tensor on the CPU, and never calls a driver for it.
 pub struct UnifiedTensor {
-    stored: HostTensor,
+    stored: Stored,
     /// Of the rows as they are read, which is that of `stored` unless they are quantised.
     layout: Layout,
     quantization: Option<Quantization>,
@@ -86,7 +88,7 @@ impl UnifiedTensor {
     }
 
     fn unmapped(
-        stored: HostTensor,
+        stored: Stored,
         layout: Layout,
         quantization: Option<Quantization>,
         device: Device,
@@ -120,10 +122,10 @@ impl UnifiedTensor {
     /// The table itself, for views and copies.
     ///
     /// # Errors
-    /// A table whose rows are not in memory as they are read, such as a quantised one, has none.
+    /// A table whose rows are not in memory as they are read, being quantised or on disk, has none.
     pub fn host(&self) -> Result<&HostTensor> {
         match self.quantization {
-            None => Ok(&self.stored),
+            None => self.stored.whole(),
             Some(encoding) => {
                 Err(invalid!("a table stored as {encoding} has no views; gather its rows"))
             }
@@ -137,7 +139,7 @@ impl UnifiedTensor {
 
     /// Whether the table takes writes.
     pub fn is_writable(&self) -> bool {
-        self.stored.is_writable() && self.quantization.is_none()
+        self.stored.in_memory().is_some_and(HostTensor::is_writable) && self.quantization.is_none()
     }
 
     /// The device that the tensor was made for. Rows go where their ids are, whatever this is.
@@ -204,7 +206,7 @@ impl From<HostTensor> for UnifiedTensor {
     /// A tensor that is mapped for no device until one needs it.
     fn from(host: HostTensor) -> Self {
         let layout = host.layout().clone();
-        Self::unmapped(host, layout, None, Device::CPU)
+        Self::unmapped(Stored::Memory(host), layout, None, Device::CPU)
     }
 }
 

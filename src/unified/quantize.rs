@@ -67,7 +67,7 @@ impl UnifiedTensor {
 
     /// A quantised table's encoding, and its rows as they are stored.
     pub fn encoded(&self) -> Option<(Quantization, &HostTensor)> {
-        self.quantization.map(|quantization| (quantization, &self.stored))
+        self.quantization.zip(self.stored.in_memory())
     }
 }
 

@@ -141,7 +141,7 @@ impl UnifiedTensor {
         let Some(direct) = link.direct_for(operation, options.route)?.filter(|_| count > 0) else {
             return Ok(false);
         };
-        if !(self.stored.as_ptr().addr() | self.layout.row_stride()).is_multiple_of(unit) {
+        if !(self.stored.whole()?.as_ptr().addr() | self.layout.row_stride()).is_multiple_of(unit) {
             return decline("the table's elements are not aligned");
         }
         if count > MOST_GROUPED_IDS {
@@ -182,14 +182,13 @@ impl UnifiedTensor {
             return Ok(());
         }
 
-        let (table, span) = (HostRows::from(&self.stored), self.stored.span());
+        let stored = self.stored.whole()?;
+        let (table, span) = (HostRows::from(stored), stored.span());
         let mut source = HostRows { start: on_host.start(), row_stride, ..table };
         let guard = access::write(&span)?;
         // Through raw parts, the values may be some of the very rows that are about to change.
         let snapshot;
-        if values.view.device().is_cpu()
-            && overlap(&values.view.addresses(), &self.stored.addresses())
-        {
+        if values.view.device().is_cpu() && overlap(&values.view.addresses(), &stored.addresses()) {
             snapshot = Pooled::take(values.view.extent)?;
             // SAFETY: the view borrows its whole extent, and the snapshot is new and as long.
             unsafe { source.start.copy_to_nonoverlapping(snapshot.start(), values.view.extent) };
@@ -198,7 +197,7 @@ impl UnifiedTensor {
         // SAFETY: `resolve` gives rows of the table, which is writable and ours under the guard.
         // The source has a row for each and lies outside it.
         unsafe { cpu::scatter(table, rows, source, update) };
-        cache::after_write(&Traffic::of(guard.devices(&span)), &self.stored, Written::ByHost(rows));
+        cache::after_write(&Traffic::of(guard.devices(&span)), stored, Written::ByHost(rows));
         Ok(())
     }
 }

@@ -1,6 +1,8 @@
 //! Tables that are shared between processes or left on disk, through the public interface.
 
+mod disk;
 mod peer;
+mod refuse;
 mod shared;
 #[allow(dead_code, reason = "it is shared with other test programs")]
 #[path = "../core/support/mod.rs"]

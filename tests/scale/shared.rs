@@ -26,7 +26,7 @@ const WAITING: u64 = 2;
 
 /// Tells physical copies apart.
 fn copy_number(tensor: &UnifiedTensor) -> u64 {
-    let (memory, _) = tensor.host().shared_fd().unwrap();
+    let (memory, _) = tensor.host().unwrap().shared_fd().unwrap();
     File::from(memory.try_clone_to_owned().unwrap()).metadata().unwrap().ino()
 }
 
@@ -211,7 +211,7 @@ fn decoded_tables_are_shared_by_their_files_and_their_options() {
         let options = hostgather::OpenOptions::new().key(key).residency(Residency::Shared);
         hostgather::open_shards(&paths, &options).unwrap()
     };
-    let values = |tensor: &UnifiedTensor| tensor.host().to_vec::<i64>().unwrap();
+    let values = |tensor: &UnifiedTensor| tensor.host().unwrap().to_vec::<i64>().unwrap();
     let (a, b) = (open("a"), open("b"));
     assert_eq!((values(&a), values(&b)), (vec![1, 1], vec![2, 2]));
     assert_eq!(copy_number(&a), copy_number(&open("a")));

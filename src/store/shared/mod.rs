@@ -43,6 +43,14 @@ pub(super) fn open(source: &Source, options: &OpenOptions) -> Result<HostTensor>
     }
 }
 
+/// The table, if another process has it or is loading it.
+pub(super) fn join(source: &Source, options: &OpenOptions) -> Result<Option<HostTensor>> {
+    match find_others(source, options)? {
+        Meeting::Joined(memory, listener) => enter(source, listener, || Ok(memory)).map(Some),
+        Meeting::First(_) | Meeting::Failed(_) => Ok(None),
+    }
+}
+
 fn find_others(source: &Source, options: &OpenOptions) -> Result<Meeting> {
     match name::of(source, &options.read) {
         Some(name) => meet(&name, &Monitor::new(options.read.progress.as_ref(), 0)),

@@ -1,0 +1,187 @@
+//! Tables that stay on disk, behind a cache of rows.
+//!
+//! [`DiskTable::fetch`] brings some rows into memory as a small table of their own. The ordinary
+//! routes gather from that, so they need to know nothing of files.
+
+mod cache;
+mod file;
+mod plan;
+mod ring;
+mod rows;
+
+use std::fs::File;
+use std::io;
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use memmap2::MmapMut;
+
+use self::cache::Cache;
+use self::file::RowFile;
+use self::rows::CachedRows;
+use crate::memory::Pooled;
+use crate::os::fork::PerProcess;
+use crate::os::limits::MemoryLimits;
+use crate::os::lock;
+use crate::tensor::{HostIds, NO_ROW};
+use crate::{Error, HostTensor, Layout, Result};
+
+const MOST_CACHE_BY_DEFAULT: usize = 1 << 30;
+/// Bounds what a fetch holds beside the cache, while keeping the drive's queue full for long.
+const WINDOW_BYTES: usize = 32 << 20;
+/// What sorting and placing one id takes.
+const BYTES_PER_ID: usize = 48;
+
+/// How a table on disk is read, and what this process has read of it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DiskInfo {
+    /// The most that the row cache takes in each process, its index included.
+    pub cache_bytes: usize,
+    /// Whether reads bypass the page cache.
+    pub direct_io: bool,
+    /// Whether reads go through io_uring, and not through threads.
+    pub io_uring: bool,
+    /// Why either is not so.
+    pub fallback_reason: Option<String>,
+    /// Rows that a gather found in the cache, or on their way to it.
+    pub hits: u64,
+    /// Rows that a gather had to read.
+    pub misses: u64,
+    /// Requests to the drive, those of prefetching included.
+    pub reads: u64,
+    /// The bytes that they asked for.
+    pub bytes_read: u64,
+}
+
+pub(crate) struct DiskTable {
+    layout: Layout,
+    file: Arc<RowFile>,
+    cache_rows: usize,
+    /// A forked child starts with none, since the parent's may have been caught mid-change.
+    cached: PerProcess<Mutex<Option<Arc<CachedRows>>>>,
+}
+
+/// Rows that have been read, and where each id's row is among them.
+pub(crate) struct Fetched {
+    pub rows: HostTensor,
+    /// [`NO_ROW`] for an id that names none.
+    pub places: Vec<u64>,
+}
+
+impl DiskTable {
+    /// The contiguous rows that `file` holds from `offset` on. `path` is for messages.
+    pub(crate) fn open(
+        path: &Path,
+        file: &File,
+        offset: u64,
+        layout: Layout,
+        cache_bytes: Option<usize>,
+    ) -> Result<Self> {
+        let (limits, row_bytes) = (MemoryLimits::now(), layout.row_bytes());
+        let budget = cache_bytes.unwrap_or(MOST_CACHE_BY_DEFAULT.min(limits.available / 16));
+        let cache_rows = Cache::capacity_for(budget, row_bytes).min(layout.rows());
+        limits.check(Cache::bytes_for(cache_rows, row_bytes))?;
+        let file = Arc::new(RowFile::open(path, file, offset, row_bytes)?);
+        Ok(Self { layout, file, cache_rows, cached: PerProcess::new() })
+    }
+
+    pub(crate) fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    pub(crate) fn fd(&self) -> (BorrowedFd<'_>, u64) {
+        self.file.fd()
+    }
+
+    /// Cuts the positions of `count` ids into parts that are small enough to fetch.
+    pub(crate) fn windows(&self, count: usize) -> impl Iterator<Item = Range<usize>> {
+        let most = (WINDOW_BYTES / (self.layout.row_bytes() + BYTES_PER_ID)).max(1);
+        let step = count.div_ceil(count.div_ceil(most).max(1)).max(1);
+        (0..count).step_by(step).map(move |start| start..count.min(start + step))
+    }
+
+    /// Reads the rows that the ids at `positions` name, each once.
+    pub(crate) fn fetch(&self, ids: &HostIds<'_>, positions: Range<usize>) -> Result<Fetched> {
+        let mut room = vec![MaybeUninit::uninit(); positions.len()];
+        let mut places = ids.resolve(positions.start, &mut room)?.to_vec();
+        let named = places.iter().copied().zip(0..).filter(|&(row, _)| row != NO_ROW);
+        let mut order: Vec<(u64, usize)> = named.collect();
+        order.sort_unstable_by_key(|&(row, _)| row);
+        let repeats = || order.chunk_by(|a, b| a.0 == b.0);
+        let rows: Vec<_> = repeats().map(|same| same[0].0).collect();
+
+        let shape = [&[rows.len()], self.layout.row_shape()].concat();
+        let layout = Layout::new(&shape, self.layout.dtype())?;
+        let mut bytes = Pooled::take(layout.nbytes())?;
+        let found = match layout.nbytes() {
+            0 => vec![0; rows.len()],
+            _ => self.cached()?.fetch(&rows, bytes.bytes_mut())?,
+        };
+        for (same, place) in repeats().zip(found) {
+            same.iter().for_each(|&(_, position)| places[position] = place as u64);
+        }
+        Ok(Fetched { rows: HostTensor::from_pooled(bytes, layout)?, places })
+    }
+
+    /// Starts to read the rows of the first ids, as many as the cache can keep waiting.
+    pub(crate) fn prefetch(&self, ids: &HostIds<'_>) -> Result<()> {
+        if self.layout.nbytes() == 0 {
+            return Ok(());
+        }
+        let cached = self.cached()?;
+        let mut room = vec![MaybeUninit::uninit(); ids.len().min(cached.most_announced())];
+        let mut rows = ids.resolve_leniently(0, &mut room).0.to_vec();
+        rows.retain(|&row| row != NO_ROW);
+        rows.sort_unstable();
+        rows.dedup();
+        cached.announce(rows);
+        Ok(())
+    }
+
+    /// Empties the cache, so that changes to the file show.
+    pub(crate) fn refresh(&self) {
+        let stale = lock(self.cached.get()).take();
+        drop(stale);
+    }
+
+    pub(crate) fn info(&self) -> DiskInfo {
+        let counts = self.file.counts();
+        DiskInfo {
+            cache_bytes: Cache::bytes_for(self.cache_rows, self.layout.row_bytes()),
+            direct_io: self.file.is_direct(),
+            io_uring: self.file.uses_ring(),
+            fallback_reason: self.file.fallback_reason(),
+            hits: counts.hits.load(Relaxed),
+            misses: counts.misses.load(Relaxed),
+            reads: counts.reads.load(Relaxed),
+            bytes_read: counts.bytes_read.load(Relaxed),
+        }
+    }
+
+    fn cached(&self) -> Result<Arc<CachedRows>> {
+        let mut cached = lock(self.cached.get());
+        if let Some(cached) = &*cached {
+            return Ok(Arc::clone(cached));
+        }
+        let row_bytes = self.layout.row_bytes();
+        let cache = Cache::new(self.cache_rows, row_bytes).map_err(|error| Error::OutOfMemory {
+            needed: Cache::bytes_for(self.cache_rows, row_bytes),
+            reason: format!("the system refused the disk cache ({error})"),
+        })?;
+        let fresh = CachedRows::new(Arc::clone(&self.file), cache, row_bytes);
+        Ok(Arc::clone(cached.insert(Arc::new(fresh))))
+    }
+}
+
+/// Private zeros that a forked child does not get. It would never use them, but each page that the
+/// parent then wrote would be copied, and a direct read in flight could land in the child's.
+fn unforked_pages(len: usize) -> io::Result<MmapMut> {
+    let pages = MmapMut::map_anon(len.max(1))?;
+    pages.advise(memmap2::Advice::DontFork)?;
+    Ok(pages)
+}
