@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::io::{self, Write};
+use std::ops::ControlFlow;
 use std::str::FromStr;
 
 use hostgather::Error;
@@ -42,6 +43,19 @@ thread_local! {
     /// What the crate has logged during this thread's call, if it is in one. It logs under its own
     /// locks, where running Python code could deadlock, so the warnings wait for the call to end.
     static WARNINGS: RefCell<Option<Vec<String>>> = const { RefCell::new(None) };
+    /// What a signal's handler has raised during this thread's call.
+    static SIGNALLED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+}
+
+/// Lets Ctrl-C stop the call that this thread is in. The crate's own threads never take the GIL.
+pub fn check_signals() -> ControlFlow<()> {
+    if WARNINGS.with_borrow(Option::is_some)
+        && let Err(raised) = Python::attach(|py| py.check_signals())
+    {
+        SIGNALLED.set(Some(raised));
+        return ControlFlow::Break(());
+    }
+    ControlFlow::Continue(())
 }
 
 struct Collector;
@@ -76,6 +90,9 @@ fn reporting<T: Send>(py: Python<'_>, warn: &str, work: impl FnOnce() -> T + Sen
         let outer = WARNINGS.replace(Some(Vec::new()));
         (work(), WARNINGS.replace(outer))
     });
+    if let Some(raised) = SIGNALLED.take() {
+        return Err(raised);
+    }
     for message in warnings.into_iter().flatten() {
         py.import("hostgather._errors")?.call_method1(warn, (message,))?;
     }

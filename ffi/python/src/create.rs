@@ -2,17 +2,16 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::ops::ControlFlow;
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
 
-use hostgather::{Device, HostTensor, Layout, Numa, OpenOptions, UnifiedTensor};
+use hostgather::{Device, HostTensor, Layout, UnifiedTensor};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::array::Array;
 use crate::call::{detached, exception, parse};
+use crate::options::{Options, numa_of};
 use crate::table::Table;
 
 /// Wraps `array` in place. `storage` is the allocation that it is part of, and is what gets pinned.
@@ -34,10 +33,6 @@ pub fn borrow(array: &Array, storage: Bound<'_, Array>, device: &str) -> PyResul
     let bytes = unsafe { HostTensor::from_raw_parts(start, len, writable, storage.unbind()) };
     let host = bytes.and_then(|bytes| bytes.view(offset, layout)).map_err(exception)?;
     Ok(Table::new(detached(py, || UnifiedTensor::new(host, device))?, array.writable))
-}
-
-fn numa_of(node: Option<u32>) -> Numa {
-    node.map_or(Numa::Interleave, Numa::Node)
 }
 
 #[pyfunction]
@@ -67,49 +62,7 @@ pub fn map_descriptor(
 }
 
 #[pyfunction]
-#[allow(clippy::too_many_arguments)]
-pub fn open(
-    py: Python<'_>,
-    path: PathBuf,
-    device: &str,
-    key: Option<String>,
-    dtype: Option<&str>,
-    shape: Option<Vec<i64>>,
-    offset: Option<u64>,
-    residency: &str,
-    writable: bool,
-    node: Option<u32>,
-) -> PyResult<Table> {
-    let signalled = Arc::new(OnceLock::new());
-    let seen = Arc::clone(&signalled);
-    let check_signals = move |_| match Python::attach(|py| py.check_signals()) {
-        Ok(()) => ControlFlow::Continue(()),
-        Err(raised) => {
-            seen.get_or_init(|| raised);
-            ControlFlow::Break(())
-        }
-    };
-    let mut options = OpenOptions::new()
-        .device(parse(device)?)
-        .residency(parse(residency)?)
-        .writable(writable)
-        .numa(numa_of(node))
-        .progress(check_signals);
-    if let Some(key) = key {
-        options = options.key(key);
-    }
-    if let Some(dtype) = dtype {
-        options = options.dtype(parse(dtype)?);
-    }
-    if let Some(shape) = shape {
-        options = options.shape(&shape);
-    }
-    if let Some(offset) = offset {
-        options = options.offset(offset);
-    }
-    let opened = detached(py, || hostgather::open(path, &options));
-    match signalled.get() {
-        Some(raised) => Err(raised.clone_ref(py)),
-        None => Ok(Table::new(opened?, true)),
-    }
+pub fn open(py: Python<'_>, paths: Vec<PathBuf>, options: Options) -> PyResult<Table> {
+    let options = options.build()?;
+    Ok(Table::new(detached(py, || hostgather::open_shards(&paths, &options))?, true))
 }

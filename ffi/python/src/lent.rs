@@ -10,6 +10,7 @@ use hostgather::{Error, Event, Stream};
 use pyo3::prelude::*;
 
 use crate::array::Array;
+use crate::call::detached;
 
 /// Locks a mutex that is only ever held with the GIL, so that no fork can find it locked.
 pub fn lock<'a, T>(_: Python<'_>, mutex: &'a Mutex<T>) -> MutexGuard<'a, T> {
@@ -46,6 +47,29 @@ impl Drop for Loan {
 pub struct Loans(Mutex<VecDeque<Loan>>);
 
 impl Loans {
+    /// Runs `work` without the GIL, and keeps those of `arrays` that are on a device until what it
+    /// has queued on `stream` has run.
+    pub fn lend<'a, 'py: 'a, T: Send>(
+        &self,
+        py: Python<'py>,
+        stream: Option<Stream>,
+        arrays: impl IntoIterator<Item = &'a Bound<'py, Array>>,
+        work: impl FnOnce() -> hostgather::Result<T> + Send,
+    ) -> PyResult<T> {
+        let lent = arrays.into_iter().filter(|array| !array.get().device.is_cpu());
+        let lent: Vec<_> = lent.map(|array| array.clone().unbind()).collect();
+        let mut loan = None;
+        let outcome = detached(py, || {
+            let outcome = work();
+            loan = stream.filter(|_| !lent.is_empty()).and_then(|stream| Loan::new(&stream, lent));
+            outcome
+        });
+        if let Some(loan) = loan {
+            self.add(py, loan);
+        }
+        outcome
+    }
+
     /// Adds a loan, and ends those whose work has run.
     pub fn add(&self, py: Python<'_>, loan: Loan) {
         let mut loans = lock(py, &self.0);

@@ -12,6 +12,9 @@ mod graph;
 mod lent;
 mod loader;
 mod ndarray;
+mod options;
+mod request;
+mod store;
 mod table;
 
 use pyo3::prelude::*;
@@ -33,6 +36,7 @@ mod _native {
     use crate::graph::{Graph, Sampler, knn_graph};
     #[pymodule_export]
     use crate::loader::Epoch;
+    use crate::store::Store;
     #[pymodule_export]
     use crate::table::Table;
 

@@ -3,7 +3,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use hostgather::{Device, GatherOptions, HostTensor, Stream, UnifiedTensor, WriteOptions};
+use hostgather::{Device, HostTensor, UnifiedTensor, WriteOptions};
 use numpy::{PyArrayDescr, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -11,8 +11,9 @@ use pyo3::types::PyDict;
 
 use crate::array::Array;
 use crate::call::{detached, dispose, exception, parse};
-use crate::lent::{Loan, Loans, lock};
+use crate::lent::{Loans, lock};
 use crate::ndarray;
+use crate::request::{Request, stream_on};
 
 /// A smaller gather is over before another thread could make use of the GIL.
 const BYTES_WORTH_DETACHING: usize = 32 << 10;
@@ -55,14 +56,6 @@ impl Drop for Table {
     }
 }
 
-/// The caller's stream, on the first of `devices` that is not the host.
-fn stream_on(devices: [Device; 2], handle: usize) -> Option<Stream> {
-    let device = devices.into_iter().find(|device| !device.is_cpu())?;
-    // SAFETY: the handle is a framework's current stream on that device, or one that the program
-    // passed as such. The rules for captured gathers are in the documentation of `gather`.
-    Some(unsafe { Stream::from_raw(device, handle) })
-}
-
 #[pymethods]
 impl Table {
     /// The common `[]`, from NumPy to NumPy. `None` if the key is anything but plain ids.
@@ -84,55 +77,24 @@ impl Table {
 
     /// Returns the rows unless they went to `out`. `out_is_new` says that it was allocated on
     /// `stream`, whose order then keeps it from being reused too early.
-    #[pyo3(signature = (
-        ids, device, bounds, out = None, out_is_new = false, route = None, max_sms = None,
-        stream = 0, check = false,
-    ))]
-    #[allow(clippy::too_many_arguments)]
+    #[pyo3(signature = (ids, request, out = None, out_is_new = false))]
     fn gather(
         &self,
         ids: &Bound<'_, Array>,
-        device: &str,
-        bounds: &str,
+        request: Request,
         out: Option<&Bound<'_, Array>>,
         out_is_new: bool,
-        route: Option<&str>,
-        max_sms: Option<u32>,
-        stream: usize,
-        check: bool,
     ) -> PyResult<Option<Array>> {
-        let (py, device) = (ids.py(), parse(device)?);
+        let (py, (options, stream)) = (ids.py(), request.build(ids.get())?);
         let tensor = self.tensor(py)?;
-        let stream = stream_on([device, ids.get().device], stream);
-        let mut options = GatherOptions::new().device(device).bounds(parse(bounds)?).check(check);
-        if let Some(route) = route {
-            options = options.route(parse(route)?);
-        }
-        if let Some(max_sms) = max_sms {
-            options = options.max_sms(max_sms);
-        }
-        if let Some(stream) = &stream {
-            options = options.stream(stream);
-        }
-
         let lent = std::iter::once(ids).chain(out.filter(|_| !out_is_new));
-        let lent = lent.filter(|array| !array.get().device.is_cpu());
-        let lent: Vec<_> = lent.map(|array| array.clone().unbind()).collect();
         // SAFETY: the loan keeps both until the work has run, unless the stream's order does.
         let (ids, out) =
             unsafe { (ids.get().as_input()?, out.map(|out| out.get().as_output()).transpose()?) };
-        let mut loan = None;
-        let rows = detached(py, || {
-            let rows = match out {
-                Some(out) => tensor.gather_into(ids, out, &options).map(|()| None),
-                None => tensor.gather_with(ids, &options).map(Some),
-            };
-            loan = stream.filter(|_| !lent.is_empty()).and_then(|stream| Loan::new(&stream, lent));
-            rows
+        let rows = self.loans.lend(py, stream, lent, || match out {
+            Some(out) => tensor.gather_into(ids, out, &options).map(|()| None),
+            None => tensor.gather_with(ids, &options).map(Some),
         });
-        if let Some(loan) = loan {
-            self.loans.add(py, loan);
-        }
         Ok(rows?.map(Array::from))
     }
 
@@ -214,6 +176,10 @@ impl Table {
             drop(loans);
             tensor.synchronize()
         })
+    }
+
+    fn is_closed(&self, py: Python<'_>) -> bool {
+        lock(py, &self.tensor).is_none()
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {

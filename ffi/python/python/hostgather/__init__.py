@@ -14,6 +14,7 @@ from ._devices import devices
 from ._errors import DeviceError, FallbackWarning, FormatError
 from ._graph import Graph, NeighborSampler, knn_graph
 from ._loader import Loader
+from ._store import FeatureStore
 from ._tensor import UnifiedTensor
 
 __version__: str = _native.VERSION
@@ -23,6 +24,7 @@ __all__ = [
     "Batch",
     "DeviceError",
     "FallbackWarning",
+    "FeatureStore",
     "FormatError",
     "Graph",
     "Loader",

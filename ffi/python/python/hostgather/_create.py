@@ -1,33 +1,13 @@
 """Tables that the library owns or maps."""
 
-import operator
-import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
-from . import _devices, _frameworks, _native, _source
+from . import _devices, _frameworks, _native, _options, _source
 from ._frameworks import NUMPY
-from ._frameworks.numpy import name_of
+from ._options import Path, as_shape, dtype_name, is_torchs
 from ._source import Source
 from ._tensor import UnifiedTensor
-
-
-def _is_torchs(dtype: Any) -> bool:
-    return type(dtype).__module__ == "torch"
-
-
-def _dtype_name(dtype: Any) -> str:
-    if isinstance(dtype, str) or _is_torchs(dtype):
-        return _native.dtype_name(str(dtype).removeprefix("torch."))
-    if not np.dtype(dtype).isnative:
-        raise ValueError(f"{dtype} is not in the host's byte order")
-    return name_of(np.dtype(dtype))
-
-
-def _as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
-    return tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
 
 
 def zeros(
@@ -46,19 +26,25 @@ def zeros(
         numa: The NUMA node to put it on. By default it is spread over all of them.
     """
     name = _devices.name_of(device)
-    table = _source.allocate(_as_shape(shape), _dtype_name(dtype), numa)
-    framework = _frameworks.named("torch") if _is_torchs(dtype) else NUMPY
+    table = _source.allocate(as_shape(shape), dtype_name(dtype), numa)
+    framework = _frameworks.named("torch") if is_torchs(dtype) else NUMPY
     return UnifiedTensor._over(Source(table, framework, "cpu").to(name))
 
 
 def open(
-    path: str | os.PathLike[str],
+    path: Path | Sequence[Path],
     *,
     device: Any = None,
     key: str | None = None,
+    columns: Iterable[str] | None = None,
     dtype: Any = None,
     shape: int | Sequence[int] | None = None,
     offset: int | None = None,
+    header: bool | None = None,
+    separator: str | None = None,
+    decimal: str | None = None,
+    skip_lines: int | None = None,
+    skip_empty_rows: bool = False,
     residency: str = "auto",
     writable: bool = False,
     numa: int | None = None,
@@ -66,12 +52,18 @@ def open(
     """Opens one table from a file, whose format is recognised by content. Ctrl-C stops a load.
 
     Args:
-        path: The file.
+        path: A file, a directory of shards, or a list of shards in the order of their rows.
         device: The device to map the table for now.
         key: Which table, if the file has several.
-        dtype: The element type of raw binary.
+        columns: The number columns of Arrow, Parquet or CSV data that make up a row, in order.
+        dtype: The element type of raw binary or of text.
         shape: The shape of raw binary, or another shape for any table. One axis may be -1.
         offset: Read the file as raw binary from this byte on.
+        header: Whether a CSV file's first row names the columns. Detected, as are the next three.
+        separator: What parts its fields. A space stands for any run of blanks.
+        decimal: Its decimal mark, "." or ",".
+        skip_lines: How many lines come before its header or data.
+        skip_empty_rows: Whether a row of empty cells is a spacer, and not missing values.
         residency: Where the rows live, such as "map" (the file's own pages) or "load".
         writable: Map the file so that writes reach it.
         numa: The NUMA node for a table that is loaded.
@@ -81,18 +73,22 @@ def open(
         KeyError: It has no table named `key`.
     """
     name = _devices.name_of(device)
-    if offset is not None and offset < 0:
-        raise ValueError(f"the offset {offset} is negative")
-    _source.release_stale_pins()
-    table = _native.open(
-        os.fsdecode(path),
-        _devices.mapped_for(name),
-        key,
-        None if dtype is None else _dtype_name(dtype),
-        None if shape is None else _as_shape(shape),
-        offset,
-        residency,
-        writable,
-        numa,
+    options = _options.for_opening(
+        device=_devices.mapped_for(name),
+        key=key,
+        columns=columns,
+        dtype=dtype,
+        shape=shape,
+        offset=offset,
+        header=header,
+        separator=separator,
+        decimal=decimal,
+        skip_lines=skip_lines,
+        skip_empty_rows=skip_empty_rows,
+        residency=residency,
+        writable=writable,
+        numa=numa,
     )
+    _source.release_stale_pins()
+    table = _native.open(_options.as_paths(path), options)
     return UnifiedTensor._over(Source(table, NUMPY, name))

@@ -104,6 +104,7 @@ class UnifiedTensor:
         *,
         out: Any = None,
         device: Any = None,
+        dtype: Any = None,
         bounds: str = "raise",
         route: str | None = None,
         max_sms: int | None = None,
@@ -120,6 +121,7 @@ class UnifiedTensor:
             ids: Integers of any width and shape; never a mask.
             out: An array to fill and return, on any device.
             device: Where the rows go. By default, where the ids are.
+            dtype: Another float type for the rows, converted in the same pass as torch does.
             bounds: "raise" takes -N to N-1, "zero" gives zeros for an id outside 0 to N-1, and
                 "remainder" takes each id modulo N.
             route: Demands "cpu", "direct" or "staged". With "direct" a fall-back is an error.
@@ -136,6 +138,7 @@ class UnifiedTensor:
         options = {
             "out": out,
             "device": device,
+            "dtype": dtype,
             "route": route,
             "max_sms": max_sms,
             "stream": stream,

@@ -61,6 +61,8 @@ class Torch(Framework):
         return torch.empty(shape, dtype=self.dtype(dtype), device=device)
 
     def adopt(self, memory: Array) -> Any:
+        if memory.device != "cpu":
+            return from_dlpack(memory.__dlpack__(stream=self.current_stream(memory.device) or 1))
         if memory.dtype in _FLOAT8:
             return self.adopt(from_bits(as_bits(memory), "uint8")).view(self.dtype(memory.dtype))
         return from_dlpack(memory.__dlpack__())
