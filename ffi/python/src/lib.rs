@@ -36,6 +36,7 @@ mod _native {
     use crate::graph::{Graph, Sampler, knn_graph};
     #[pymodule_export]
     use crate::loader::Epoch;
+    #[pymodule_export]
     use crate::store::Store;
     #[pymodule_export]
     use crate::table::Table;
