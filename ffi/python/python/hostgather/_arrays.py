@@ -6,7 +6,7 @@ from typing import Any
 from . import _frameworks
 from ._devices import TorchOnly
 from ._frameworks import NUMPY, Framework
-from ._gather import _plain_ids
+from ._gather import plain_ids
 from ._native import Array
 
 
@@ -24,7 +24,7 @@ def count(value: Any, name: str) -> int:
 def integers(values: Any) -> Array:
     """A list of ids, contiguous and on the host."""
     framework = _frameworks.of(values)
-    return framework.to_host(_plain_ids(values) if framework is NUMPY else values)
+    return framework.to_host(plain_ids(values) if framework is NUMPY else values)
 
 
 def deliver(memory: Array, framework: Framework, device: str) -> Any:
