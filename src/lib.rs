@@ -26,6 +26,7 @@ mod unified;
 pub use backend::{
     Array, ArrayMut, ArrayRef, Device, DeviceInfo, Event, Operation, Pinning, Plan, Stream, devices,
 };
+pub use backend::{Backend, extension, load_backend, register_backend};
 pub use disk::DiskInfo;
 pub use error::{Error, Result};
 pub use format::Progress;

@@ -127,7 +127,8 @@ impl<'a> View<'a> {
     pub(crate) fn addresses(&self) -> Range<usize> {
         let start = match self.place {
             Place::Host(start) => start.addr(),
-            Place::Device(place) => place.address.pointer() as usize,
+            Place::Device(place) if place.device.has_pointers() => place.address.pointer() as usize,
+            Place::Device(place) => return place.address.offset..place.address.offset,
         };
         start..start + self.extent
     }

@@ -9,7 +9,8 @@ use crate::{Error, Result};
 
 /// The host, or one accelerator. It is only a name: making one does not touch a driver.
 ///
-/// It parses from `cpu`, `cuda:N`, `cuda` (the first), or `auto` (see [`Device::auto`]).
+/// It parses from `cpu`, `cuda:N`, `opencl:N`, a [registered](crate::register_backend) back end's
+/// name with `:N`, or `auto` (see [`Device::auto`]). Without `:N`, a name means the first device.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Device {
     backend: &'static str,
@@ -25,10 +26,11 @@ impl Device {
         Self::new("cuda", index)
     }
 
-    /// The first accelerator that is present, or else the host. This loads the drivers.
+    /// The first CUDA GPU if there is one, or else the host. This loads the driver.
+    ///
+    /// Other devices are used only by name, since few frameworks can take rows in their memory.
     pub fn auto() -> Self {
-        let accelerator = registry::devices().into_iter().nth(1);
-        accelerator.map_or(Self::CPU, |info| info.device)
+        registry::describe(Self::cuda(0)).map_or(Self::CPU, |info| info.device)
     }
 
     pub(crate) const fn new(backend: &'static str, index: u32) -> Self {
@@ -49,6 +51,12 @@ impl Device {
     #[inline]
     pub fn is_cpu(self) -> bool {
         self.backend == "cpu"
+    }
+
+    /// Whether its memory is one space of addresses. Elsewhere each allocation may be a mere handle.
+    #[inline]
+    pub(crate) fn has_pointers(self) -> bool {
+        self.is_cpu() || self.backend == "cuda"
     }
 }
 

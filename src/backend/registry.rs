@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 use std::path::Path;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::interface::{Accelerator, Backend};
 use super::runtime::Context;
 use super::{Device, DeviceInfo};
 use crate::error::invalid;
-use crate::os::fork::PerProcess;
+use crate::os::fork::{PerProcess, Process};
 use crate::os::limits::{MemoryLimits, text};
 use crate::os::lock;
 use crate::{Error, Result};
@@ -23,8 +23,31 @@ struct Opened {
     context: Weak<Context>,
 }
 
+const BUILT_IN: &[&dyn Backend] = &[
+    &super::cuda::Cuda,
+    #[cfg(feature = "opencl")]
+    &super::opencl::OpenCl,
+];
+
+/// Filled from the front and read without a lock, so that a forked child can parse any name.
+static ADDED: [OnceLock<Box<dyn Backend>>; 64] = [const { OnceLock::new() }; 64];
+
 pub(crate) fn backends() -> impl Iterator<Item = &'static dyn Backend> {
-    [&super::cuda::Cuda as &dyn Backend].into_iter()
+    let added = ADDED.iter().map_while(|slot| slot.get().map(Box::as_ref));
+    BUILT_IN.iter().copied().chain(added)
+}
+
+/// Adds the back end that `make` gives for `name`, if that name is free.
+pub(super) fn add(name: String, make: impl FnOnce(&'static str) -> Box<dyn Backend>) -> Result<()> {
+    static ADDING: PerProcess<Mutex<()>> = PerProcess::new();
+    let _turn = lock(ADDING.get());
+    if ["cpu", "auto", "opencl"].contains(&name.as_str()) || backend(&name).is_some() {
+        return Err(invalid!("the device name {name:?} is taken"));
+    }
+    let slot = ADDED.iter().find(|slot| slot.get().is_none());
+    let slot = slot.ok_or_else(|| invalid!("at most {} back ends can be added", ADDED.len()))?;
+    slot.get_or_init(|| make(name.leak()));
+    Ok(())
 }
 
 pub(crate) fn backend(name: &str) -> Option<&'static dyn Backend> {
@@ -93,5 +116,25 @@ pub(crate) fn forked(device: impl ToString) -> Error {
         reason: "this process was forked after its parent began to use the driver; gather on the \
                  CPU here, or start workers with \"spawn\" or \"forkserver\""
             .into(),
+    }
+}
+
+/// The process that first went for a driver. Its children must stay away.
+pub(super) struct FirstUser(OnceLock<Process>);
+
+impl FirstUser {
+    pub(super) const fn new() -> Self {
+        Self(OnceLock::new())
+    }
+
+    pub(super) fn claim(&self) {
+        self.0.get_or_init(Process::current);
+    }
+
+    pub(super) fn refuse_children(&self, backend: &str) -> Result<()> {
+        match self.0.get() {
+            Some(&user) if user != Process::current() => Err(forked(backend)),
+            _ => Ok(()),
+        }
     }
 }

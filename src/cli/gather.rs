@@ -25,9 +25,9 @@ pub(super) struct Arguments {
     /// The rows: numbers, a .npy file, or a text file of numbers
     #[arg(long, allow_hyphen_values = true, value_name = "0,5,7|FILE")]
     ids: PathBuf,
-    /// Where to gather: cpu, cuda[:N] or auto
+    /// Where to gather: cpu, cuda[:N], opencl[:N], a loaded back end's name, or auto
     #[arg(long, default_value = "cpu")]
-    device: Device,
+    device: String,
     /// What an id outside the table means: raise, zero or remainder
     #[arg(long, default_value_t)]
     bounds: Bounds,
@@ -39,14 +39,16 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments, as_json: bool) -> Result<Report> {
-    let Arguments { path, device, output, .. } = arguments;
+    let Arguments { path, output, .. } = arguments;
+    // Only now are the names of loaded back ends known.
+    let device: Device = arguments.device.parse()?;
     if let Some(output) = output.as_ref().and_then(|output| output.canonicalize().ok())
         && [path, &arguments.ids].iter().any(|read| read.canonicalize().is_ok_and(|p| p == output))
     {
         return Err(invalid!("{} is an input; save the rows elsewhere", output.display()));
     }
-    let ids = Array::copy_of(&read_ids(&arguments.ids)?, *device)?;
-    let table = arguments.source.open(path, *device)?;
+    let ids = Array::copy_of(&read_ids(&arguments.ids)?, device)?;
+    let table = arguments.source.open(path, device)?;
     let rows =
         table.gather_with(&ids, &GatherOptions::new().bounds(arguments.bounds).check(true))?;
     let rows = if device.is_cpu() { rows } else { Array::copy_of(&rows, Device::CPU)? };

@@ -12,6 +12,7 @@ mod verify;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 
@@ -26,6 +27,9 @@ struct Arguments {
     /// Print JSON, for programs
     #[arg(long, global = true)]
     json: bool,
+    /// Load a back end from a shared library; may be repeated
+    #[arg(long, global = true, value_name = "LIB")]
+    backend: Vec<PathBuf>,
 }
 
 #[derive(Subcommand)]
@@ -63,7 +67,12 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> 
     }
 }
 
-fn dispatch(Arguments { command, json }: Arguments) -> Result<()> {
+fn dispatch(Arguments { command, json, backend }: Arguments) -> Result<()> {
+    for library in backend {
+        // SAFETY: the user asked for this library to be run, and so vouches for it.
+        #[allow(unsafe_code)]
+        unsafe { crate::load_backend(library) }?;
+    }
     let report = match command {
         Command::Gather(arguments) => gather::run(&arguments, json)?,
         Command::Bench(arguments) => bench::run(&arguments)?,

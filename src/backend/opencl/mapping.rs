@@ -1,0 +1,193 @@
+//! A table that one device reads in place, through as many buffers as its size needs.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use cl3::ext::{CL_MEM_HOST_NO_ACCESS, CL_MEM_READ_ONLY, CL_MEM_READ_WRITE, cl_mem_flags};
+
+use super::api::Buffer;
+use super::kernels::{self, Argument, Gather};
+use super::processor::Shared;
+use super::queues::Queue;
+use crate::backend::interface::{DeviceGather, Mapping, Pinning, RawStream};
+use crate::memory::page_size;
+use crate::tensor::{Bounds, DType, HostTensor};
+use crate::{Error, Result};
+
+pub(super) struct MappedTable {
+    segments: Vec<Segment>,
+    /// After the segments, so that it outlives them.
+    table: HostTensor,
+    device: Arc<Shared>,
+}
+
+struct Segment {
+    buffer: Buffer,
+    /// The bytes of the table that it holds, and where in the buffer they start.
+    bytes: Range<usize>,
+    offset: usize,
+}
+
+impl MappedTable {
+    /// The error says why the table cannot be read in place.
+    pub(super) fn new(device: &Arc<Shared>, table: &HostTensor) -> Result<Self, String> {
+        let (flags, writable) = (device.facts.in_place?, table.is_writable());
+        let trial = || match stays_in_place(device, flags, writable) {
+            Ok(true) => Ok(()),
+            Ok(false) => Err("its OpenCL runtime would work on a copy of the table".into()),
+            Err(error) => Err(error.to_string()),
+        };
+        device.trials[usize::from(writable)].get_or_init(trial).clone()?;
+        let checked = || -> Result<Self> {
+            let mapped = Self::wrap(device, flags, table)?;
+            // A runtime may pin a buffer only at its first use, and a gather is too late to refuse.
+            let (queue, sink) = (device.queues.private()?, sink(device, flags)?);
+            mapped.segments.iter().try_for_each(|segment| mapped.peek(&queue, segment, &sink.0))?;
+            Ok(mapped)
+        };
+        checked().map_err(|error| error.to_string())
+    }
+
+    fn wrap(device: &Arc<Shared>, flags: cl_mem_flags, table: &HostTensor) -> Result<Self> {
+        let (addresses, flags) =
+            (table.addresses(), flags | CL_MEM_READ_ONLY | CL_MEM_HOST_NO_ACCESS);
+        let segment = |pages: Range<usize>| {
+            let held = pages.start.max(addresses.start)..pages.end.min(addresses.end);
+            let start = table.as_ptr().with_addr(pages.start);
+            Ok(Segment {
+                // SAFETY: each of the pages has a byte of the table, which outlives the buffer.
+                buffer: unsafe { Buffer::new(device.context, flags, start, pages.len()) }?,
+                bytes: held.start - addresses.start..held.end - addresses.start,
+                offset: held.start - pages.start,
+            })
+        };
+        let pieces = split(addresses.clone(), device.facts.largest_buffer, page_size());
+        let segments = pieces.map(segment).collect::<Result<_>>()?;
+        Ok(Self { segments, table: table.clone(), device: Arc::clone(device) })
+    }
+
+    /// Has a kernel copy the segment's first byte of the table to the start of `to`, and waits.
+    fn peek(&self, queue: &Queue, segment: &Segment, to: &Buffer) -> Result<()> {
+        use Argument::{Buffer, Number};
+        let arguments = [Buffer(segment.buffer.0), Number(segment.offset), Buffer(to.0)];
+        // SAFETY: those are the kernel's arguments, and each buffer has that byte.
+        unsafe { self.device.kernels()?.peek.launch(queue.handle, (1, 1), &arguments) }?;
+        queue.finish()
+    }
+}
+
+/// Whole pages, since Intel's runtime silently copies anything that is not aligned, and never
+/// overlapping, which OpenCL leaves undefined.
+fn split(bytes: Range<usize>, largest: usize, page: usize) -> impl Iterator<Item = Range<usize>> {
+    let (step, end) = ((largest / page).max(1) * page, bytes.end.next_multiple_of(page));
+    (bytes.start / page * page..end).step_by(step).map(move |at| at..end.min(at + step))
+}
+
+/// A page for kernels to write to. The buffer is first, so that it is dropped first.
+fn sink(device: &Shared, flags: cl_mem_flags) -> Result<(Buffer, HostTensor)> {
+    let (page, flags) = (HostTensor::zeros(&[page_size()], DType::U8)?, flags | CL_MEM_READ_WRITE);
+    // SAFETY: the page is that long, and is returned with the buffer.
+    Ok((unsafe { Buffer::new(device.context, flags, page.as_ptr(), page_size()) }?, page))
+}
+
+/// Whether the host and a kernel see each other's writes with no command that could have copied.
+fn stays_in_place(device: &Arc<Shared>, flags: cl_mem_flags, writable: bool) -> Result<bool> {
+    let memory = HostTensor::zeros(&[1 << 20], DType::U8)?;
+    let (file, offset) = memory.shared_fd().expect("allocated memory can be shared");
+    let file =
+        file.try_clone_to_owned().map_err(|error| Error::io("share a trial table", error))?;
+    let table = HostTensor::map_file(file.into(), offset, memory.layout().clone(), writable)?;
+    let mapped = MappedTable::wrap(device, flags, &table)?;
+    let (queue, sink) = (device.queues.private()?, sink(device, flags)?);
+    for value in [1, 2] {
+        // SAFETY: both tensors are ours alone and not empty, and no kernel is running on them.
+        unsafe { memory.as_ptr().write_volatile(value) };
+        mapped.peek(&queue, &mapped.segments[0], &sink.0)?;
+        // SAFETY: as above.
+        if unsafe { sink.1.as_ptr().read_volatile() } != value {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+impl Mapping for MappedTable {
+    fn pinning(&self) -> Pinning {
+        match self.segments.len() {
+            1 => Pinning::Whole,
+            count => Pinning::Chunks(count),
+        }
+    }
+
+    fn freeze(&self) {}
+
+    unsafe fn gather(&self, gather: &DeviceGather, stream: RawStream) -> Result<()> {
+        use Argument::{Buffer, Number};
+        let (device, layout) = (&*self.device, self.table.layout());
+        let (count, id_bytes) = (gather.out.rows, gather.id_dtype.size());
+        let ids = device.buffer_with(gather.ids, count * id_bytes)?;
+        let out = device.buffer_of(gather.out)?;
+        let (faults, fault_offset) = device.buffer_over(gather.fault.addr().get());
+        // SAFETY: the caller vouches for the queue.
+        let queue = unsafe { device.queues.get(stream) }?;
+        let flag = queue.saw_bad_id.0;
+
+        // Held to the end, so that no other gather comes between this one and its report.
+        let mut kernels = device.kernels()?;
+        let group = kernels.group;
+        let (lanes, groups) =
+            kernels::shape(&device.facts, group, (count, layout.row_bytes()), gather.plan);
+        let all = &Gather {
+            ids_offset: gather.ids.offset,
+            count,
+            id_bytes,
+            id_is_signed: gather.id_dtype.is_signed_integer().into(),
+            bounds: match gather.bounds {
+                Bounds::Raise => 0,
+                Bounds::Zero => 1,
+                Bounds::Remainder => 2,
+            },
+            table_rows: layout.rows(),
+            row_bytes: layout.row_bytes(),
+            row_stride: layout.row_stride(),
+            out_offset: gather.out.start.offset,
+            out_stride: gather.out.row_stride,
+            lanes,
+        };
+        for Segment { buffer, bytes, offset } in &self.segments {
+            let arguments = [
+                Argument::Gather(all),
+                Buffer(ids),
+                Buffer(out),
+                Buffer(flag),
+                Buffer(buffer.0),
+                Number(*offset),
+                Number(bytes.start),
+                Number(bytes.end),
+            ];
+            // SAFETY: those are the kernel's arguments. The sizes of the ids and the output were
+            // checked, and it reads no byte of the table outside the segment.
+            unsafe { kernels.gather.launch(queue.handle, (groups, group), &arguments) }?;
+        }
+        if gather.bounds != Bounds::Raise {
+            return Ok(());
+        }
+        let word = Number(fault_offset / size_of::<u64>());
+        let arguments = [Argument::Gather(all), Buffer(ids), Buffer(flag), Buffer(faults), word];
+        // SAFETY: as above, and the caller vouches for the record.
+        unsafe { kernels.report.launch(queue.handle, (1, group), &arguments) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn segments_are_whole_pages_within_the_limit() {
+        let segments = |bytes, largest| split(bytes, largest, 10).collect::<Vec<_>>();
+        assert_eq!(segments(13..81, 35), [10..40, 40..70, 70..90]);
+        assert_eq!(segments(19..21, 10), [10..20, 20..30]);
+        assert_eq!(segments(10..40, 30).len(), 1);
+    }
+}

@@ -1,0 +1,153 @@
+//! The command queues that a device has been given work on.
+//!
+//! OpenCL cannot wait for a whole device, so each queue is remembered, and retained until nobody
+//! else has it. That also keeps its handle from coming to mean another queue.
+
+use std::ptr;
+use std::sync::Arc;
+
+use cl3::command_queue;
+use cl3::ext::*;
+use parking_lot::Mutex;
+
+use super::api::{Buffer, Handle, Named, discard, log_failure, number};
+use crate::Result;
+use crate::backend::interface::RawStream;
+use crate::error::invalid;
+
+pub(super) struct Queue {
+    pub handle: Handle,
+    /// One word, by which a gather tells the kernel after it to look for a bad id.
+    pub saw_bad_id: Buffer,
+}
+
+pub(super) struct Queues {
+    context: Handle,
+    device: Handle,
+    default: Arc<Queue>,
+    /// Each with the end of its work, once nobody else has it.
+    others: Mutex<Vec<(Arc<Queue>, Option<Marker>)>>,
+}
+
+struct Marker(Handle);
+
+impl Queue {
+    /// Takes over one reference to `handle`.
+    fn new(context: Handle, handle: Handle) -> Result<Arc<Self>> {
+        let (flags, mut zero) = (CL_MEM_READ_WRITE | CL_MEM_COPY_HOST_PTR, [0u8; 4]);
+        // SAFETY: the context is live, and the word is copied by the call.
+        let flag = unsafe { Buffer::new(context, flags, zero.as_mut_ptr(), zero.len()) };
+        Ok(Arc::new(Self { handle, saw_bad_id: flag.inspect_err(|_| release(handle))? }))
+    }
+
+    /// A new event that completes with the work queued so far, all of which is sent to the device.
+    pub(super) fn mark(&self) -> Result<Handle> {
+        // SAFETY: the queue is retained.
+        let marker =
+            unsafe { command_queue::enqueue_marker_with_wait_list(self.handle.0, 0, ptr::null()) };
+        let marker = marker.of("clEnqueueMarkerWithWaitList")?;
+        command_queue::flush(self.handle.0).of("clFlush").inspect_err(|_| discard(marker))?;
+        Ok(Handle(marker))
+    }
+
+    pub(super) fn finish(&self) -> Result<()> {
+        command_queue::finish(self.handle.0).of("clFinish")
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        release(self.handle);
+    }
+}
+
+impl Drop for Marker {
+    fn drop(&mut self) {
+        discard(self.0.0);
+    }
+}
+
+/// Gives up a reference of ours. Work already queued still runs.
+pub(super) fn release(queue: Handle) {
+    // SAFETY: every caller passes a reference that it owns.
+    let released = unsafe { command_queue::release_command_queue(queue.0) };
+    log_failure(released.of("clReleaseCommandQueue"));
+}
+
+pub(super) fn is_complete(event: Handle) -> Result<bool> {
+    let status = cl3::event::get_event_data(event.0, CL_EVENT_COMMAND_EXECUTION_STATUS);
+    match number(status.of("clGetEventInfo")?) as cl_int {
+        failure @ ..0 => Err(failure).of("a queued OpenCL command"),
+        status => Ok(status == CL_COMPLETE),
+    }
+}
+
+fn ask(queue: Handle, query: cl_command_queue_info) -> Result<u64> {
+    command_queue::get_command_queue_data(queue.0, query).of("clGetCommandQueueInfo").map(number)
+}
+
+fn create(context: Handle, device: Handle) -> Result<Handle> {
+    // SAFETY: the device is one of the context's, which is live.
+    let queue = unsafe { command_queue::create_command_queue(context.0, device.0, 0) };
+    queue.of("clCreateCommandQueue").map(Handle)
+}
+
+impl Queues {
+    pub(super) fn new(context: Handle, device: Handle) -> Result<Self> {
+        let default = Queue::new(context, create(context, device)?)?;
+        Ok(Self { context, device, default, others: Mutex::default() })
+    }
+
+    pub(super) fn create(&self) -> Result<Handle> {
+        create(self.context, self.device)
+    }
+
+    /// A queue for one piece of work, which nothing else knows of.
+    pub(super) fn private(&self) -> Result<Arc<Queue>> {
+        Queue::new(self.context, self.create()?)
+    }
+
+    /// # Safety
+    /// `stream` must be 0 or a live `cl_command_queue`.
+    pub(super) unsafe fn get(&self, stream: RawStream) -> Result<Arc<Queue>> {
+        if stream == 0 {
+            return Ok(Arc::clone(&self.default));
+        }
+        let (handle, mut others) = (Handle::from_number(stream), self.others.lock());
+        if let Some((queue, _)) = others.iter().find(|(queue, _)| queue.handle == handle) {
+            return Ok(Arc::clone(queue));
+        }
+        self.check(handle)?;
+        others.retain_mut(|(queue, end)| {
+            if end.is_none() && matches!(ask(queue.handle, CL_QUEUE_REFERENCE_COUNT), Ok(1)) {
+                *end = queue.mark().ok().map(Marker);
+            }
+            end.as_ref().is_none_or(|end| matches!(is_complete(end.0), Ok(false)))
+        });
+        // SAFETY: the caller vouches for the queue.
+        unsafe { command_queue::retain_command_queue(handle.0) }.of("clRetainCommandQueue")?;
+        let queue = Queue::new(self.context, handle)?;
+        others.push((Arc::clone(&queue), None));
+        Ok(queue)
+    }
+
+    fn check(&self, queue: Handle) -> Result<()> {
+        let is = |query, ours: Handle| ask(queue, query).map(|its| its == ours.number() as u64);
+        if !is(CL_QUEUE_CONTEXT, self.context)? || !is(CL_QUEUE_DEVICE, self.device)? {
+            return Err(invalid!(
+                "the OpenCL queue is of another context or device; adopt those as a device first"
+            ));
+        }
+        match ask(queue, CL_QUEUE_PROPERTIES)? & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE {
+            0 => Ok(()),
+            _ => Err(invalid!("the OpenCL queue must run its commands in order")),
+        }
+    }
+
+    /// Waits for all of them, even after an error.
+    pub(super) fn finish_all(&self) -> Result<()> {
+        let others: Vec<_> =
+            self.others.lock().iter().map(|(queue, _)| Arc::clone(queue)).collect();
+        others.iter().map(|queue| queue.finish()).fold(self.default.finish(), Result::and)
+    }
+}

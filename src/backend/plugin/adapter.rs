@@ -1,0 +1,225 @@
+//! An outside back end, seen through the library's own traits.
+
+use std::collections::HashMap;
+use std::mem::offset_of;
+use std::ptr::NonNull;
+
+use memmap2::{MmapOptions, MmapRaw};
+use parking_lot::Mutex;
+
+use super::extension::{self, Address, BadId, Batch, Description, Operation, Queue};
+use crate::backend::interface::{
+    Accelerator, Backend, DeviceAddress, DeviceGather, DeviceRows, FaultRecord, Mapping, Pinning,
+    RawEvent, RawStream, StreamKey,
+};
+use crate::backend::registry::FirstUser;
+use crate::backend::{Device, DeviceInfo};
+use crate::{Error, HostTensor, Result};
+
+// A `BadId` is the start of a `FaultRecord`.
+const _: () = assert!(
+    offset_of!(BadId, position) == offset_of!(FaultRecord, position)
+        && offset_of!(BadId, id) == offset_of!(FaultRecord, id)
+        && offset_of!(BadId, id_is_signed) == offset_of!(FaultRecord, id_is_signed)
+);
+
+type Outside = &'static dyn extension::Backend;
+
+pub(super) struct Adapter {
+    name: &'static str,
+    backend: Outside,
+    first_user: FirstUser,
+}
+
+impl Adapter {
+    pub(super) fn new(name: &'static str, backend: Outside) -> Self {
+        Self { name, backend, first_user: FirstUser::new() }
+    }
+}
+
+impl Backend for Adapter {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn devices(&self) -> Result<Vec<DeviceInfo>> {
+        self.first_user.refuse_children(self.name)?;
+        self.first_user.claim();
+        let info = |(Description { name, memory_bytes }, index)| {
+            let (device, maps) =
+                (Device::new(self.name, index), self.backend.supports(index, Operation::Gather));
+            DeviceInfo { device, name, memory_bytes, maps_writable: maps, maps_read_only: maps }
+        };
+        Ok(self.backend.devices()?.into_iter().zip(0..).map(info).collect())
+    }
+
+    fn open(&self, index: u32) -> Result<Box<dyn Accelerator>> {
+        let (backend, device) = (self.backend, Device::new(self.name, index));
+        Ok(Box::new(Opened { backend, device, index, plain_pages: Mutex::default() }))
+    }
+}
+
+struct Opened {
+    backend: Outside,
+    device: Device,
+    index: u32,
+    /// What stands in for pinned memory where the back end has none, by address.
+    plain_pages: Mutex<HashMap<usize, MmapRaw>>,
+}
+
+impl Opened {
+    fn queue(&self, stream: RawStream) -> Queue {
+        Queue { device: self.index, stream }
+    }
+}
+
+fn address(DeviceAddress { base, offset }: DeviceAddress) -> Address {
+    Address { memory: base, offset }
+}
+
+// In each unsafe method, the caller's promises are the ones that `extension::Backend` asks for.
+impl Accelerator for Opened {
+    fn allocate(&self, bytes: usize) -> Result<DeviceAddress> {
+        Ok(DeviceAddress { base: self.backend.allocate(self.index, bytes)?, offset: 0 })
+    }
+
+    unsafe fn free(&self, memory: DeviceAddress) {
+        // SAFETY: the caller vouches that it is a live allocation which no work uses.
+        unsafe { self.backend.free(self.index, memory.base) }
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<NonNull<u8>> {
+        if let Some(pinned) = self.backend.allocate_pinned(self.index, bytes)? {
+            return Ok(pinned);
+        }
+        let shortage =
+            |error: std::io::Error| Error::OutOfMemory { needed: bytes, reason: error.to_string() };
+        let pages = MmapRaw::from(MmapOptions::new().len(bytes).map_anon().map_err(shortage)?);
+        let start = NonNull::new(pages.as_mut_ptr()).expect("mmap does not return null");
+        self.plain_pages.lock().insert(start.addr().get(), pages);
+        Ok(start)
+    }
+
+    unsafe fn free_pinned(&self, memory: NonNull<u8>) {
+        if self.plain_pages.lock().remove(&memory.addr().get()).is_none() {
+            // SAFETY: it is not ours, so it is the back end's, and no work uses it.
+            unsafe { self.backend.free_pinned(self.index, memory) }
+        }
+    }
+
+    unsafe fn upload(&self, pinned: *const u8, to: DeviceRows, stream: RawStream) -> Result<()> {
+        let DeviceRows { start, rows, row_bytes, row_stride } = to;
+        let (runs, bytes) =
+            if row_stride == row_bytes { (1, rows * row_bytes) } else { (rows, row_bytes) };
+        (0..runs).try_for_each(|run| {
+            let to = address(start.plus(run * row_stride));
+            // SAFETY: each run is among the rows that the caller vouches for.
+            unsafe { self.backend.upload(self.queue(stream), pinned.add(run * bytes), to, bytes) }
+        })
+    }
+
+    unsafe fn download(
+        &self,
+        from: DeviceAddress,
+        pinned: *mut u8,
+        bytes: usize,
+        stream: RawStream,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for both ranges and for the stream.
+        unsafe { self.backend.download(self.queue(stream), address(from), pinned, bytes) }
+    }
+
+    fn create_stream(&self) -> Result<RawStream> {
+        self.backend.create_stream(self.index)
+    }
+
+    unsafe fn destroy_stream(&self, stream: RawStream) {
+        // SAFETY: the caller vouches for the stream.
+        unsafe { self.backend.destroy_stream(self.queue(stream)) }
+    }
+
+    fn stream_key(&self, stream: RawStream) -> StreamKey {
+        StreamKey::Shared(stream)
+    }
+
+    unsafe fn is_capturing(&self, _: RawStream) -> Result<bool> {
+        Ok(false)
+    }
+
+    unsafe fn record(&self, stream: RawStream) -> Result<RawEvent> {
+        // SAFETY: the caller vouches for the stream.
+        unsafe { self.backend.record(self.queue(stream)) }
+    }
+
+    unsafe fn run_after(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        // SAFETY: the caller vouches for both handles.
+        unsafe { self.backend.run_after(self.queue(stream), event) }
+    }
+
+    unsafe fn is_complete(&self, event: RawEvent) -> Result<bool> {
+        // SAFETY: the caller vouches for the event.
+        unsafe { self.backend.is_complete(self.index, event) }
+    }
+
+    unsafe fn wait(&self, event: RawEvent) -> Result<()> {
+        // SAFETY: the caller vouches for the event.
+        unsafe { self.backend.wait(self.index, event) }
+    }
+
+    unsafe fn release_event(&self, event: RawEvent) {
+        // SAFETY: the caller vouches for the event, and gives it up.
+        unsafe { self.backend.release_event(self.index, event) }
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.backend.synchronize(self.index)
+    }
+
+    fn map(&self, table: &HostTensor) -> Result<Box<dyn Mapping>> {
+        let (backend, device) = (self.backend, self.index);
+        if !backend.supports(device, Operation::Gather) {
+            let reason = "its back end has no gather operation".into();
+            return Err(Error::NoDirectRoute { device: self.device.to_string(), reason });
+        }
+        let mapping = backend.map(device, table)?;
+        Ok(Box::new(Mapped { backend, device, mapping, table: table.clone() }))
+    }
+}
+
+struct Mapped {
+    backend: Outside,
+    device: u32,
+    mapping: u64,
+    table: HostTensor,
+}
+
+impl Mapping for Mapped {
+    fn pinning(&self) -> Pinning {
+        if self.mapping == 0 { Pinning::NotNeeded } else { Pinning::Whole }
+    }
+
+    fn freeze(&self) {}
+
+    unsafe fn gather(&self, gather: &DeviceGather, stream: RawStream) -> Result<()> {
+        let batch = Batch {
+            table: &self.table,
+            mapping: self.mapping,
+            count: gather.out.rows,
+            ids: address(gather.ids),
+            id_dtype: gather.id_dtype,
+            bounds: gather.bounds,
+            rows: address(gather.out.start),
+            row_stride: gather.out.row_stride,
+            bad_id: gather.fault.cast(),
+        };
+        // SAFETY: the table is ours, and the caller vouches for the rest and for the stream.
+        unsafe { self.backend.gather(Queue { device: self.device, stream }, &batch) }
+    }
+}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and is not dropped under queued work.
+        unsafe { self.backend.unmap(self.device, self.mapping) }
+    }
+}

@@ -1,0 +1,198 @@
+//! What an outside back end implements, and what it is given.
+
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crate::error::invalid;
+use crate::{Bounds, DType, HostTensor, Result};
+
+/// A family of devices, for [`register_backend`](crate::register_backend).
+///
+/// Only memory is required. With that alone, the CPU gathers and the library uploads the rows. Each
+/// operation that [`supports`](Self::supports) admits to runs on the device instead.
+///
+/// The provided methods suit a device whose work is done when a call returns. One that queues its
+/// work must also have [`synchronize`](Self::synchronize); with streams and events too, the host no
+/// longer waits for each call.
+///
+/// Devices are numbered from 0, in the order of [`devices`](Self::devices). The `unsafe` methods are
+/// given only live handles of their device, and ranges that are inside their memory and that stay
+/// there until the work has run. A shortage should be an [`Error::OutOfMemory`](crate::Error), after
+/// which the library frees its idle memory and tries again.
+///
+/// # Safety
+/// Each method must do what it says and touch no other memory, whatever the ids are. Work on one
+/// stream must run in order, and must be over once an event or `synchronize` says so.
+#[allow(unused_variables, clippy::missing_safety_doc)]
+pub unsafe trait Backend: Send + Sync + 'static {
+    /// The part of its devices' names before the colon.
+    fn name(&self) -> &str;
+
+    /// The devices, or why there are none. The answer must not change.
+    fn devices(&self) -> Result<Vec<Description>>;
+
+    /// Device memory, aligned for any type, as a pointer or a handle that is not 0.
+    fn allocate(&self, device: u32, bytes: usize) -> Result<u64>;
+
+    /// Frees memory that no queued work uses.
+    unsafe fn free(&self, device: u32, memory: u64);
+
+    /// Queues a copy from the host.
+    unsafe fn upload(&self, queue: Queue, from: *const u8, to: Address, bytes: usize)
+    -> Result<()>;
+
+    /// Queues a copy to the host.
+    unsafe fn download(&self, queue: Queue, from: Address, to: *mut u8, bytes: usize)
+    -> Result<()>;
+
+    /// Whether the device has the operation. The answer must not change.
+    fn supports(&self, device: u32, operation: Operation) -> bool {
+        false
+    }
+
+    /// Lets the device read a table, which is not empty, in place. The result is passed to each
+    /// operation on that table. After an error its rows are staged, and the user is told why.
+    fn map(&self, device: u32, table: &HostTensor) -> Result<u64> {
+        Ok(0)
+    }
+
+    /// Undoes [`map`](Self::map), once no queued work uses the table.
+    unsafe fn unmap(&self, device: u32, mapping: u64) {}
+
+    /// [`Operation::Gather`]: queues a copy of each id's row from the table to the rows on the
+    /// device. An id that names no row gives zeros.
+    unsafe fn gather(&self, queue: Queue, batch: &Batch<'_>) -> Result<()> {
+        Err(invalid!("{} has no gather", self.name()))
+    }
+
+    /// Page-aligned host memory for copies and for [`BadId`] records, or `None` if any will do.
+    fn allocate_pinned(&self, device: u32, bytes: usize) -> Result<Option<NonNull<u8>>> {
+        Ok(None)
+    }
+
+    /// Frees pinned memory that no queued work uses.
+    unsafe fn free_pinned(&self, device: u32, memory: NonNull<u8>) {}
+
+    /// Waits for all work on the device.
+    fn synchronize(&self, device: u32) -> Result<()> {
+        Ok(())
+    }
+
+    /// A new stream, which is not 0. By default a mere number, for a device that has one queue.
+    fn create_stream(&self, device: u32) -> Result<usize> {
+        Ok(unused_stream())
+    }
+
+    /// Gives up a stream. Work already queued must still run.
+    unsafe fn destroy_stream(&self, queue: Queue) {}
+
+    /// A new event that completes with the work queued so far. By default it waits for the device.
+    /// Whoever overrides it overrides the next three too.
+    unsafe fn record(&self, queue: Queue) -> Result<usize> {
+        self.synchronize(queue.device).map(|()| 0)
+    }
+
+    /// Whether the event has completed. It must not wait.
+    unsafe fn is_complete(&self, device: u32, event: usize) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// Waits for the event.
+    unsafe fn wait(&self, device: u32, event: usize) -> Result<()> {
+        Ok(())
+    }
+
+    /// Gives up an event, which need not be complete.
+    unsafe fn release_event(&self, device: u32, event: usize) {}
+
+    /// Makes later work on the queue wait for the event. By default the host waits for it.
+    unsafe fn run_after(&self, queue: Queue, event: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the event.
+        unsafe { self.wait(queue.device, event) }
+    }
+}
+
+pub(super) fn unused_stream() -> usize {
+    static NEXT: AtomicUsize = AtomicUsize::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+/// What a back end may offer besides memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Operation {
+    /// [`Backend::gather`].
+    Gather,
+}
+
+/// One device of a back end.
+#[derive(Clone, Debug)]
+pub struct Description {
+    pub(super) name: String,
+    pub(super) memory_bytes: usize,
+}
+
+impl Description {
+    /// What its maker calls it, and the size of its own memory.
+    pub fn new(name: impl Into<String>, memory_bytes: usize) -> Self {
+        Self { name: name.into(), memory_bytes }
+    }
+}
+
+/// Where work is queued.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Queue {
+    /// The device's number.
+    pub device: u32,
+    /// 0 for its default stream, or else one that the back end created or the user brought.
+    pub stream: usize,
+}
+
+/// A place in device memory.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Address {
+    /// What [`Backend::allocate`] returned, or the user brought.
+    pub memory: u64,
+    /// Bytes from its start.
+    pub offset: usize,
+}
+
+/// A table, some ids, and a row on the device for each.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Batch<'a> {
+    /// The table. Its bytes stay until the work has run, but this reference does not.
+    pub table: &'a HostTensor,
+    /// What [`Backend::map`] returned for it.
+    pub mapping: u64,
+    /// The number of ids, at least 1.
+    pub count: usize,
+    /// The ids, contiguous, at an offset that is a multiple of their size.
+    pub ids: Address,
+    /// Their type, an integer one.
+    pub id_dtype: DType,
+    /// What an id outside the table means.
+    pub bounds: Bounds,
+    /// The first row on the device, at any alignment.
+    pub rows: Address,
+    /// Bytes from the start of one of them to the start of the next.
+    pub row_stride: usize,
+    /// Under [`Bounds::Raise`], where an id that names no row is reported. It is pinned memory,
+    /// which this stream has to itself.
+    pub bad_id: NonNull<BadId>,
+}
+
+/// The first bad id. Store one only if its position is lower than the one that is there.
+#[derive(Debug)]
+#[repr(C)]
+#[non_exhaustive]
+pub struct BadId {
+    /// Its place among the ids, or `u64::MAX` while there has been none.
+    pub position: u64,
+    /// The id, sign-extended if its type is signed.
+    pub id: u64,
+    /// 1 if its type is signed, or else 0.
+    pub id_is_signed: u64,
+}
