@@ -1,0 +1,11 @@
+cmake_minimum_required(VERSION 3.16)
+project(hostgather_tests CXX)
+find_package(hostgather 0.1 REQUIRED)
+
+foreach(library hostgather static)
+  add_executable(dlpack-${library} dlpack.cpp)
+  target_compile_features(dlpack-${library} PRIVATE cxx_std_14)
+  target_compile_options(dlpack-${library} PRIVATE -Wall -Wextra -pedantic -Werror)
+  target_include_directories(dlpack-${library} SYSTEM PRIVATE ${DLPACK_INCLUDE})
+  target_link_libraries(dlpack-${library} hostgather::${library})
+endforeach()
