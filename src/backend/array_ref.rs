@@ -8,6 +8,7 @@ use super::runtime::{DeviceMemory, Queue};
 use super::{Array, Device, Stream, registry};
 use crate::Result;
 use crate::error::invalid;
+use crate::memory::access::overlap;
 use crate::os::fork::ProcessBound;
 use crate::tensor::{DType, Element, Layout, Shape, byte_size};
 
@@ -122,15 +123,26 @@ impl<'a> View<'a> {
         }
     }
 
-    /// The addresses taken, in the memory of [`Self::device`].
+    /// The addresses taken, in the memory of [`Self::device`] or, if that has no pointers, in one
+    /// allocation there.
     #[inline]
     pub(crate) fn addresses(&self) -> Range<usize> {
         let start = match self.place {
             Place::Host(start) => start.addr(),
             Place::Device(place) if place.device.has_pointers() => place.address.pointer() as usize,
-            Place::Device(place) => return place.address.offset..place.address.offset,
+            Place::Device(place) => place.address.offset,
         };
         start..start + self.extent
+    }
+
+    /// Whether the two have a byte in common.
+    #[inline]
+    pub(crate) fn overlaps(&self, other: &View<'_>) -> bool {
+        let space = |view: &View<'_>| {
+            let place = view.place.on_device()?;
+            Some((place.device, (!place.device.has_pointers()).then_some(place.address.base)))
+        };
+        overlap(&self.addresses(), &other.addresses()) && space(self) == space(other)
     }
 
     fn reshape(self, shape: &[usize]) -> Result<Self> {

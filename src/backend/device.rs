@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::registry;
+use super::{Operation, registry};
 use crate::error::invalid;
 use crate::{Error, Result};
 
@@ -51,6 +51,14 @@ impl Device {
     #[inline]
     pub fn is_cpu(self) -> bool {
         self.backend == "cpu"
+    }
+
+    /// Whether the device does `operation` itself, and not through the CPU. This opens it.
+    pub fn supports(self, operation: Operation) -> Result<bool> {
+        match self.is_cpu() {
+            true => Ok(!matches!(operation, Operation::Order | Operation::Cache)),
+            false => Ok(registry::context(self)?.accelerator().supports(operation)),
+        }
     }
 
     /// Whether its memory is one space of addresses. Elsewhere each allocation may be a mere handle.

@@ -11,7 +11,8 @@ use crate::backend::registry;
 use crate::os::limits::{MemoryLimits, text};
 use crate::os::threads;
 use crate::{
-    Array, DType, Device, DeviceInfo, GatherOptions, HostTensor, Numa, Result, Route, UnifiedTensor,
+    Array, DType, Device, DeviceInfo, GatherOptions, HostTensor, Numa, Operation, Result, Route,
+    UnifiedTensor,
 };
 
 /// Large enough to hold huge pages.
@@ -58,8 +59,10 @@ pub(super) fn run() -> Report {
             let _ = writeln!(text, "  {:<17}-> {remedy}", "");
         }
     }
+    text += &operations_table(&devices);
     let devices = devices.iter().map(|info| {
-        json!({"device": info.device.to_string(), "name": info.name, "memory_bytes": info.memory_bytes})
+        let operations: Vec<_> = operations(info.device).iter().map(Operation::to_string).collect();
+        json!({"device": info.device.to_string(), "name": info.name, "memory_bytes": info.memory_bytes, "operations": operations})
     });
     let findings = findings.iter().map(|finding| {
         json!({"subject": finding.subject, "topic": finding.topic, "detail": finding.detail, "remedy": finding.remedy})
@@ -67,6 +70,28 @@ pub(super) fn run() -> Report {
     let json =
         json!({"devices": devices.collect::<Vec<_>>(), "findings": findings.collect::<Vec<_>>()});
     Report { text, json }
+}
+
+/// A device that cannot be opened does none, and its findings say why.
+fn operations(device: Device) -> Vec<Operation> {
+    Operation::ALL.iter().copied().filter(|&one| matches!(device.supports(one), Ok(true))).collect()
+}
+
+fn operations_table(devices: &[DeviceInfo]) -> String {
+    let line = |first: String, cell: &dyn Fn(Operation) -> String| {
+        let cells: String = Operation::ALL.iter().map(|&one| format!("{:<9}", cell(one))).collect();
+        format!("{first:<18} {}\n", cells.trim_end())
+    };
+    let mut table = line("operations".into(), &|operation| operation.to_string());
+    for DeviceInfo { device, .. } in devices {
+        let own = operations(*device);
+        table += &line(format!("  {device}"), &|operation| match operation {
+            _ if own.contains(&operation) => "yes".into(),
+            Operation::Order | Operation::Cache => "no".into(),
+            _ => "by CPU".into(),
+        });
+    }
+    table
 }
 
 fn cpu(host: &DeviceInfo) -> Finding {
@@ -138,7 +163,8 @@ fn accelerator(info: &DeviceInfo) -> [Finding; 3] {
             "until that is mended, rows for this device are staged through the CPU",
         ),
     };
-    let files = if info.maps_read_only { "read in place" } else { "cannot be pinned read-only" };
+    let in_place = info.maps_read_only && writable.remedy.is_none();
+    let files = if in_place { "read in place" } else { "cannot be pinned read-only" };
     [
         Finding::new(device, "device", format!("{}, {}", info.name, size(info.memory_bytes))),
         writable,

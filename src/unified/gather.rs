@@ -171,9 +171,7 @@ impl UnifiedTensor {
             _ if device.is_cpu() && overlap(&addresses, &table) => {
                 Err(invalid!("out overlaps the table"))
             }
-            _ if device == ids.device() && overlap(&addresses, &ids.addresses()) => {
-                Err(invalid!("out overlaps the ids"))
-            }
+            _ if out.overlaps(ids) => Err(invalid!("out overlaps the ids")),
             _ => Ok(()),
         }
     }

@@ -29,7 +29,7 @@ fn json(arguments: &[&str]) -> Value {
 #[test]
 fn doctor_tries_every_gpu() {
     let report = json(&["doctor"]);
-    assert_eq!(report["devices"].as_array().unwrap().len(), 1 + gpus().len());
+    assert_eq!(report["devices"].as_array().unwrap().len(), hostgather::devices().len());
     let findings = report["findings"].as_array().unwrap();
     for gpu in gpus() {
         let about_it = |finding: &&Value| {

@@ -210,14 +210,10 @@ impl Accelerator for Processor {
         queues::release(Handle::from_number(stream));
     }
 
-    fn stream_key(&self, stream: RawStream) -> StreamKey {
-        StreamKey::Shared(stream)
-    }
-
-    /// OpenCL has no capture. This is every call's first use of a queue, so a wrong one shows here.
-    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+    /// This is every call's first use of a queue, so a wrong one shows here.
+    unsafe fn stream_key(&self, stream: RawStream) -> Result<StreamKey> {
         // SAFETY: the caller vouches for the queue.
-        unsafe { self.0.queues.get(stream) }.map(|_| false)
+        unsafe { self.0.queues.get(stream) }.map(|queue| StreamKey::Numbered(queue.number))
     }
 
     unsafe fn record(&self, stream: RawStream) -> Result<RawEvent> {

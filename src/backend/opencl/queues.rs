@@ -5,6 +5,7 @@
 
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use cl3::command_queue;
 use cl3::ext::*;
@@ -17,6 +18,8 @@ use crate::error::invalid;
 
 pub(super) struct Queue {
     pub handle: Handle,
+    /// Never used again, as a handle may be.
+    pub number: u64,
     /// One word, by which a gather tells the kernel after it to look for a bad id.
     pub saw_bad_id: Buffer,
 }
@@ -34,10 +37,12 @@ struct Marker(Handle);
 impl Queue {
     /// Takes over one reference to `handle`.
     fn new(context: Handle, handle: Handle) -> Result<Arc<Self>> {
+        static MADE: AtomicU64 = AtomicU64::new(0);
         let (flags, mut zero) = (CL_MEM_READ_WRITE | CL_MEM_COPY_HOST_PTR, [0u8; 4]);
         // SAFETY: the context is live, and the word is copied by the call.
         let flag = unsafe { Buffer::new(context, flags, zero.as_mut_ptr(), zero.len()) };
-        Ok(Arc::new(Self { handle, saw_bad_id: flag.inspect_err(|_| release(handle))? }))
+        let number = MADE.fetch_add(1, Ordering::Relaxed);
+        Ok(Arc::new(Self { handle, number, saw_bad_id: flag.inspect_err(|_| release(handle))? }))
     }
 
     /// A new event that completes with the work queued so far, all of which is sent to the device.

@@ -7,13 +7,13 @@ use std::ptr::NonNull;
 use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 
-use super::extension::{self, Address, BadId, Batch, Description, Operation, Queue};
+use super::extension::{self, Address, BadId, Batch, Description, Queue, unused_stream};
 use crate::backend::interface::{
-    Accelerator, Backend, DeviceAddress, DeviceGather, DeviceRows, FaultRecord, Mapping, Pinning,
-    RawEvent, RawStream, StreamKey,
+    Accelerator, Backend, DeviceAddress, DeviceGather, DeviceIds, DeviceRows, DeviceWrite,
+    FaultRecord, Mapping, Pinning, RawEvent, RawStream, StreamKey, Update,
 };
 use crate::backend::registry::FirstUser;
-use crate::backend::{Device, DeviceInfo};
+use crate::backend::{Device, DeviceInfo, Operation};
 use crate::{Error, HostTensor, Result};
 
 // A `BadId` is the start of a `FaultRecord`.
@@ -55,7 +55,13 @@ impl Backend for Adapter {
 
     fn open(&self, index: u32) -> Result<Box<dyn Accelerator>> {
         let (backend, device) = (self.backend, Device::new(self.name, index));
-        Ok(Box::new(Opened { backend, device, index, plain_pages: Mutex::default() }))
+        Ok(Box::new(Opened {
+            backend,
+            device,
+            index,
+            plain_pages: Mutex::default(),
+            created: Mutex::default(),
+        }))
     }
 }
 
@@ -65,6 +71,8 @@ struct Opened {
     index: u32,
     /// What stands in for pinned memory where the back end has none, by address.
     plain_pages: Mutex<HashMap<usize, MmapRaw>>,
+    /// A key for each stream that we made, since a later one may get its handle while it still runs.
+    created: Mutex<HashMap<RawStream, u64>>,
 }
 
 impl Opened {
@@ -130,20 +138,19 @@ impl Accelerator for Opened {
     }
 
     fn create_stream(&self) -> Result<RawStream> {
-        self.backend.create_stream(self.index)
+        let stream = self.backend.create_stream(self.index)?;
+        self.created.lock().insert(stream, 1 << 63 | unused_stream() as u64);
+        Ok(stream)
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) {
+        self.created.lock().remove(&stream);
         // SAFETY: the caller vouches for the stream.
         unsafe { self.backend.destroy_stream(self.queue(stream)) }
     }
 
-    fn stream_key(&self, stream: RawStream) -> StreamKey {
-        StreamKey::Shared(stream)
-    }
-
-    unsafe fn is_capturing(&self, _: RawStream) -> Result<bool> {
-        Ok(false)
+    unsafe fn stream_key(&self, stream: RawStream) -> Result<StreamKey> {
+        Ok(StreamKey::Numbered(self.created.lock().get(&stream).map_or(stream as u64, |&key| key)))
     }
 
     unsafe fn record(&self, stream: RawStream) -> Result<RawEvent> {
@@ -175,9 +182,16 @@ impl Accelerator for Opened {
         self.backend.synchronize(self.index)
     }
 
+    fn supports(&self, operation: Operation) -> bool {
+        let has = |operation| self.backend.supports(self.index, operation);
+        matches!(operation, Operation::Gather | Operation::Write | Operation::IndexAdd)
+            && has(Operation::Gather)
+            && has(operation)
+    }
+
     fn map(&self, table: &HostTensor) -> Result<Box<dyn Mapping>> {
         let (backend, device) = (self.backend, self.index);
-        if !backend.supports(device, Operation::Gather) {
+        if !self.supports(Operation::Gather) {
             let reason = "its back end has no gather operation".into();
             return Err(Error::NoDirectRoute { device: self.device.to_string(), reason });
         }
@@ -193,6 +207,22 @@ struct Mapped {
     table: HostTensor,
 }
 
+impl Mapped {
+    fn batch(&self, ids: DeviceIds, rows: DeviceRows, fault: NonNull<FaultRecord>) -> Batch<'_> {
+        Batch {
+            table: &self.table,
+            mapping: self.mapping,
+            count: ids.count,
+            ids: address(ids.address),
+            id_dtype: ids.dtype,
+            bounds: ids.bounds,
+            rows: address(rows.start),
+            row_stride: rows.row_stride,
+            bad_id: fault.cast(),
+        }
+    }
+}
+
 impl Mapping for Mapped {
     fn pinning(&self) -> Pinning {
         if self.mapping == 0 { Pinning::NotNeeded } else { Pinning::Whole }
@@ -201,19 +231,25 @@ impl Mapping for Mapped {
     fn freeze(&self) {}
 
     unsafe fn gather(&self, gather: &DeviceGather, stream: RawStream) -> Result<()> {
-        let batch = Batch {
-            table: &self.table,
-            mapping: self.mapping,
-            count: gather.out.rows,
-            ids: address(gather.ids),
-            id_dtype: gather.id_dtype,
-            bounds: gather.bounds,
-            rows: address(gather.out.start),
-            row_stride: gather.out.row_stride,
-            bad_id: gather.fault.cast(),
-        };
+        let batch = self.batch(gather.device_ids(), gather.out, gather.fault);
         // SAFETY: the table is ours, and the caller vouches for the rest and for the stream.
         unsafe { self.backend.gather(Queue { device: self.device, stream }, &batch) }
+    }
+
+    fn is_writable(&self) -> bool {
+        self.table.is_writable()
+    }
+
+    unsafe fn write(&self, write: &DeviceWrite, stream: RawStream) -> Result<()> {
+        let batch = self.batch(write.ids, write.values, write.fault);
+        let queue = Queue { device: self.device, stream };
+        // SAFETY: as for a gather, and the caller holds a write guard.
+        unsafe {
+            match write.update {
+                Update::Replace => self.backend.write(queue, &batch),
+                Update::Add(_) => self.backend.index_add(queue, &batch),
+            }
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::error::invalid;
-use crate::{Bounds, DType, HostTensor, Result};
+use crate::{Bounds, DType, HostTensor, Operation, Result};
 
 /// A family of devices, for [`register_backend`](crate::register_backend).
 ///
@@ -46,12 +46,14 @@ pub unsafe trait Backend: Send + Sync + 'static {
     -> Result<()>;
 
     /// Whether the device has the operation. The answer must not change.
+    ///
+    /// Only the operations that have a method here are used, and none without the gather.
     fn supports(&self, device: u32, operation: Operation) -> bool {
         false
     }
 
-    /// Lets the device read a table, which is not empty, in place. The result is passed to each
-    /// operation on that table. After an error its rows are staged, and the user is told why.
+    /// Lets the device use a table, which is not empty, in place. The result is passed to each
+    /// operation on that table, and may be 0 only if nothing had to be pinned. After an error its rows are staged, and the user is told why.
     fn map(&self, device: u32, table: &HostTensor) -> Result<u64> {
         Ok(0)
     }
@@ -63,6 +65,19 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// device. An id that names no row gives zeros.
     unsafe fn gather(&self, queue: Queue, batch: &Batch<'_>) -> Result<()> {
         Err(invalid!("{} has no gather", self.name()))
+    }
+
+    /// [`Operation::Write`]: queues a copy of each row on the device to its id's row of the table.
+    /// Of repeated ids the last wins, whole. An id that names no row is passed over, but under
+    /// [`Bounds::Raise`] it means that no row changes at all.
+    unsafe fn write(&self, queue: Queue, batch: &Batch<'_>) -> Result<()> {
+        Err(invalid!("{} has no write", self.name()))
+    }
+
+    /// [`Operation::IndexAdd`]: like [`write`](Self::write), but every row is added. The elements
+    /// are aligned integers, which wrap, or complex numbers, or floats of 16 bits or more.
+    unsafe fn index_add(&self, queue: Queue, batch: &Batch<'_>) -> Result<()> {
+        Err(invalid!("{} has no index_add", self.name()))
     }
 
     /// Page-aligned host memory for copies and for [`BadId`] records, or `None` if any will do.
@@ -117,14 +132,6 @@ pub(super) fn unused_stream() -> usize {
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
-/// What a back end may offer besides memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Operation {
-    /// [`Backend::gather`].
-    Gather,
-}
-
 /// One device of a back end.
 #[derive(Clone, Debug)]
 pub struct Description {
@@ -145,7 +152,8 @@ impl Description {
 pub struct Queue {
     /// The device's number.
     pub device: u32,
-    /// 0 for its default stream, or else one that the back end created or the user brought.
+    /// 0 for its default stream, or else one that the back end created or the user brought. A user
+    /// must not bring a new stream under the handle of one whose work is still running.
     pub stream: usize,
 }
 
@@ -177,7 +185,8 @@ pub struct Batch<'a> {
     pub bounds: Bounds,
     /// The first row on the device, at any alignment.
     pub rows: Address,
-    /// Bytes from the start of one of them to the start of the next.
+    /// Bytes from the start of one of them to the start of the next. To write one row many times,
+    /// it is 0.
     pub row_stride: usize,
     /// Under [`Bounds::Raise`], where an id that names no row is reported. It is pinned memory,
     /// which this stream has to itself.

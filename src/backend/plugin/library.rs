@@ -1,13 +1,13 @@
 //! A shared library's table of functions, as a [`Backend`].
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, CString, c_char};
 use std::mem::offset_of;
 use std::path::Path;
 use std::ptr::{self, NonNull};
 
-use super::extension::{Address, Backend, Batch, Description, Operation, Queue, unused_stream};
+use super::extension::{Address, Backend, Batch, Description, Queue, unused_stream};
 use super::table::*;
-use crate::{Bounds, Error, HostTensor, Result};
+use crate::{Bounds, Error, HostTensor, Operation, Result};
 
 const ENTRY: &str = "hostgather_backend";
 /// A table may end after the functions that are required.
@@ -118,6 +118,7 @@ fn missing_function(table: &hg_backend) -> Option<&'static str> {
     together!(map, unmap);
     require!(table.run_after.is_some() => record);
     require!(table.record.is_some() => synchronize);
+    require!(table.write.is_some() || table.index_add.is_some() => gather);
     None
 }
 
@@ -128,8 +129,13 @@ unsafe fn text(text: *const c_char) -> Option<String> {
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
 }
 
-fn describe_table(table: &HostTensor) -> hg_backend_table {
+fn dtype_of(table: &HostTensor) -> CString {
+    CString::new(table.dtype().name()).expect("there is no NUL")
+}
+
+fn describe_table(table: &HostTensor, dtype: &CStr) -> hg_backend_table {
     hg_backend_table {
+        dtype: dtype.as_ptr(),
         size: size_of::<hg_backend_table>(),
         data: table.as_ptr().cast(),
         rows: table.layout().rows(),
@@ -139,10 +145,11 @@ fn describe_table(table: &HostTensor) -> hg_backend_table {
     }
 }
 
-fn describe_batch(batch: &Batch<'_>, table: &hg_backend_table) -> hg_backend_batch {
-    hg_backend_batch {
+fn with_batch(batch: &Batch<'_>, call: impl FnOnce(&hg_backend_batch) -> i32) -> i32 {
+    let dtype = dtype_of(batch.table);
+    call(&hg_backend_batch {
         size: size_of::<hg_backend_batch>(),
-        table,
+        table: &describe_table(batch.table, &dtype),
         mapping: batch.mapping,
         count: batch.count,
         ids: batch.ids.memory,
@@ -158,7 +165,7 @@ fn describe_batch(batch: &Batch<'_>, table: &hg_backend_table) -> hg_backend_bat
         rows_offset: batch.rows.offset,
         row_stride: batch.row_stride,
         bad_id: batch.bad_id.as_ptr().cast(),
-    }
+    })
 }
 
 /// Calls one of the table's functions, and gives its result, or the default if there is no such one.
@@ -225,12 +232,18 @@ unsafe impl Backend for Library {
     fn supports(&self, _: u32, operation: Operation) -> bool {
         match operation {
             Operation::Gather => self.table.gather.is_some(),
+            Operation::Write => self.table.write.is_some(),
+            Operation::IndexAdd => self.table.index_add.is_some(),
+            _ => false,
         }
     }
 
     fn map(&self, device: u32, table: &HostTensor) -> Result<u64> {
         let mut mapping = 0;
-        self.check("map", call!(self.map(device, &describe_table(table), &mut mapping)))?;
+        self.check(
+            "map",
+            call!(self.map(device, &describe_table(table, &dtype_of(table)), &mut mapping)),
+        )?;
         Ok(mapping)
     }
 
@@ -239,8 +252,18 @@ unsafe impl Backend for Library {
     }
 
     unsafe fn gather(&self, Queue { device, stream }: Queue, batch: &Batch<'_>) -> Result<()> {
-        let table = describe_table(batch.table);
-        self.check("gather", call!(self.gather(device, stream, &describe_batch(batch, &table))))
+        self.check("gather", with_batch(batch, |batch| call!(self.gather(device, stream, batch))))
+    }
+
+    unsafe fn write(&self, Queue { device, stream }: Queue, batch: &Batch<'_>) -> Result<()> {
+        self.check("write", with_batch(batch, |batch| call!(self.write(device, stream, batch))))
+    }
+
+    unsafe fn index_add(&self, Queue { device, stream }: Queue, batch: &Batch<'_>) -> Result<()> {
+        self.check(
+            "index_add",
+            with_batch(batch, |batch| call!(self.index_add(device, stream, batch))),
+        )
     }
 
     fn allocate_pinned(&self, device: u32, bytes: usize) -> Result<Option<NonNull<u8>>> {

@@ -43,6 +43,8 @@ pub struct hg_backend_table {
     pub row_stride: usize,
     /// 0 if the pages may be read-only.
     pub writable: u64,
+    /// The type of the elements as NumPy and PyTorch name it, such as "float32" or "bfloat16".
+    pub dtype: *const c_char,
 }
 
 /// The first bad id. Store one only if its position is lower than the one that is there.
@@ -82,7 +84,8 @@ pub struct hg_backend_batch {
     pub rows: u64,
     /// Where the first starts in it, at any alignment.
     pub rows_offset: usize,
-    /// Bytes from the start of one of them to the start of the next.
+    /// Bytes from the start of one of them to the start of the next. To write one row many times,
+    /// it is 0.
     pub row_stride: usize,
     /// Where a bad id is reported. It is pinned memory, which this stream has to itself.
     pub bad_id: *mut hg_backend_bad_id,
@@ -160,7 +163,8 @@ pub struct hg_backend {
     /// Makes later work on the stream wait for an event of `record`. Without it, the host waits.
     pub run_after: Option<unsafe extern "C" fn(device: u32, stream: usize, event: usize) -> i32>,
 
-    /// Lets the device read a table in place. After a failure its rows are staged.
+    /// Lets the device use a table in place. It stores 0 only if nothing had to be pinned. After a
+    /// failure the table's rows are staged.
     pub map: Option<
         unsafe extern "C" fn(device: u32, table: *const hg_backend_table, mapping: *mut u64) -> i32,
     >,
@@ -170,6 +174,17 @@ pub struct hg_backend {
     /// Queues a copy of each id's row from the table to the rows on the device. An id that names
     /// no row gives zeros. Without it, the CPU gathers and the rows are uploaded.
     pub gather: Option<
+        unsafe extern "C" fn(device: u32, stream: usize, batch: *const hg_backend_batch) -> i32,
+    >,
+    /// Queues a copy of each row on the device to its id's row of the table. Of repeated ids the
+    /// last wins, whole. An id that names no row is passed over, but if it is to be reported, no row
+    /// changes at all. It needs `gather`. Without it, the rows are downloaded and the CPU writes.
+    pub write: Option<
+        unsafe extern "C" fn(device: u32, stream: usize, batch: *const hg_backend_batch) -> i32,
+    >,
+    /// Like `write`, but every row is added. The elements are aligned integers, which wrap, or
+    /// complex numbers, or floats of 16 bits or more.
+    pub index_add: Option<
         unsafe extern "C" fn(device: u32, stream: usize, batch: *const hg_backend_batch) -> i32,
     >,
 }

@@ -1,12 +1,12 @@
 //! The bounds rule.
 
-use hostgather::{Bounds, GatherOptions, Stream, UnifiedTensor};
+use hostgather::{Bounds, GatherOptions, Operation, Stream, UnifiedTensor};
 
-use super::{ALL_BOUNDS, Case, id_dtypes, id_range, table_at};
-use crate::support::{bad_id, counting_table, gpus, on};
+use crate::devices::able_to;
+use crate::oracle::{ALL_BOUNDS, Case, id_dtypes, id_range, table_at};
+use crate::support::{bad_id, counting_table, on};
 
-#[test]
-fn every_id_type_under_every_rule_at_the_edges() {
+pub(crate) fn every_id_type_under_every_rule_at_the_edges() {
     let table = table_at(3, 100, 20, 0);
     for id_dtype in id_dtypes() {
         let (least, most) = id_range(id_dtype);
@@ -20,8 +20,7 @@ fn every_id_type_under_every_rule_at_the_edges() {
     }
 }
 
-#[test]
-fn of_many_bad_ids_the_first_is_named() {
+pub(crate) fn of_many_bad_ids_the_first_is_named() {
     let table = table_at(0, 10, 64, 0);
     for first in [0, 31, 4321, 8999] {
         let ids =
@@ -33,15 +32,13 @@ fn of_many_bad_ids_the_first_is_named() {
     }
 }
 
-#[test]
-fn very_wide_rows_of_zeros() {
+pub(crate) fn very_wide_rows_of_zeros() {
     Case { bounds: Bounds::Zero, ..Case::of([1, -1, 2]) }
         .check_on_every_path(&table_at(1, 2, 40_000, 0));
 }
 
-#[test]
-fn a_bad_device_id_is_raised_once_by_whoever_asks_first() {
-    for gpu in gpus() {
+pub(crate) fn a_bad_device_id_is_raised_once_by_whoever_asks_first() {
+    for gpu in able_to(Operation::Gather) {
         let table = UnifiedTensor::new(counting_table(10, 2), gpu).unwrap();
         let (bad, good) = (on(gpu, &[4, 10, -11]), on(gpu, &[7]));
         let works = || assert_eq!(table.gather(&good).unwrap().to_vec::<u32>().unwrap(), [7, 7]);
@@ -64,9 +61,8 @@ fn a_bad_device_id_is_raised_once_by_whoever_asks_first() {
     }
 }
 
-#[test]
-fn a_bad_device_id_stays_with_its_table_and_stream() {
-    for gpu in gpus() {
+pub(crate) fn a_bad_device_id_stays_with_its_table_and_stream() {
+    for gpu in able_to(Operation::Gather) {
         let table = UnifiedTensor::new(counting_table(10, 1), gpu).unwrap();
         let other_table = table.to(gpu).unwrap();
         let streams: Vec<_> = (0..150).map(|_| Stream::new(gpu).unwrap()).collect();

@@ -5,8 +5,9 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::{ALL_BOUNDS, Case, id_dtypes, id_range, oracle, table_at};
-use crate::support::{bad_id, gpus, on, pattern};
+use crate::devices::accelerators;
+use crate::oracle::{ALL_BOUNDS, Case, id_dtypes, id_range, oracle, table_at};
+use crate::support::{bad_id, on, pattern};
 
 fn plans() -> impl Strategy<Value = String> {
     let setting = |name: &'static str, values: &'static [u32]| {
@@ -23,23 +24,24 @@ fn plans() -> impl Strategy<Value = String> {
         .prop_map(|(settings, order)| format!("{},{order}", settings.join(",")))
 }
 
-proptest! {
-    #![proptest_config(Config {
+fn seeded() -> Config {
+    Config {
         cases: 400,
         rng_seed: RngSeed::Fixed(2708),
         failure_persistence: None,
         ..Config::default()
-    })]
+    }
+}
 
-    #[test]
-    fn every_route_agrees_with_the_oracle(
+pub(crate) fn every_route_agrees_with_the_oracle() {
+    proptest!(seeded(), |(
         (rows, width, gap) in (1usize..60, prop_oneof![1usize..40, 1usize..1500], prop_oneof![Just(0usize), 0usize..200]),
         (misalignment, out_offset, out_gap) in (0usize..128, 0usize..64, prop_oneof![Just(0usize), 0usize..40]),
         raw_ids in proptest::collection::vec((any::<i64>(), 0..100), 0..80),
         id_dtype in select(id_dtypes()),
         bounds in select(&ALL_BOUNDS[..]),
         plan in plans(),
-    ) {
+    )| {
         let (least, most) = id_range(id_dtype);
         // Most ids are near the table, so that most batches are good; one in a hundred is anywhere.
         let ids = raw_ids.iter().map(|&(raw, die)| match (i128::from(raw), die) {
@@ -49,17 +51,18 @@ proptest! {
         });
         let case = Case { id_dtype, bounds, out_offset, out_gap, plan: plan.parse().unwrap(), ..Case::of(ids) };
         case.check_on_every_path(&table_at(misalignment, rows, width, gap));
-    }
+    });
+}
 
-    #[test]
-    fn every_write_agrees_with_the_oracle(
+pub(crate) fn every_write_agrees_with_the_oracle() {
+    proptest!(seeded(), |(
         (rows, width, gap, misalignment) in (1usize..40, prop_oneof![1usize..40, 1usize..700], 0usize..20, 0usize..128),
         ids in proptest::collection::vec(-41i64..41, 0..50),
         bounds in select(&ALL_BOUNDS[..]),
         adds in any::<bool>(),
         (ids_on, values_on) in (0usize..3, 0usize..3),
-    ) {
-        let places: Vec<_> = [Device::CPU].into_iter().chain(gpus()).collect();
+    )| {
+        let places: Vec<_> = [Device::CPU].into_iter().chain(accelerators()).collect();
         // A margin of columns shows a write that strays.
         let whole = table_at(misalignment, rows, width + gap, 0);
         let table = UnifiedTensor::from(whole.host().unwrap().slice_columns(gap / 2..gap / 2 + width).unwrap());
@@ -85,5 +88,5 @@ proptest! {
             None => outcome.unwrap(),
         }
         prop_assert!(whole.host().unwrap().to_bytes() == expected);
-    }
+    });
 }

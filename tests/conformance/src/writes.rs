@@ -1,19 +1,19 @@
 //! Writing rows, and seeing them on every route.
 
 use hostgather::{
-    ArrayRef, Bounds, DType, Device, Error, GatherOptions, HostTensor, Numa, Route, Stream,
-    UnifiedTensor, WriteOptions,
+    ArrayRef, Bounds, DType, Device, Error, GatherOptions, HostTensor, Numa, Operation, Route,
+    Stream, UnifiedTensor, WriteOptions,
 };
 
-use super::{Path, oracle};
-use crate::support::{assert_refused, bad_id, bytes_of, counting_table, gpus, layout, on};
+use crate::devices::{able_to, accelerators, can};
+use crate::oracle::{Path, oracle};
+use crate::support::{assert_refused, bad_id, bytes_of, counting_table, layout, on};
 
 fn places() -> impl Iterator<Item = Device> {
-    [Device::CPU].into_iter().chain(gpus())
+    [Device::CPU].into_iter().chain(accelerators())
 }
 
-#[test]
-fn writes_follow_the_bounds_rule_and_the_last_id_wins() {
+pub(crate) fn writes_follow_the_bounds_rule_and_the_last_id_wins() {
     let ids = [2i64, -1, 7, 2, 0];
     for (device, bounds) in
         places().flat_map(|device| [(device, Bounds::Zero), (device, Bounds::Remainder)])
@@ -35,8 +35,7 @@ fn writes_follow_the_bounds_rule_and_the_last_id_wins() {
     }
 }
 
-#[test]
-fn a_write_with_a_bad_id_changes_nothing() {
+pub(crate) fn a_write_with_a_bad_id_changes_nothing() {
     for device in places() {
         let table = UnifiedTensor::from(counting_table(3, 1));
         assert_eq!(bad_id(table.write(&on(device, &[0, -1, 3]), &[7u32, 8, 9])), (3, 2, 3));
@@ -44,8 +43,7 @@ fn a_write_with_a_bad_id_changes_nothing() {
     }
 }
 
-#[test]
-fn a_write_on_many_threads_keeps_the_last_of_repeated_ids_whole() {
+pub(crate) fn a_write_on_many_threads_keeps_the_last_of_repeated_ids_whole() {
     let table = UnifiedTensor::from(counting_table(500, 256));
     let ids: Vec<usize> = (0..4000).map(|i| i * 7 % 400).collect();
     let values: Vec<u32> = (1000..5000).flat_map(|value| [value; 256]).collect();
@@ -55,8 +53,7 @@ fn a_write_on_many_threads_keeps_the_last_of_repeated_ids_whole() {
     assert!(table.host().unwrap().to_vec::<u32>().unwrap() == expected);
 }
 
-#[test]
-fn a_write_waits_for_queued_gathers_and_shows_in_later_ones() {
+pub(crate) fn a_write_waits_for_queued_gathers_and_shows_in_later_ones() {
     for path in Path::all() {
         let table = UnifiedTensor::from(counting_table(4, 2));
         let column = UnifiedTensor::from(table.host().unwrap().slice_columns(1..2).unwrap());
@@ -73,8 +70,7 @@ fn a_write_waits_for_queued_gathers_and_shows_in_later_ones() {
     }
 }
 
-#[test]
-fn rows_may_be_written_from_the_table_itself() {
+pub(crate) fn rows_may_be_written_from_the_table_itself() {
     let table = UnifiedTensor::from(counting_table(3, 1));
     // SAFETY: the library reads the values before it changes any of them.
     let values = unsafe {
@@ -84,8 +80,7 @@ fn rows_may_be_written_from_the_table_itself() {
     assert_eq!(table.host().unwrap().to_vec::<u32>().unwrap(), [2, 0, 1]);
 }
 
-#[test]
-fn writes_that_do_not_fit_are_refused() {
+pub(crate) fn writes_that_do_not_fit_are_refused() {
     let table = UnifiedTensor::from(counting_table(3, 2));
     assert_refused(table.write(&[0, 1], &[1u32, 2, 3]), "must have shape [2, 2], not [3]");
     assert_refused(table.write(&[0], &[1f32, 2.0]), "must be uint32, not float32");
@@ -100,8 +95,7 @@ fn writes_that_do_not_fit_are_refused() {
     ));
 }
 
-#[test]
-fn repeated_ids_are_all_added_in_every_type() {
+pub(crate) fn repeated_ids_are_all_added_in_every_type() {
     let ids: Vec<u8> = (0..120).map(|position| [2, 2, 0][position % 3]).collect();
     let as_type = |numbers: Vec<f32>, shape: &[usize], dtype: DType| {
         let floats =
@@ -140,7 +134,8 @@ fn repeated_ids_are_all_added_in_every_type() {
             );
             let bytes = values.to_bytes();
             let values = on(device, ArrayRef::from(&bytes).view(0, values.layout()).unwrap());
-            let route = if device.is_cpu() { Route::Cpu } else { Route::Direct };
+            let itself = !device.is_cpu() && can(device, Operation::IndexAdd);
+            let route = if itself { Route::Direct } else { Route::Cpu };
             table
                 .index_add_with(&on(device, &ids), &values, &WriteOptions::new().route(route))
                 .unwrap();
@@ -154,10 +149,10 @@ fn repeated_ids_are_all_added_in_every_type() {
     assert_refused(flags.index_add(&[0], &[1u8]), "not bool");
 }
 
-#[test]
-fn a_devices_write_is_ordered_with_reads_everywhere_and_its_bad_id_is_raised_later() {
-    for (gpu, path) in
-        gpus().into_iter().flat_map(|gpu| Path::all().into_iter().map(move |path| (gpu, path)))
+pub(crate) fn a_devices_write_is_ordered_with_reads_everywhere_and_its_bad_id_is_raised_later() {
+    for (gpu, path) in able_to(Operation::Write)
+        .into_iter()
+        .flat_map(|gpu| Path::all().into_iter().map(move |path| (gpu, path)))
     {
         let table = UnifiedTensor::from(counting_table(4, 1));
         let writer = table.to(gpu).unwrap();

@@ -1,9 +1,11 @@
 //! Converting and decoding in the gather.
 
 use half::{bf16, f16};
-use hostgather::{ArrayMut, Bounds, DType, Error, HostTensor, Quantization, UnifiedTensor};
+use hostgather::{
+    ArrayMut, Bounds, DType, Error, HostTensor, Operation, Quantization, UnifiedTensor,
+};
 
-use super::{GUARD, Path, table_at};
+use crate::oracle::{GUARD, Path, table_at};
 use crate::support::{assert_refused, bytes_of, counting_table, layout, on};
 
 const FLOATS: [DType; 4] = [DType::F64, DType::F32, DType::F16, DType::BF16];
@@ -58,7 +60,11 @@ fn check(table: &UnifiedTensor, values: &[f64], to: DType, ids: &[i32], plan: &s
     for path in Path::all().iter().filter(|path| path.ids_on == path.rows_on) {
         let mut buffer = on(path.rows_on, &vec![GUARD; start + len + 64]);
         let out = ArrayMut::from(&mut buffer).view(start, &layout(&[expected.len()], to)).unwrap();
-        let options = path.options().dtype(to).bounds(Bounds::Zero).plan(plan.parse().unwrap());
+        let options = path
+            .options_for(Operation::Convert)
+            .dtype(to)
+            .bounds(Bounds::Zero)
+            .plan(plan.parse().unwrap());
         table.gather_into(&on(path.ids_on, ids), out, &options).unwrap();
 
         let bytes = bytes_of(&buffer);
@@ -85,8 +91,7 @@ fn check_every_target(table: HostTensor, ids: &[i32], plan: &str) {
         .for_each(|to| check(&table, &values, to, ids, plan));
 }
 
-#[test]
-fn every_narrow_bit_pattern_converts() {
+pub(crate) fn every_narrow_bit_pattern_converts() {
     let halves = HostTensor::from_vec((0..=u16::MAX).collect(), &[1 << 16]).unwrap();
     let bytes = HostTensor::from_vec((0..=u8::MAX).collect(), &[256]).unwrap();
     for (patterns, dtype) in [
@@ -103,8 +108,7 @@ fn every_narrow_bit_pattern_converts() {
     }
 }
 
-#[test]
-fn ties_go_to_even_and_overflow_goes_to_infinity() {
+pub(crate) fn ties_go_to_even_and_overflow_goes_to_infinity() {
     // Halfway between neighbouring f16 and bf16 values, and one step to either side.
     let near = |bits: u32| [bits - 1, bits, bits + 1].map(f32::from_bits);
     let ties = (0..600u32)
@@ -135,8 +139,7 @@ fn ties_go_to_even_and_overflow_goes_to_infinity() {
     );
 }
 
-#[test]
-fn conversion_at_any_width_and_alignment() {
+pub(crate) fn conversion_at_any_width_and_alignment() {
     let plans = ["auto", "lanes=8,sms=1,threads=32", "order=on"];
     for from in FLOATS.into_iter().chain([DType::F8E4M3Fn]) {
         for (case, elements) in [1, 2, 3, 7, 8, 9, 47, 100, 129, 602].into_iter().enumerate() {
@@ -152,8 +155,7 @@ fn conversion_at_any_width_and_alignment() {
     }
 }
 
-#[test]
-fn a_converted_row_wider_than_a_staging_chunk() {
+pub(crate) fn a_converted_row_wider_than_a_staging_chunk() {
     let table = table_at(0, 1, 600_000, 0)
         .host()
         .unwrap()
@@ -168,8 +170,7 @@ fn a_converted_row_wider_than_a_staging_chunk() {
     );
 }
 
-#[test]
-fn quantised_rows_decode_within_the_stated_error_at_any_alignment() {
+pub(crate) fn quantised_rows_decode_within_the_stated_error_at_any_alignment() {
     let mut random = fastrand::Rng::with_seed(3);
     for elements in [0, 1, 5, 12, 100, 128, 601] {
         let magnitudes = [1.0, 0.0, 1e-30, 1e-42, 250.0, f32::MAX];
@@ -221,8 +222,7 @@ fn quantised_rows_decode_within_the_stated_error_at_any_alignment() {
     }
 }
 
-#[test]
-fn what_cannot_be_converted_or_quantised_is_refused() {
+pub(crate) fn what_cannot_be_converted_or_quantised_is_refused() {
     let integers = UnifiedTensor::from(counting_table(2, 2));
     assert_refused(
         integers.gather_with(&[0], &Path::all()[0].options().dtype(DType::F32)),

@@ -1,16 +1,19 @@
 //! The hot-row cache gives the same bytes, and stays true across writes.
 
-use hostgather::{Bounds, Device, GatherOptions, Stream, UnifiedTensor, WriteOptions};
+use hostgather::{
+    Bounds, Device, GatherOptions, Operation, Route, Stream, UnifiedTensor, WriteOptions,
+};
 
-use super::{Case, Path, table_at};
-use crate::support::{assert_refused, bytes_of, counting_table, gpus, on};
+use crate::devices::{able_to, accelerators, can};
+use crate::oracle::{Case, Path, table_at};
+use crate::support::{assert_refused, bytes_of, counting_table, on};
 
 fn direct_paths() -> Vec<Path> {
-    Path::all().into_iter().filter(|path| path.route == hostgather::Route::Direct).collect()
+    let caches = |path: &Path| path.route == Route::Direct && can(path.rows_on, Operation::Cache);
+    Path::all().into_iter().filter(caches).collect()
 }
 
-#[test]
-fn any_budget_gives_the_same_rows() {
+pub(crate) fn any_budget_gives_the_same_rows() {
     for path in direct_paths() {
         for (width, misalignment, gap) in
             [(1, 0, 0), (47, 3, 0), (64, 0, 64), (400, 16, 1), (512, 0, 0), (2408, 127, 0)]
@@ -30,9 +33,8 @@ fn any_budget_gives_the_same_rows() {
     }
 }
 
-#[test]
-fn the_best_rows_are_cached_and_only_refresh_sees_a_write_behind_the_librarys_back() {
-    for gpu in gpus() {
+pub(crate) fn the_best_rows_are_cached_and_only_refresh_sees_a_write_behind_the_librarys_back() {
+    for gpu in able_to(Operation::Cache) {
         let table = UnifiedTensor::from(counting_table(6, 4));
         let firsts = || {
             table
@@ -65,14 +67,13 @@ fn the_best_rows_are_cached_and_only_refresh_sees_a_write_behind_the_librarys_ba
     }
 }
 
-#[test]
-fn writes_from_anywhere_through_any_view_keep_every_cache_true() {
-    let gpus = gpus();
+pub(crate) fn writes_from_anywhere_through_any_view_keep_every_cache_true() {
+    let gpus = accelerators();
     let host = counting_table(40, 6);
     let views = [host.clone(), host.slice_columns(2..5).unwrap(), host.slice_rows(3..40).unwrap()]
         .map(UnifiedTensor::from);
     for (view, &gpu) in views.iter().flat_map(|view| gpus.iter().map(move |gpu| (view, gpu))) {
-        assert!(view.cache(gpu, 400, None).unwrap() > 10);
+        assert_eq!(view.cache(gpu, 400, None).unwrap() > 10, can(gpu, Operation::Cache));
     }
     let places: Vec<_> = [Device::CPU].into_iter().chain(gpus.iter().copied()).collect();
     let mut random = fastrand::Rng::with_seed(5);
@@ -104,8 +105,7 @@ fn writes_from_anywhere_through_any_view_keep_every_cache_true() {
     }
 }
 
-#[test]
-fn bad_scores_are_refused_and_the_host_has_no_cache() {
+pub(crate) fn bad_scores_are_refused_and_the_host_has_no_cache() {
     let table = UnifiedTensor::from(counting_table(3, 1));
     assert_refused(table.cache(Device::CPU, 99, Some((&[1, 2]).into())), "shape [3]");
     assert_refused(

@@ -1,36 +1,32 @@
-//! One suite for every route: each case must give the same bytes as a naive oracle, and touch no others.
-
-mod arguments;
-mod bounds;
-mod caches;
-mod conversions;
-mod large;
-mod lifetimes;
-mod properties;
-mod shapes;
-mod writes;
+//! Every route must give the same bytes as a naive oracle, and touch no others.
 
 use hostgather::{
-    Array, ArrayMut, ArrayRef, Bounds, DType, Device, GatherOptions, Plan, Route, UnifiedTensor,
+    Array, ArrayMut, ArrayRef, Bounds, DType, Device, GatherOptions, Operation, Plan, Route,
+    UnifiedTensor,
 };
 
-use crate::support::{bad_id, bytes_of, gpus, layout, on};
+use crate::devices::{accelerators, can};
+use crate::support::{bad_id, bytes_of, layout, on};
 
-const GUARD: u8 = 0xC3;
-const GUARD_BYTES: usize = 256;
+pub const GUARD: u8 = 0xC3;
+pub const GUARD_BYTES: usize = 256;
 
 /// Where ids start, where rows end, and the route between.
 #[derive(Clone, Copy, Debug)]
-struct Path {
-    ids_on: Device,
-    rows_on: Device,
-    route: Route,
+pub struct Path {
+    pub ids_on: Device,
+    pub rows_on: Device,
+    pub route: Route,
 }
 
 impl Path {
-    fn all() -> Vec<Self> {
+    pub fn all() -> Vec<Self> {
+        Self::among(&accelerators())
+    }
+
+    pub fn among(gpus: &[Device]) -> Vec<Self> {
         let path = |ids_on, rows_on, route| Self { ids_on, rows_on, route };
-        let (cpu, gpus) = (Device::CPU, gpus());
+        let cpu = Device::CPU;
         let mut paths = vec![path(cpu, cpu, Route::Cpu)];
         if let Some(&gpu) = gpus.first() {
             paths.extend([
@@ -44,32 +40,41 @@ impl Path {
         if let [first, second, ..] = gpus[..] {
             paths.extend([path(second, second, Route::Direct), path(first, second, Route::Direct)]);
         }
+        paths.retain(|path| path.route != Route::Direct || can(path.rows_on, Operation::Gather));
         paths
     }
 
-    fn options(&self) -> GatherOptions {
+    pub fn options(&self) -> GatherOptions {
         GatherOptions::new().device(self.rows_on).route(self.route).check(true)
     }
 
+    /// A device that lacks `operation` must fall back, and so is not held to the direct route.
+    pub fn options_for(&self, operation: Operation) -> GatherOptions {
+        match self.route == Route::Direct && !can(self.rows_on, operation) {
+            true => GatherOptions::new().device(self.rows_on).check(true),
+            false => self.options(),
+        }
+    }
+
     /// Whether a kernel, and not the host, is the first to look at the ids.
-    fn checks_on_device(&self) -> bool {
+    pub fn checks_on_device(&self) -> bool {
         self.route == Route::Direct && self.ids_on == self.rows_on
     }
 }
 
 /// A gather into the caller's memory.
 #[derive(Clone, Debug)]
-struct Case {
-    ids: Vec<i128>,
-    id_dtype: DType,
-    bounds: Bounds,
-    out_offset: usize,
-    out_gap: usize,
-    plan: Plan,
+pub struct Case {
+    pub ids: Vec<i128>,
+    pub id_dtype: DType,
+    pub bounds: Bounds,
+    pub out_offset: usize,
+    pub out_gap: usize,
+    pub plan: Plan,
 }
 
 impl Case {
-    fn of(ids: impl IntoIterator<Item = i128>) -> Self {
+    pub fn of(ids: impl IntoIterator<Item = i128>) -> Self {
         Self {
             ids: ids.into_iter().collect(),
             id_dtype: DType::I64,
@@ -80,7 +85,7 @@ impl Case {
         }
     }
 
-    fn ids_on(&self, device: Device) -> Array {
+    pub fn ids_on(&self, device: Device) -> Array {
         let bytes: Vec<u8> = self
             .ids
             .iter()
@@ -93,12 +98,12 @@ impl Case {
     }
 
     #[track_caller]
-    fn check_on_every_path(&self, table: &UnifiedTensor) {
+    pub fn check_on_every_path(&self, table: &UnifiedTensor) {
         Path::all().iter().for_each(|path| self.check(table, path));
     }
 
     #[track_caller]
-    fn check(&self, table: &UnifiedTensor, path: &Path) {
+    pub fn check(&self, table: &UnifiedTensor, path: &Path) {
         let row_bytes = table.layout().row_bytes();
         let (start, stride) = (GUARD_BYTES + self.out_offset, row_bytes + self.out_gap);
         let untouched = vec![GUARD; start + self.ids.len() * stride + GUARD_BYTES];
@@ -154,7 +159,7 @@ impl Case {
 }
 
 /// The row that `id` names.
-fn oracle(id: i128, rows: usize, bounds: Bounds) -> Option<usize> {
+pub fn oracle(id: i128, rows: usize, bounds: Bounds) -> Option<usize> {
     let rows = rows as i128;
     let row = match bounds {
         Bounds::Raise if id < 0 => id + rows,
@@ -166,7 +171,7 @@ fn oracle(id: i128, rows: usize, bounds: Bounds) -> Option<usize> {
 
 /// A table of bytes that starts `misalignment` bytes after a 128-byte line. Its storage ends where
 /// it does, so that reading past it is a fault.
-fn table_at(misalignment: usize, rows: usize, row_bytes: usize, gap: usize) -> UnifiedTensor {
+pub fn table_at(misalignment: usize, rows: usize, row_bytes: usize, gap: usize) -> UnifiedTensor {
     let layout = layout(&[rows, row_bytes], DType::U8).with_row_stride(row_bytes + gap).unwrap();
     let extent = (rows * layout.row_stride()).saturating_sub(layout.row_stride() - row_bytes);
     let mut bytes = crate::support::pattern(extent + 256, 11);
@@ -177,7 +182,7 @@ fn table_at(misalignment: usize, rows: usize, row_bytes: usize, gap: usize) -> U
 }
 
 /// The least and the greatest id of a type.
-fn id_range(dtype: DType) -> (i128, i128) {
+pub fn id_range(dtype: DType) -> (i128, i128) {
     let bits = 8 * dtype.size();
     match dtype.name().starts_with('u') {
         true => (0, (1 << bits) - 1),
@@ -185,8 +190,8 @@ fn id_range(dtype: DType) -> (i128, i128) {
     }
 }
 
-fn id_dtypes() -> Vec<DType> {
+pub fn id_dtypes() -> Vec<DType> {
     DType::ALL.iter().copied().filter(|dtype| dtype.is_integer()).collect()
 }
 
-const ALL_BOUNDS: [Bounds; 3] = [Bounds::Raise, Bounds::Zero, Bounds::Remainder];
+pub const ALL_BOUNDS: [Bounds; 3] = [Bounds::Raise, Bounds::Zero, Bounds::Remainder];

@@ -2,13 +2,12 @@
 
 use hostgather::{ArrayRef, DType, HostTensor, UnifiedTensor};
 
-use super::{Case, Path, table_at};
+use crate::oracle::{Case, Path, table_at};
 use crate::support::{byte_table, bytes_of, counting_table, layout, on, pattern, rows_of};
 
 const REAL_WIDTHS: [usize; 8] = [188, 400, 512, 1536, 2408, 4096, 5732, 20_000];
 
-#[test]
-fn every_width_at_awkward_alignments() {
+pub(crate) fn every_width_at_awkward_alignments() {
     let paths = Path::all();
     for width in (1..=70).chain(110..=145).chain(480..=530).chain(REAL_WIDTHS) {
         for (misalignment, out_offset) in [(0, 0), (16, 4), (width % 128, width % 16), (127, 0)] {
@@ -19,8 +18,7 @@ fn every_width_at_awkward_alignments() {
     }
 }
 
-#[test]
-fn every_pair_of_table_and_output_alignments_under_every_plan() {
+pub(crate) fn every_pair_of_table_and_output_alignments_under_every_plan() {
     let paths: Vec<_> =
         Path::all().into_iter().filter(|path| path.ids_on == path.rows_on).take(2).collect();
     let plans = ["lanes=1,loads=1", "lanes=8,loads=2", "lanes=16,loads=4", "lanes=32,loads=8"];
@@ -39,8 +37,7 @@ fn every_pair_of_table_and_output_alignments_under_every_plan() {
     }
 }
 
-#[test]
-fn strided_tables_and_outputs() {
+pub(crate) fn strided_tables_and_outputs() {
     for (width, gap, out_gap) in
         [(4, 4, 0), (47, 1, 3), (400, 112, 112), (400, 0, 7), (2408, 5000, 1)]
     {
@@ -51,8 +48,7 @@ fn strided_tables_and_outputs() {
     Case::of([5, 0]).check_on_every_path(&right_half.into());
 }
 
-#[test]
-fn every_dtype_comes_back_bit_for_bit() {
+pub(crate) fn every_dtype_comes_back_bit_for_bit() {
     let storage = HostTensor::from_vec(pattern(4 * 33 * 16, 3), &[4 * 33 * 16]).unwrap();
     for &dtype in DType::ALL {
         for shape in [&[4][..], &[4, 1], &[4, 3], &[4, 33], &[4, 2, 3]] {
@@ -67,8 +63,7 @@ fn every_dtype_comes_back_bit_for_bit() {
     }
 }
 
-#[test]
-fn the_result_has_the_shape_of_the_ids_and_then_of_a_row() {
+pub(crate) fn the_result_has_the_shape_of_the_ids_and_then_of_a_row() {
     let table =
         UnifiedTensor::from(byte_table(9, 6).view(0, layout(&[9, 2, 3], DType::U8)).unwrap());
     let ids = [8usize, 1, 1, 0, 4, 2];
@@ -86,8 +81,7 @@ fn the_result_has_the_shape_of_the_ids_and_then_of_a_row() {
     }
 }
 
-#[test]
-fn rows_follow_their_ids_by_default() {
+pub(crate) fn rows_follow_their_ids_by_default() {
     let table = UnifiedTensor::from(counting_table(4, 1));
     for path in Path::all() {
         let rows = table.gather(&on(path.ids_on, &[3, 1])).unwrap();
@@ -95,11 +89,10 @@ fn rows_follow_their_ids_by_default() {
     }
 }
 
-#[test]
-fn empty_ids_and_empty_tables() {
+pub(crate) fn empty_ids_and_empty_tables() {
     for (rows, width) in [(5, 8), (0, 8), (5, 0), (0, 0)] {
         let table = table_at(0, rows, width, 0);
-        for bounds in super::ALL_BOUNDS {
+        for bounds in crate::oracle::ALL_BOUNDS {
             for ids in [&[][..], &[0, 4], &[2, 5]] {
                 Case { bounds, ..Case::of(ids.iter().copied()) }.check_on_every_path(&table);
             }
@@ -107,8 +100,7 @@ fn empty_ids_and_empty_tables() {
     }
 }
 
-#[test]
-fn many_ids_and_one_repeated_id() {
+pub(crate) fn many_ids_and_one_repeated_id() {
     let table = table_at(16, 1000, 100, 0);
     Case::of((0..6000).map(|i| i * 7919 % 1000)).check_on_every_path(&table);
     Case::of([999; 300]).check_on_every_path(&table);

@@ -3,16 +3,13 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
-use hostgather::{Device, GatherOptions, Numa, Stream, UnifiedTensor};
+use hostgather::{GatherOptions, Stream, UnifiedTensor};
 
-use super::{Case, Path, table_at};
-use crate::support::process::{forked, isolated};
-use crate::support::{
-    assert_refused, byte_table, bytes_of, counting_table, gpus, on, rows_of, sim,
-};
+use crate::devices::accelerators;
+use crate::oracle::Path;
+use crate::support::{byte_table, bytes_of, counting_table, on, rows_of};
 
-#[test]
-fn the_table_and_the_ids_may_be_dropped_during_a_gather() {
+pub(crate) fn the_table_and_the_ids_may_be_dropped_during_a_gather() {
     let ids: Vec<usize> = (0..500).map(|i| i * 37 % 300).collect();
     for path in Path::all() {
         let table = UnifiedTensor::from(byte_table(300, 1000));
@@ -25,8 +22,7 @@ fn the_table_and_the_ids_may_be_dropped_during_a_gather() {
     }
 }
 
-#[test]
-fn a_result_is_not_reused_while_it_is_held() {
+pub(crate) fn a_result_is_not_reused_while_it_is_held() {
     let table = UnifiedTensor::from(counting_table(40, 2000));
     for path in Path::all() {
         let gather = |id: u32| {
@@ -40,9 +36,8 @@ fn a_result_is_not_reused_while_it_is_held() {
     }
 }
 
-#[test]
-fn ids_made_on_one_stream_may_be_used_on_another() {
-    for gpu in gpus() {
+pub(crate) fn ids_made_on_one_stream_may_be_used_on_another() {
+    for gpu in accelerators() {
         let reversed =
             hostgather::HostTensor::from_vec((0..100u32).rev().collect(), &[100]).unwrap();
         let table = UnifiedTensor::from(reversed);
@@ -55,8 +50,7 @@ fn ids_made_on_one_stream_may_be_used_on_another() {
     }
 }
 
-#[test]
-fn readers_on_every_route_see_each_write_whole() {
+pub(crate) fn readers_on_every_route_see_each_write_whole() {
     let table = UnifiedTensor::from(
         hostgather::HostTensor::from_vec(vec![0u32; 8 * 300], &[8, 300]).unwrap(),
     );
@@ -89,71 +83,5 @@ fn readers_on_every_route_see_each_write_whole() {
         let outcomes: Vec<_> = readers.into_iter().map(|reader| reader.join().is_ok()).collect();
         done.store(true, Ordering::Relaxed);
         assert!(!outcomes.contains(&false));
-    });
-}
-
-#[test]
-fn a_forked_child_gathers_on_the_cpu_and_never_calls_the_driver() {
-    isolated(&[], || {
-        let table = UnifiedTensor::from(
-            table_at(0, 100, 1024, 0).host().unwrap().copy(Numa::default()).unwrap(),
-        );
-        let large = Case::of((0..3000).map(|i| i % 100));
-        Case::of([1, 2]).check_on_every_path(&table);
-        let cpu = Path::all()[0];
-        large.check(&table, &cpu);
-        let gpu = gpus().first().copied();
-        let mut queued =
-            gpu.map(|gpu| (table.gather(&on(gpu, &[5])).unwrap(), Stream::new(gpu).unwrap()));
-        let mut owned = Some(table);
-
-        forked(|| {
-            let (calls, table) = (sim::calls(), owned.take().unwrap());
-            large.check(&table, &cpu);
-            assert!(table.info().mappings.is_empty());
-            if let (Some(gpu), Some((rows, _stream))) = (gpu, queued.take()) {
-                assert_refused(table.gather_with(&[0], &GatherOptions::new().device(gpu)), "spawn");
-                assert_refused(rows.to_vec::<u8>(), "spawn");
-                assert_eq!(Device::auto(), Device::CPU);
-            }
-            table.write(&[99], &[9u8; 1024]).unwrap();
-            table.close().unwrap();
-            assert_eq!(sim::calls(), calls);
-        });
-
-        let table = owned.unwrap();
-        assert_eq!(
-            rows_of(table.host().unwrap(), &[99]),
-            [9; 1024],
-            "an allocated table is shared with the child"
-        );
-        Case::of([99, 0]).check_on_every_path(&table);
-    });
-}
-
-#[test]
-fn a_fork_among_busy_threads_gets_fresh_locks() {
-    isolated(&[], || {
-        let table = UnifiedTensor::from(byte_table(64, 16 << 10));
-        let (ids, done): (Vec<u8>, _) = ((0..64).collect(), AtomicBool::new(false));
-        let work = || table.write(&ids, &table.gather(&ids).unwrap()).unwrap();
-        let expected = table.host().unwrap().to_bytes();
-        thread::scope(|scope| {
-            for _ in 0..2 {
-                scope.spawn(|| {
-                    (0..).take_while(|_: &u64| !done.load(Ordering::Relaxed)).for_each(|_| work())
-                });
-            }
-            let forks = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-                (0..20).for_each(|_| {
-                    forked(|| {
-                        work();
-                        assert!(table.host().unwrap().to_bytes() == expected);
-                    })
-                })
-            }));
-            done.store(true, Ordering::Relaxed);
-            assert!(forks.is_ok());
-        });
     });
 }
