@@ -22,6 +22,7 @@ use pyo3::prelude::*;
 #[pymodule]
 mod _native {
     use std::ffi::OsString;
+    use std::path::PathBuf;
 
     use hostgather::{DType, Device};
     use pyo3::prelude::*;
@@ -71,6 +72,13 @@ mod _native {
             Ok(entry)
         };
         py.detach(hostgather::devices).into_iter().map(describe).collect()
+    }
+
+    #[pyfunction]
+    #[allow(unsafe_code)]
+    fn load_backend(py: Python<'_>, path: PathBuf) -> PyResult<String> {
+        // SAFETY: the user asked for this library to be run, and so vouches for it.
+        call::detached(py, || unsafe { hostgather::load_backend(path) })
     }
 
     #[pyfunction]

@@ -9,7 +9,8 @@ use crate::support::{assert_refused, byte_table, counting_table, driver, on, ski
 
 fn assert_only_the_cpu_works(because: &str) {
     assert_refused(UnifiedTensor::new(byte_table(2, 2), GPU), because);
-    assert_eq!((Device::auto(), hostgather::devices().len()), (Device::CPU, 1));
+    assert_eq!(Device::auto(), Device::CPU);
+    assert!(hostgather::devices().iter().all(|info| info.device.backend() != "cuda"));
     assert_gathers(&byte_table(5, 5).into(), Device::CPU);
 }
 
@@ -72,7 +73,7 @@ fn whole_life() -> hostgather::Result<()> {
 fn a_failure_at_any_driver_call_is_survived() {
     simulated("", || {
         // A driver that fails to start stays unavailable, so that call is left out.
-        assert_eq!(hostgather::devices().len(), 3);
+        assert_eq!(crate::support::gpus().len(), 2);
         let mut errors = 0;
         for call in 1.. {
             let injected = counter("injected");

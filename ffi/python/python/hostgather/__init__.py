@@ -7,6 +7,7 @@ rows = feats[ids]                      # read by the GPU if the ids are there, e
 """
 
 from . import _native
+from ._backends import load_backend
 from ._batch import Batch
 from ._create import open as open
 from ._create import zeros
@@ -32,5 +33,6 @@ __all__ = [
     "UnifiedTensor",
     "devices",
     "knn_graph",
+    "load_backend",
     "zeros",
 ]
