@@ -27,7 +27,7 @@ static int32_t is_complete(uint32_t device, size_t event, uint32_t *done) { retu
 static int32_t wait(uint32_t device, size_t event) { return note(event == 71 ? "wait" : "?"); }
 static void release_event(uint32_t device, size_t event) { note(event == 71 ? "release_event" : "?"); }
 static int32_t run_after(uint32_t device, size_t stream, size_t event) {
-    return note(stream == 70 && event == 71 ? "run_after" : "?");
+    return note((stream == 70 || stream == 0) && event == 71 ? "run_after" : "?");
 }
 static int32_t map(uint32_t device, const hg_backend_table *table, uint64_t *mapping) {
     return *mapping = 72, note(table->dtype);

@@ -71,7 +71,7 @@ impl DLTensor {
             12 => &[F8E5M2],
             _ => &[],
         };
-        let found = family.iter().find(|dtype| dtype.size() * 8 == bits.into() && lanes == 1);
+        let found = family.iter().find(|dtype| dtype.size() * 8 == usize::from(bits) && lanes == 1);
         found.copied().ok_or_else(|| {
             let message = format!("DLPack type {code} of {bits} bits x {lanes} is not supported");
             Failure::new(HG_WRONG_DTYPE, message)
