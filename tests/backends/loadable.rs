@@ -1,18 +1,13 @@
-//! Back ends in shared libraries.
+//! Back ends in shared libraries. `tests/suites/backends` runs the conformance suite on the example.
 
 use std::ffi::{CStr, c_char};
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
 
 use hostgather::{
     Device, Error, GatherOptions, Operation, Route, Stream, UnifiedTensor, WriteOptions,
 };
 
-use crate::support::{EXAMPLE, assert_refused, compile, counting_table, devices_of, on};
-
-static LOADED: LazyLock<String> = LazyLock::new(|| load(&EXAMPLE).unwrap());
-
-hostgather_conformance::tests!(devices_of(&LOADED));
+use crate::support::{EXAMPLE, assert_refused, compile, counting_table, on};
 
 fn load(path: &Path) -> hostgather::Result<String> {
     // SAFETY: the libraries are the tests' own, and those that break the contract are refused.
@@ -120,7 +115,7 @@ fn a_library_that_does_not_fit_is_refused() {
         assert_refused(load(&variant(name, change)), words);
     }
     assert_refused("future".parse::<Device>(), "unknown device");
-    assert_eq!(*LOADED, "example");
+    assert_eq!(load(&EXAMPLE).unwrap(), "example");
     assert_refused(load(&EXAMPLE), "\"example\" is taken");
     assert_refused(load("./missing.so".as_ref()), "No such file");
     assert_refused(load("libm.so.6".as_ref()), "exports no hostgather_backend");

@@ -129,8 +129,8 @@ typedef struct hg_open_options {
     const int64_t *shape;
     // If not NULL, the file is read as raw binary from this byte on.
     const uint64_t *offset;
-    // The size of the row cache of a table that stays on disk. 0 leaves it to the library.
-    size_t disk_cache_bytes;
+    // If not NULL, the most that a table left on disk keeps in memory.
+    const size_t *disk_cache_bytes;
     // If not NULL, the one NUMA node for a table that is loaded. Otherwise it is interleaved.
     const uint32_t *numa;
 } hg_open_options;
@@ -283,6 +283,12 @@ typedef struct hg_stats {
 
 // Read once into writable memory that the library owns.
 #define HG_RESIDENCY_LOAD 2
+
+// Loaded, read-only, and one copy for all of a user's processes that open the file.
+#define HG_RESIDENCY_SHARED 3
+
+// Left on disk, behind a row cache.
+#define HG_RESIDENCY_DISK 4
 
 #define HG_OPERATION_GATHER 1
 
@@ -454,6 +460,12 @@ hg_status hg_table_gather(const struct hg_table *table,
                           const struct hg_view *ids,
                           const struct hg_view *out,
                           const struct hg_gather_options *options);
+
+// Says which ids a gather will want soon, so that a table on disk can read their rows in the
+// background. Other tables do nothing. Of the options, only `stream` and `bounds` matter.
+hg_status hg_table_prefetch(const struct hg_table *table,
+                            const struct hg_view *ids,
+                            const struct hg_gather_options *options);
 
 // Sets the rows that `ids` name. Of repeated ids the last wins, whole.
 //

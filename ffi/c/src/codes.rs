@@ -85,11 +85,17 @@ pub const HG_RESIDENCY_AUTO: hg_residency = 0;
 pub const HG_RESIDENCY_MAP: hg_residency = 1;
 /// Read once into writable memory that the library owns.
 pub const HG_RESIDENCY_LOAD: hg_residency = 2;
+/// Loaded, read-only, and one copy for all of a user's processes that open the file.
+pub const HG_RESIDENCY_SHARED: hg_residency = 3;
+/// Left on disk, behind a row cache.
+pub const HG_RESIDENCY_DISK: hg_residency = 4;
 
 const RESIDENCIES: &[(hg_residency, Residency)] = &[
     (HG_RESIDENCY_AUTO, Residency::Auto),
     (HG_RESIDENCY_MAP, Residency::Map),
     (HG_RESIDENCY_LOAD, Residency::Load),
+    (HG_RESIDENCY_SHARED, Residency::Shared),
+    (HG_RESIDENCY_DISK, Residency::Disk),
 ];
 
 /// A set of the things that a device may do itself, as bits.

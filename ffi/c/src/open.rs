@@ -47,8 +47,8 @@ pub struct hg_open_options {
     pub shape: *const i64,
     /// If not NULL, the file is read as raw binary from this byte on.
     pub offset: *const u64,
-    /// The size of the row cache of a table that stays on disk. 0 leaves it to the library.
-    pub disk_cache_bytes: usize,
+    /// If not NULL, the most that a table left on disk keeps in memory.
+    pub disk_cache_bytes: *const usize,
     /// If not NULL, the one NUMA node for a table that is loaded. Otherwise it is interleaved.
     pub numa: *const u32,
 }
@@ -78,6 +78,9 @@ pub(crate) unsafe fn open_options(given: *const hg_open_options) -> Outcome<Open
         }
         if let Some(&offset) = given.offset.as_ref() {
             options = options.offset(offset);
+        }
+        if let Some(&bytes) = given.disk_cache_bytes.as_ref() {
+            options = options.disk_cache_bytes(bytes);
         }
         Ok(options)
     }

@@ -113,6 +113,22 @@ pub unsafe extern "C" fn hg_table_gather(
     })
 }
 
+/// Says which ids a gather will want soon, so that a table on disk can read their rows in the
+/// background. Other tables do nothing. Of the options, only `stream` and `bounds` matter.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hg_table_prefetch(
+    table: *const hg_table,
+    ids: *const hg_view,
+    options: *const hg_gather_options,
+) -> hg_status {
+    // SAFETY: the caller keeps the header's terms.
+    call(|| unsafe {
+        let (table, ids) = (borrow(table, "table")?, view::input(ids, "ids")?);
+        let options = read(options, "options")?.convert([ids.device; 2])?;
+        Ok(table.tensor.prefetch_with(ids.array, &options)?)
+    })
+}
+
 /// # Safety
 /// As for [`hg_table_write`].
 unsafe fn update(

@@ -117,7 +117,7 @@ pub unsafe extern "C" fn hg_store_insert(
     // SAFETY: the caller keeps the header's terms.
     call(|| unsafe {
         let (key, tensor) = (text(key, "key")?, &borrow(table, "table")?.tensor);
-        change(store, |store| store.insert(key, tensor.host()?))
+        change(store, |store| store.insert_table(key, tensor))
     })
 }
 

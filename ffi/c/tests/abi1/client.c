@@ -151,7 +151,7 @@ static void files(void) {
     hg_store *store;
     uint8_t last[] = {3};
     float row[2];
-    size_t count;
+    size_t count, cache_bytes = 1 << 20;
     const char *key;
     OK(hg_store_create("store", NULL, &store));
     OK(hg_store_insert(store, "x", table));
@@ -175,6 +175,20 @@ static void files(void) {
     OK(hg_table_gather(table, FLAT(last, HG_UINT8), FLAT(row, HG_FLOAT32), NULL));
     CHECK(HOLDS(row, 3, 13));
     OK(hg_table_close(table));
+
+    for (hg_residency home = HG_RESIDENCY_LOAD; home <= HG_RESIDENCY_DISK; home++) {
+        hg_open_options open = {.size = sizeof open, .key = "y", .residency = home};
+        hg_table_info info = {.size = sizeof info};
+        if (home == HG_RESIDENCY_DISK) open.disk_cache_bytes = &cache_bytes;
+        OK(hg_table_open("store", &open, &table));
+        OK(hg_table_get_info(table, &info));
+        CHECK(!info.data == (home == HG_RESIDENCY_DISK) && info.writable == (home == HG_RESIDENCY_LOAD));
+        memset(row, 0, sizeof row);
+        OK(hg_table_prefetch(table, FLAT(last, HG_UINT8), NULL));
+        OK(hg_table_gather(table, FLAT(last, HG_UINT8), FLAT(row, HG_FLOAT32), NULL));
+        CHECK(HOLDS(row, 3, 13));
+        OK(hg_table_close(table));
+    }
 
     FILE *raw = fopen("raw", "w+");
     float zeros[9] = {0}, saved[9];
