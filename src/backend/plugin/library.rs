@@ -34,7 +34,7 @@ impl Library {
             Error::at("load the back end", path, cause)
         })?;
         // Its initialisers may have left threads or handlers behind, so even a refused one stays.
-        let library = Box::leak(Box::new(library));
+        let library = std::mem::ManuallyDrop::new(library);
         // SAFETY: the header gives the symbol this type.
         let entry = unsafe { library.get::<unsafe extern "C" fn(u32) -> *const hg_backend>(ENTRY) }
             .map_err(|_| {
