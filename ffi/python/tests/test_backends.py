@@ -2,9 +2,10 @@ import ctypes
 import subprocess
 from pathlib import Path
 
-import hostgather as hg
 import numpy as np
 import pytest
+
+import hostgather as hg
 
 ROOT = Path(__file__).parents[3]
 
@@ -37,7 +38,16 @@ def test_its_gather_is_the_one_called(example):
     assert "example:1" in [entry["device"] for entry in hg.devices()]
 
 
-def test_what_it_lacks_falls_back(tmp_path):
+def test_what_it_lacks_falls_back(example):
+    feats = hg.UnifiedTensor(np.arange(4, dtype="float16"), "example")
+    with pytest.raises(hg.DeviceError, match=r"example:0.*convert"):
+        feats.gather([2], device="example", dtype="float32", route="direct")
+    with pytest.warns(hg.FallbackWarning, match="convert"):
+        rows = on_host(feats.gather([2], device="example", dtype="float32"))
+    assert (rows.dtype, rows.tolist()) == (np.float32, [2.0])
+
+
+def test_one_with_only_memory_is_staged_to(tmp_path):
     load(tmp_path, "tests/backends/variant.c", '-DNAME="bare"', "-DCHANGE=table.gather = NULL")
     with pytest.warns(hg.FallbackWarning, match="no gather"):
         feats = hg.UnifiedTensor(np.arange(4), "bare")
