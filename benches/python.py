@@ -62,6 +62,32 @@ def compare_batches(table_bytes: int) -> None:
     print(f"{over_take:.2f} times the better of np.take and pyarrow (target 1.8)")
 
 
+def compare_conversion(table_bytes: int) -> None:
+    """float16 rows gathered as float32."""
+    print("\n| Row elements | gather(dtype=), ms | index_select().float(), ms | Times (target 4) |")
+    print("|---" * 4 + "|")
+    for width in (100, 128, 768):
+        feats = hg.zeros((table_bytes // (2 * width), width), torch.float16)
+        tensor = torch.from_dlpack(feats)
+        block = torch.randn(4099, width).half()
+        for part in tensor.split(len(block)):
+            part.copy_(block[: len(part)])
+        seconds: list[list[float]] = [[], []]
+        for turn in range(2 * (ROUNDS + 1)):
+            ids = torch.from_numpy(random.integers(len(tensor), size=IDS))
+            started = time.perf_counter()
+            if turn % 2:
+                rows = tensor.index_select(0, ids).float()
+            else:
+                rows = feats.gather(ids, dtype=torch.float32)
+            seconds[turn % 2].append(time.perf_counter() - started)
+            np.testing.assert_array_equal(rows[::97], tensor[ids[::97]].float(), strict=True)
+            del rows
+        ours, torchs = (statistics.median(times[1:]) for times in seconds)
+        print(f"| {width} | {ours * 1e3:.1f} | {torchs * 1e3:.1f} | {torchs / ours:.2f} |")
+        del feats, tensor, part
+
+
 def resident_kib() -> int:
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) for line in status if line.startswith("VmRSS"))
@@ -88,3 +114,4 @@ if __name__ == "__main__":
     table_mib = parser.parse_args().table_mib
     compare_single_calls()
     compare_batches(table_mib << 20)
+    compare_conversion(table_mib << 20)

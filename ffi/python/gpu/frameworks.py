@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import tempfile
 import unittest
 
 import numpy as np
@@ -61,6 +62,7 @@ class Torch(Case):
             self.assertTrue(self.torch.equal(self.feats[key], on_gpu[key]))
         self.assertTrue(self.torch.equal(self.feats[ids.cpu()], self.x[ids.cpu()]))
         self.feats[ids[:1]] = -on_gpu[:1]
+        self.feats.synchronize()
         assert_array_equal(self.x[IDS[0]], -X[0])
 
     def test_pinned_in_place_until_closed(self):
@@ -82,6 +84,46 @@ class Torch(Case):
         self.torch.zeros_like(self.ids)  # would reuse the ids' block, had it been let go
         side.synchronize()
         assert_array_equal(rows.cpu(), X[IDS[::-1]])
+
+    def test_conversion_is_torchs(self):
+        torch = self.torch
+        floats = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+        for stored in (*floats, torch.float8_e4m3fn, torch.float8_e5m2):
+            table = (self.x.double() / 3).to(stored)
+            with hg.UnifiedTensor(table, "cuda:0") as feats:
+                for to in floats:
+                    rows = feats.gather(self.ids, dtype=to, route="direct")
+                    self.assertTrue(torch.equal(rows.cpu(), table.to(to)[IDS]), (stored, to))
+
+    def test_writes_on_a_side_stream_keep_the_cache_true(self):
+        torch, feats, side = self.torch, self.feats, self.torch.cuda.Stream()
+        expected = self.x.clone().index_fill_(0, self.ids.cpu(), 2)
+        expected.index_add_(0, self.ids.cpu(), torch.ones(len(IDS), 128))
+        feats.cache(4 << 20, scores=torch.bincount(self.ids, minlength=len(X)))
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(100_000_000)
+            feats[self.ids.flip(0)] = torch.full((len(IDS), 128), 2.0, device="cuda")
+            feats.index_add_(self.ids, torch.ones(len(IDS), 128, device="cuda"), route="direct")
+        assert_array_equal(feats[self.ids].cpu(), expected[IDS])
+        assert_array_equal(feats[:], expected)
+        self.assertGreater(feats.stats()["hit_rate"], 0.9)
+
+    def test_tuning(self):
+        plan = self.feats.tune(self.ids)["plan"]
+        self.assertEqual(self.feats.plan(), plan)
+        assert_array_equal(self.feats[self.ids].cpu(), X[IDS])
+
+    def test_a_store_with_a_quantised_table(self):
+        with tempfile.TemporaryDirectory() as path, self.feats.quantize() as small:
+            store = hg.FeatureStore.create(path, device="cuda:0", residency="load")
+            store["x"], store["small"] = self.x.cuda(), small
+            side = self.torch.cuda.Stream()
+            side.wait_stream(self.torch.cuda.current_stream())
+            with self.torch.cuda.stream(side):
+                rows = store.gather(self.ids, ["x", "small"], route="direct")
+                assert_array_equal(rows["x"].cpu(), X[IDS])
+                assert_array_equal(rows["small"].cpu(), small[IDS])
 
     def test_graph_capture(self):
         graph, ids = self.torch.cuda.CUDAGraph(), self.torch.zeros_like(self.ids)
@@ -120,6 +162,13 @@ class CuPy(Case):
             ids.set(IDS[::-1].copy())
             graph.launch(side)
             assert_array_equal(rows.get(), X[IDS[::-1]])
+
+    def test_writes(self):
+        ids, ones = self.cupy.asarray([3, 3]), self.cupy.ones((2, 128), "float32")
+        with hg.zeros((8, 128), device="cuda:0") as feats:
+            feats[ids] = ones
+            feats.index_add_(ids, ones, route="direct")
+            assert_array_equal(feats[3], np.full(128, 3))
 
     def test_a_bad_id_and_then_a_good_one(self):
         self.check_bad_then_good(self.cupy.asarray, lambda rows: rows.get())

@@ -5,6 +5,7 @@
 #![deny(unsafe_code)]
 
 mod array;
+mod arrow;
 mod call;
 mod create;
 mod dlpack;
@@ -16,6 +17,7 @@ mod options;
 mod request;
 mod store;
 mod table;
+mod update;
 
 use pyo3::prelude::*;
 
@@ -30,6 +32,8 @@ mod _native {
 
     #[pymodule_export]
     use crate::array::Array;
+    #[pymodule_export]
+    use crate::arrow::{from_arrow, from_arrow_stream, gather_arrow};
     use crate::call::{self, parse};
     #[pymodule_export]
     use crate::create::{borrow, map_descriptor, open, zeros};
@@ -41,6 +45,10 @@ mod _native {
     use crate::store::Store;
     #[pymodule_export]
     use crate::table::Table;
+    #[pymodule_export]
+    use crate::update::{
+        cache, encoded, from_encoded, plan, quantize, refresh, set_plan, stats, tune, write,
+    };
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {

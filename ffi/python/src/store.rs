@@ -107,7 +107,7 @@ impl Store {
 
     fn insert(&self, py: Python<'_>, name: &str, table: &Table) -> PyResult<()> {
         let tensor = table.tensor(py)?;
-        self.write(py, |store| store.insert(name, tensor.host()?))
+        self.write(py, |store| store.insert_table(name, &tensor))
     }
 
     fn import_(
@@ -118,7 +118,12 @@ impl Store {
         options: Options,
         convert_to: Option<&str>,
     ) -> PyResult<()> {
-        let (options, convert_to) = (options.build()?, convert_to.map(parse).transpose()?);
+        let options = options.build()?;
+        if let Some(Ok(encoding)) = convert_to.map(str::parse) {
+            return self
+                .write(py, |store| store.import_quantized(name, &sources, &options, encoding));
+        }
+        let convert_to = convert_to.map(parse).transpose()?;
         self.write(py, |store| store.import(name, &sources, &options, convert_to))
     }
 

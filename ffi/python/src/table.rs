@@ -3,7 +3,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use hostgather::{Device, HostTensor, UnifiedTensor, WriteOptions};
+use hostgather::{HostTensor, UnifiedTensor};
 use numpy::{PyArrayDescr, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -13,7 +13,7 @@ use crate::array::Array;
 use crate::call::{detached, dispose, exception, parse};
 use crate::lent::{Loans, lock};
 use crate::ndarray;
-use crate::request::{Request, stream_on};
+use crate::request::Request;
 
 /// A smaller gather is over before another thread could make use of the GIL.
 const BYTES_WORTH_DETACHING: usize = 32 << 10;
@@ -25,8 +25,8 @@ pub struct Table {
     /// `None` once closed.
     tensor: Mutex<Option<Arc<UnifiedTensor>>>,
     /// A read-only array may lie in writable memory, which is the easier kind to pin.
-    writable: bool,
-    loans: Loans,
+    pub writable: bool,
+    pub loans: Loans,
 }
 
 impl Table {
@@ -41,11 +41,6 @@ impl Table {
     #[inline]
     pub fn tensor(&self, py: Python<'_>) -> PyResult<Arc<UnifiedTensor>> {
         lock(py, &self.tensor).clone().ok_or_else(|| PyValueError::new_err("the table is closed"))
-    }
-
-    fn over(&self, py: Python<'_>, host: HostTensor, device: Device) -> PyResult<Self> {
-        let tensor = detached(py, || UnifiedTensor::new(host, device))?;
-        Ok(Self::new(tensor, self.writable))
     }
 }
 
@@ -98,51 +93,44 @@ impl Table {
         Ok(rows?.map(Array::from))
     }
 
-    fn write(&self, py: Python<'_>, ids: &Array, rows: &Array, stream: usize) -> PyResult<()> {
+    /// The shape, the type and its size, and the encoding of a quantised table.
+    fn layout(&self, py: Python<'_>) -> PyResult<(Vec<usize>, &str, usize, Option<String>)> {
         let tensor = self.tensor(py)?;
-        if !self.writable {
-            return Err(exception(hostgather::Error::ReadOnly));
-        }
-        let options = match stream_on([ids.device, rows.device], stream) {
-            Some(stream) => WriteOptions::new().stream(&stream),
-            None => WriteOptions::new(),
-        };
-        // SAFETY: a write has read both when it returns.
-        let (ids, rows) = unsafe { (ids.as_input()?, rows.as_input()?) };
-        detached(py, || tensor.write_with(ids, rows, &options))
+        let encoding = tensor.encoded().map(|(encoding, _)| encoding.to_string());
+        Ok((tensor.shape().into(), tensor.dtype().name(), tensor.dtype().size(), encoding))
     }
 
-    /// The table's own memory.
+    fn has_views(&self, py: Python<'_>) -> PyResult<bool> {
+        Ok(self.tensor(py)?.host().is_ok())
+    }
+
+    /// The table's own memory, once the writes that devices have queued are in it.
     fn memory(&self, py: Python<'_>) -> PyResult<Array> {
-        Ok(Array::of_table(self.tensor(py)?.host().map_err(exception)?.clone(), self.writable))
+        let tensor = self.tensor(py)?;
+        let host = tensor.host().map_err(exception)?.clone();
+        // A gather on the CPU waits for them, even with no ids.
+        detached(py, || tensor.gather(&[0i64; 0]))?;
+        Ok(Array::of_table(host, self.writable))
     }
 
     /// Another table over the same bytes, mapped for `device`.
     fn to(&self, py: Python<'_>, device: &str) -> PyResult<Self> {
-        self.over(py, self.tensor(py)?.host().map_err(exception)?.clone(), parse(device)?)
+        let (tensor, device) = (self.tensor(py)?, parse(device)?);
+        Ok(Self::new(detached(py, || tensor.to(device))?, self.writable))
     }
 
     /// A table of some of the columns, mapped when a device first needs it.
     fn columns(&self, py: Python<'_>, start: usize, stop: usize) -> PyResult<Self> {
-        let part = self
-            .tensor(py)?
-            .host()
-            .map_err(exception)?
-            .slice_columns(start..stop)
-            .map_err(exception)?;
-        self.over(py, part, Device::CPU)
+        let part = self.tensor(py)?.host().and_then(|host| host.slice_columns(start..stop));
+        Ok(Self::new(part.map_err(exception)?.into(), self.writable))
     }
 
     /// The descriptor, offset and row stride with which another process can map the table.
     fn descriptor(&self, py: Python<'_>) -> PyResult<Option<(i32, u64, usize)>> {
         use std::os::fd::AsRawFd;
         let tensor = self.tensor(py)?;
-        let row_stride = tensor.layout().row_stride();
-        Ok(tensor
-            .host()
-            .map_err(exception)?
-            .shared_fd()
-            .map(|(fd, offset)| (fd.as_raw_fd(), offset, row_stride)))
+        let shared = tensor.host().ok().and_then(HostTensor::shared_fd);
+        Ok(shared.map(|(fd, offset)| (fd.as_raw_fd(), offset, tensor.layout().row_stride())))
     }
 
     fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
@@ -154,6 +142,10 @@ impl Table {
             entry.set_item("route", mapping.route.to_string())?;
             entry.set_item("pinning", mapping.pinning.map(|pinning| pinning.to_string()))?;
             entry.set_item("fallback_reason", &mapping.fallback_reason)?;
+            let declined: Vec<_> = mapping.declined.iter().map(ToString::to_string).collect();
+            entry.set_item("declined", declined)?;
+            entry.set_item("cached_rows", mapping.cached_rows)?;
+            entry.set_item("cache_bytes", mapping.cache_bytes)?;
             Ok(entry)
         };
         let mappings = info.mappings.iter().map(describe).collect::<PyResult<Vec<_>>>()?;
@@ -161,13 +153,14 @@ impl Table {
         entries.set_item("backing", info.backing.to_string())?;
         entries.set_item("writable", self.writable)?;
         entries.set_item("huge_page_bytes", info.huge_page_bytes)?;
+        entries.set_item("encoding", tensor.encoded().map(|(encoding, _)| encoding.to_string()))?;
         entries.set_item("mappings", mappings)?;
         Ok(entries)
     }
 
     fn flush(&self, py: Python<'_>) -> PyResult<()> {
         let tensor = self.tensor(py)?;
-        detached(py, || tensor.host()?.flush())
+        detached(py, || tensor.host().map_or(Ok(()), HostTensor::flush))
     }
 
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from . import _devices, _frameworks, _native, _options, _source
+from . import _arrow, _devices, _frameworks, _native, _options, _source
 from ._frameworks import NUMPY
 from ._options import Path, as_shape, dtype_name, is_torchs
 from ._source import Source
@@ -32,7 +32,7 @@ def zeros(
 
 
 def open(
-    path: Path | Sequence[Path],
+    path: Path | Sequence[Path] | Any,
     *,
     device: Any = None,
     key: str | None = None,
@@ -52,7 +52,8 @@ def open(
     """Opens one table from a file, whose format is recognised by content. Ctrl-C stops a load.
 
     Args:
-        path: A file, a directory of shards, or a list of shards in the order of their rows.
+        path: A file, a directory of shards, or a list of shards in the order of their rows. Or Arrow
+            data in memory, such as a pyarrow table or a Polars frame.
         device: The device to map the table for now.
         key: Which table, if the file has several.
         columns: The number columns of Arrow, Parquet or CSV data that make up a row, in order.
@@ -90,5 +91,8 @@ def open(
         numa=numa,
     )
     _source.release_stale_pins()
-    table = _native.open(_options.as_paths(path), options)
+    if _arrow.is_arrow(path):
+        table = _arrow.table_of(path, options)
+    else:
+        table = _native.open(_options.as_paths(path), options)
     return UnifiedTensor._over(Source(table, NUMPY, name))

@@ -1,10 +1,10 @@
-"""`[]` and `[] =`.
+"""`[]`.
 
 Keys that pick whole rows, or whole rows and then a part of each, are gathered. Any other is given
 to the table's own framework, on a view of the table, so its rules and its errors are the original.
+A table that has no views gathers the rows that such a key starts with, and they stand in for it.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,17 @@ import numpy as np
 from . import _frameworks
 from ._devices import TorchOnly
 from ._frameworks import NUMPY, Framework
-from ._frameworks.numpy import as_array, as_bits, dtype_named, from_bits
-from ._gather import gather, note_staging
+from ._frameworks.numpy import as_array, as_bits, from_bits
+from ._gather import gather, note_staging, plain_ids
 from ._native import Array
-from ._source import Source
+from ._source import Source, pieces_of
 
 
 def _is_basic(part: Any) -> bool:
     return part is None or part is Ellipsis or type(part) in (int, slice)
 
 
-def _row_ids(source: Source, key: Any) -> Any:
+def row_ids(source: Source, key: Any) -> Any:
     """The ids of the whole rows that `key` picks, in its framework, or None."""
     if _is_basic(key) or 0 in source.shape:
         return None
@@ -43,12 +43,12 @@ def _row_ids(source: Source, key: Any) -> Any:
     return framework.as_ids(key)
 
 
-def _host_framework(source: Source) -> Framework:
+def host_framework(source: Source) -> Framework:
     """Whose rules of indexing hold."""
     return source.framework if source.framework.name == "torch" else NUMPY
 
 
-def _on_host(value: Any, host: Framework, *, is_key: bool = False) -> Any:
+def on_host(value: Any, host: Framework, *, is_key: bool = False) -> Any:
     """Another framework's or device's array as `host`'s. Anything else stays as it is."""
     framework = _frameworks.of(value)
     if framework is NUMPY or (framework is host and framework.device_of(value) == "cpu"):
@@ -59,18 +59,46 @@ def _on_host(value: Any, host: Framework, *, is_key: bool = False) -> Any:
     return host.adopt(memory if memory.writable else memory.copy_to("cpu"))
 
 
-def _host_key(key: Any, host: Framework) -> Any:
+def host_key(key: Any, host: Framework) -> Any:
     if isinstance(key, tuple):
-        return tuple(_on_host(part, host, is_key=True) for part in key)
-    return _on_host(key, host, is_key=True)
+        return tuple(on_host(part, host, is_key=True) for part in key)
+    return on_host(key, host, is_key=True)
+
+
+def _stand_in(source: Source, key: Any) -> tuple[Array, Any]:
+    """Gathered rows, and a key that takes from them what the host's `key` would from the table."""
+    parts = key if isinstance(key, tuple) else (key,)
+    first, rest = (parts[0], parts[1:]) if parts else (slice(None), ())
+    if first is Ellipsis and len(source.shape) > sum(part is not None for part in rest):
+        first, rest = slice(None), parts
+    if type(first) is slice:
+        ids = np.arange(*first.indices(source.shape[0]))
+        if len(ids) and rest and all(map(_is_basic, rest)):
+            # The rows may be far larger than the part of them that is wanted.
+            pieces = (source.rows(ids[piece]) for piece in pieces_of(len(ids), source.row_bytes))
+            kept = [as_bits(rows)[(slice(None), *rest)].copy() for rows in pieces]
+            return from_bits(np.concatenate(kept), source.dtype), ...
+        return source.rows(ids), (slice(None), *rest)
+    ids = plain_ids(first)
+    is_mask = ids.dtype == bool or (ids.dtype == np.uint8 and source.framework.name == "torch")
+    if is_mask and ids.shape == source.shape[:1]:
+        ids = np.flatnonzero(ids)
+    if ids.dtype.kind not in "iu" or (is_mask and ids.dtype == np.uint8):
+        raise IndexError(
+            "a table that is quantised or on disk has no views, so a key must start with its rows: "
+            "an int, a slice, ids, or a mask of rows"
+        )
+    positions = np.arange(ids.size).reshape(ids.shape) if ids.ndim else 0
+    return source.rows(ids.ravel()), (positions, *rest)
 
 
 def _read_through_view(source: Source, key: Any) -> Any:
-    memory, host = source.table().memory(), _host_framework(source)
+    host = host_framework(source)
     parts = key if isinstance(key, tuple) else (key,)
     arrays = [(f, f.device_of(part)) for part in parts if (f := _frameworks.of(part)) is not NUMPY]
     target, where = max(arrays, key=lambda a: a[1] != "cpu", default=(source.framework, "cpu"))
-    key = _host_key(key, host)
+    key = host_key(key, host)
+    memory, key = (source.table().memory(), key) if source.has_views else _stand_in(source, key)
     if target is host and where == "cpu":
         return host.adopt(memory)[key]
     if host is NUMPY:
@@ -86,7 +114,7 @@ def read(source: Source, key: Any) -> Any:
     """`feats[key]`."""
     source.table()
     first, rest = (key[0], key[1:]) if isinstance(key, tuple) and key else (key, ())
-    ids = _row_ids(source, first) if all(map(_is_basic, rest)) else None
+    ids = row_ids(source, first) if all(map(_is_basic, rest)) else None
     if ids is None:
         return _read_through_view(source, key)
     if not rest:
@@ -102,53 +130,3 @@ def read(source: Source, key: Any) -> Any:
     if origin.name not in ("torch", "cupy") or origin.device_of(ids) == "cpu":
         return _read_through_view(source, key)
     return gather(source, ids, columns=columns)[(slice(None),) * ids.ndim + rest]
-
-
-def _rows_to_write(source: Source, ids: Array, value: Any, stream: int) -> Array:
-    """`value` as a row for each id, or as one for all, converted by the table's framework."""
-    framework, host = _frameworks.of(value), _host_framework(source)
-    shape = ids.shape + source.shape[1:]
-    if framework is not NUMPY or isinstance(value, np.ndarray):
-        where = framework.device_of(value)
-        if where == ids.device != "cpu":
-            rows = framework.borrow(framework.contiguous(value), stream)
-        else:
-            rows = framework.to_host(value)
-        if rows.dtype == source.dtype and rows.shape in (shape, source.shape[1:]):
-            return rows
-    count = () if np.isscalar(value) else ids.shape
-    shape = count + source.shape[1:]
-    value = _on_host(value, host)
-    if host is NUMPY:
-        buffer = np.empty(shape, dtype_named(source.dtype))
-        buffer[...] = value
-        return host.borrow(buffer)
-    tensor = host.empty(shape, source.dtype, "cpu")
-    if isinstance(value, np.ndarray):
-        value = host.adopt(NUMPY.to_host(value).copy_to("cpu"))
-    # Torch has other rules for a value that goes through ids than for one that goes to a slice.
-    positions = np.arange(math.prod(count)).reshape(count) if count else ...
-    (tensor.flatten(0, len(count) - 1) if count else tensor)[positions] = value
-    return host.borrow(tensor)
-
-
-def write(source: Source, key: Any, value: Any) -> None:
-    """`feats[key] = value`."""
-    table = source.table()
-    ids = np.array(key) if type(key) is int and abs(key) < 2**63 else _row_ids(source, key)
-    if ids is None:
-        # Writing no rows refuses a read-only table, and waits for every kernel that reads it.
-        memory, host = table.memory(), _host_framework(source)
-        table.write(
-            NUMPY.borrow(np.empty(0, np.int64)), from_bits(as_bits(memory)[:0], memory.dtype), 0
-        )
-        host.adopt(memory)[_host_key(key, host)] = _on_host(value, host)
-        return
-    origin, stream = _frameworks.of(ids), 0
-    where = origin.device_of(ids)
-    if where == "cpu" or isinstance(where, TorchOnly):
-        id_memory = origin.to_host(ids)
-    else:
-        stream = origin.current_stream(where)
-        id_memory = origin.borrow(origin.contiguous(ids), stream)
-    table.write(id_memory, _rows_to_write(source, id_memory, value, stream), stream)

@@ -1,7 +1,7 @@
 """Pickling: by value for files, and by handle for child processes.
 
 A table is rebuilt unmapped, so that a worker which only uses the CPU never loads a driver. Stored
-pickles name `from_values`, which must therefore keep its name and its arguments.
+pickles name `from_values` and `from_encoded`, which must therefore keep their names and arguments.
 """
 
 import copyreg
@@ -21,8 +21,16 @@ from ._source import Source, TorchSource
 
 def by_value(source: Source) -> tuple[Any, ...]:
     """The rows as bytes, in pieces, since old protocols cannot hold 4 GiB in one object."""
-    rows = as_bits(source.table().memory())
-    pieces = [np.ascontiguousarray(rows[p]).ravel().view(np.uint8) for p in _source.pieces_of(rows)]
+    table = source.table()
+    if source.encoding:
+        return _by_encoded_rows(source)
+    ranges = _source.pieces_of(source.shape[0], source.row_bytes)
+    if source.has_views:
+        rows = as_bits(table.memory())
+        pieces = [np.ascontiguousarray(rows[piece]) for piece in ranges]
+    else:
+        pieces = [as_bits(source.rows(np.arange(piece.start, piece.stop))) for piece in ranges]
+    pieces = [piece.ravel().view(np.uint8) for piece in pieces]
     if source.framework.name == "torch":
         pieces = [source.framework.adopt(NUMPY.borrow(piece)) for piece in pieces]
     return from_values, (pieces, source.shape, source.dtype, source.framework.name, source.device)
@@ -37,6 +45,25 @@ def from_values(
         rest[: len(piece)] = as_bits(_frameworks.of(piece).to_host(piece))
         rest = rest[len(piece) :]
     return Source(table, _frameworks.named(framework), device)
+
+
+def _by_encoded_rows(source: Source) -> tuple[Any, ...]:
+    """A quantised table goes as the table of its bytes, by value or by handle."""
+    encoded = _native.encoded(source.table())
+    assert encoded is not None
+    rows = Source(encoded, source.framework, source.device)
+    return from_encoded, (rows, source.encoding, source.shape[1:])
+
+
+def from_encoded(rows: Source, encoding: str, row_shape: tuple[int, ...]) -> Source:
+    table = _native.from_encoded(rows.table(), encoding, row_shape)
+    return Source(table, rows.framework, rows.device)
+
+
+def has_handle(source: Source) -> bool:
+    """Whether a table that the library opened can go to another process without a copy."""
+    table = source.table()
+    return (_native.encoded(table) or table).descriptor() is not None
 
 
 class _Descriptor:
@@ -62,6 +89,8 @@ _sent: "weakref.WeakKeyDictionary[Any, dict[int, _Descriptor]]" = weakref.WeakKe
 def by_handle(source: Source) -> tuple[Any, ...]:
     """A description from which another process reaches the same memory, where that can be."""
     table = source.table()
+    if source.encoding:
+        return _by_encoded_rows(source)
     if isinstance(source, TorchSource) and source.tensor is not None:
         _source.share(source.tensor)
         return from_tensor, (source.tensor.detach(), source.device)

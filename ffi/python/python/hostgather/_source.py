@@ -1,6 +1,7 @@
 """What a `UnifiedTensor` reads from: a native table, and the tensor that it must keep up with."""
 
 import contextlib
+import math
 import os
 import sys
 import weakref
@@ -9,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from . import _devices, _frameworks, _native
+from . import _arrow, _devices, _frameworks, _native, _options
+from ._errors import warn_of_fallback
 from ._frameworks import NUMPY, Framework
 from ._frameworks.numpy import as_array, as_bits, dtype_named, name_of
 from ._native import Array, Table
@@ -30,16 +32,25 @@ class Source:
         self._use(table)
 
     def _use(self, table: Table) -> None:
-        memory = table.memory()
-        self.native = table
-        self.shape, self.dtype = memory.shape, memory.dtype
-        self.element_size = memory.element_size
+        shape, self.dtype, self.element_size, self.encoding = table.layout()
+        self.native, self.shape, self.has_views = table, tuple(shape), table.has_views()
         self.column_views: dict[tuple[int, int], Table] = {}
         # Set if `Table.take` alone can serve NumPy ids.
         self.plain_dtype: np.dtype[Any] | None = None
         if self.framework is NUMPY and 0 not in self.shape:
             with contextlib.suppress(ImportError):
                 self.plain_dtype = dtype_named(self.dtype)
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.element_size
+
+    def rows(self, ids: Any) -> Array:
+        """Gathers on the CPU, by NumPy ids."""
+        request = "cpu", "raise", None, None, None, 0, False
+        rows = self.table().gather(NUMPY.to_host(ids), request)
+        assert rows is not None
+        return rows
 
     def table(self) -> Table:
         """The native table, brought up to date. Every call starts here."""
@@ -50,9 +61,15 @@ class Source:
         table, views = self.table(), self.column_views
         if (start, stop) == (0, self.shape[1]):
             return table
-        if (start, stop) not in views and len(views) < _MOST_COLUMN_VIEWS:
+        if self.has_views and (start, stop) not in views and len(views) < _MOST_COLUMN_VIEWS:
             views.setdefault((start, stop), table.columns(start, stop))
         return views.get((start, stop))
+
+    def cache(self, device: str, nbytes: int, scores: Array | None) -> int:
+        return _native.cache(self.table(), device, nbytes, scores)
+
+    def set_plan(self, device: str, plan: str) -> None:
+        _native.set_plan(self.table(), device, plan)
 
     def to(self, device: str) -> "Source":
         return Source(self.table().to(_devices.mapped_for(device)), self.framework, device)
@@ -80,6 +97,9 @@ class TorchSource(Source):
         self.tensor = tensor
         self._process = os.getpid()
         self._unraised: Exception | None = None
+        # By device, to be set again after a move.
+        self._caches: dict[str, tuple[int, Array | None]] = {}
+        self._plans: dict[str, str] = {}
         self._place: object = _place_of(tensor)
         super().__init__(_borrow_torch(tensor, device), _frameworks.of(tensor), device)
         _followers.add(self)
@@ -105,14 +125,40 @@ class TorchSource(Source):
             self.release()
             place = _place_of(self.tensor)
             # A forked child cannot use the driver.
-            device = self.device if os.getpid() == self._process else "cpu"
-            self._use(_borrow_torch(self.tensor, device))
+            is_own = os.getpid() == self._process
+            self._use(_borrow_torch(self.tensor, self.device if is_own else "cpu"))
             self._place = place
+            if is_own:
+                self._restore_settings()
             self._raise_unraised()
         return self.native
 
+    def _restore_settings(self) -> None:
+        for device, plan in self._plans.items():
+            _native.set_plan(self.native, device, plan)
+        for device, (nbytes, scores) in list(self._caches.items()):
+            if scores is None or scores.shape[:1] == self.shape[:1]:
+                _native.cache(self.native, device, nbytes, scores)
+                continue
+            del self._caches[device]
+            warn_of_fallback(
+                f"the cache on {device} is gone: its scores are for {scores.shape[0]} rows, and the "
+                f"wrapped tensor now has {self.shape[0]}; call cache() again"
+            )
+
+    def cache(self, device: str, nbytes: int, scores: Array | None) -> int:
+        rows = super().cache(device, nbytes, scores)
+        self._caches.pop(device, None)
+        if rows:
+            self._caches[device] = nbytes, scores and scores.copy_to("cpu")
+        return rows
+
+    def set_plan(self, device: str, plan: str) -> None:
+        super().set_plan(device, plan)
+        self._plans[device] = plan
+
     def to(self, device: str) -> Source:
-        self.table().memory()  # refuses if closed
+        self.table().layout()  # refuses if closed
         return TorchSource(self.tensor, device)
 
     def close(self) -> None:
@@ -174,6 +220,13 @@ def _storage_of(array: Any) -> Array:
 
 def wrap(input: Any, device: str, copy: bool, numa: int | None) -> Source:
     """A source over `input` itself, or over a copy that the library owns."""
+    if numa is not None and not copy:
+        raise ValueError("numa= places new memory, so it needs copy=True")
+    if _arrow.is_only_arrow(input):
+        residency = "load" if copy else "auto"
+        options = _options.for_opening(_devices.mapped_for(device), residency=residency, numa=numa)
+        release_stale_pins()
+        return Source(_arrow.table_of(input, options), NUMPY, device)
     framework = _frameworks.of(input)
     if framework is NUMPY and not copy and isinstance(input, list | tuple | range):
         raise TypeError(f"a {type(input).__name__} cannot be wrapped in place; {_REMEDY}")
@@ -183,8 +236,6 @@ def wrap(input: Any, device: str, copy: bool, numa: int | None) -> Source:
         input = as_array(input)
     if copy:
         return Source(copy_of(input, framework, numa), framework, "cpu").to(device)
-    if numa is not None:
-        raise ValueError("numa= places new memory, so it needs copy=True")
     if framework.name == "torch":
         if input.is_conj() or input.is_neg():
             raise ValueError(f"the input is a conjugate or negated view; {_REMEDY}")
@@ -205,10 +256,10 @@ def allocate(shape: tuple[int, ...], dtype: str, numa: int | None) -> Table:
     return _native.zeros(shape, dtype, numa)
 
 
-def pieces_of(rows: Any) -> list[slice]:
-    """Ranges of the rows of a NumPy array, each quick to copy."""
-    step = max(1, _PIECE_BYTES * len(rows) // rows.nbytes if rows.nbytes else len(rows))
-    return [slice(start, start + step) for start in range(0, len(rows), step)]
+def pieces_of(rows: int, row_bytes: int) -> list[slice]:
+    """Ranges of that many rows, each quick to copy."""
+    step = max(1, _PIECE_BYTES // row_bytes if row_bytes else rows)
+    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
 def copy_of(input: Any, framework: Framework, numa: int | None) -> Table:
@@ -218,6 +269,6 @@ def copy_of(input: Any, framework: Framework, numa: int | None) -> Table:
     dtype = name_of(input.dtype) if framework is NUMPY else framework.to_host(input[:0]).dtype
     table = allocate(tuple(input.shape), dtype, numa)
     rows = as_bits(table.memory())
-    for piece in pieces_of(rows):
+    for piece in pieces_of(len(rows), rows[:1].nbytes):
         rows[piece] = as_bits(framework.to_host(input[piece]))
     return table

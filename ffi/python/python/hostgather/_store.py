@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from multiprocessing import reduction
 from typing import Any
 
-from . import _devices, _frameworks, _gather, _native, _options, _source
+from . import _arrow, _devices, _frameworks, _gather, _native, _options, _sharing, _source
 from ._devices import TorchOnly
 from ._frameworks import NUMPY
 from ._options import Path
@@ -123,6 +123,8 @@ class FeatureStore(MutableMapping[str, UnifiedTensor]):
         """Saves a copy of an array, from any framework and device, or of a table."""
         if isinstance(rows, UnifiedTensor):
             table = rows._source.table()
+        elif _arrow.is_only_arrow(rows):
+            table = _arrow.table_of(rows, _options.for_opening())
         else:
             memory = _frameworks.of(rows).to_host(rows)
             table = _native.borrow(memory, memory, "cpu")
@@ -194,8 +196,8 @@ class FeatureStore(MutableMapping[str, UnifiedTensor]):
     ) -> None:
         """Streams a file, or a list of shards, into the store in bounded memory.
 
-        With `convert_to`, a type, floats are rounded and a value that does not fit is an error.
-        The other options are those of `hostgather.open`. Ctrl-C leaves the store as it was.
+        `convert_to` is a type or "int8-rowwise": floats are rounded, and a value that does not fit
+        is an error. The other options are those of `hostgather.open`. Ctrl-C changes nothing.
         """
         options = _options.for_opening(
             key=key,
@@ -209,7 +211,8 @@ class FeatureStore(MutableMapping[str, UnifiedTensor]):
             skip_lines=skip_lines,
             skip_empty_rows=skip_empty_rows,
         )
-        target = None if convert_to is None else _options.dtype_name(convert_to)
+        is_named = convert_to is None or isinstance(convert_to, str)
+        target = convert_to if is_named else _options.dtype_name(convert_to)
         self._native.import_(_checked(name), _options.as_paths(source), options, target)
 
     def verify(self, name: str | None = None) -> None:
@@ -239,7 +242,7 @@ def _checked(name: object) -> str:
 def _for_worker(store: FeatureStore) -> tuple[Any, ...]:
     """Sends the tables in use by handle, so that a loaded one is not loaded again."""
     tables = store._open_tables().items()
-    shared = {name: table for name, table in tables if table._source.table().descriptor()}
+    shared = {name: table for name, table in tables if _sharing.has_handle(table._source)}
     return _unopened, (), (*store.__getstate__()[:-1], shared)
 
 

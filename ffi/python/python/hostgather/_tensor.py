@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import sys
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from . import _devices, _gather, _indexing, _sharing, _source
+from . import (
+    _arrow,
+    _devices,
+    _frameworks,
+    _gather,
+    _indexing,
+    _native,
+    _sharing,
+    _source,
+    _writing,
+)
 from ._frameworks import NUMPY
 from ._frameworks.numpy import as_bits, from_bits
 from ._source import Source
@@ -41,7 +52,8 @@ class UnifiedTensor:
 
     Args:
         input: A torch, NumPy, JAX or DLPack array on the CPU whose rows are contiguous. It is
-            pinned in place, and writes go through to it.
+            pinned in place, and writes go through to it. Or Arrow data, which is read-only, and is
+            copied unless it is one column in one chunk.
         device: The device to map the table for now. Others get it when they first need it.
         copy: Copy the input, whatever its layout, into huge pages that the library owns and can
             hand to child processes.
@@ -90,13 +102,17 @@ class UnifiedTensor:
         return _indexing.read(source, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """Writes through to the input, after queued gathers. With a bad id no row changes."""
+        """Writes through to the input, after queued gathers. With a bad id no row changes.
+
+        Whole rows on a device are written from there, on the current stream. Call `synchronize`
+        before reading them in the input itself.
+        """
         if _is_compiling():
             from . import _compile
 
-            _compile.eagerly(_indexing.write, self._source, key, value)
+            _compile.eagerly(_writing.write, self._source, key, value)
         else:
-            _indexing.write(self._source, key, value)
+            _writing.write(self._source, key, value)
 
     def gather(
         self,
@@ -152,6 +168,130 @@ class UnifiedTensor:
                 return _compile.gather(self, ids, bounds)
             return _compile.eagerly(run, self._source, ids, bounds=bounds, **given)
         return run(self._source, ids, bounds=bounds, **given)
+
+    def gather_arrow(self, ids: Any, *, dtype: Any = None, bounds: str = "raise") -> Any:
+        """Rows gathered on the host, as an Arrow array that nothing is copied into.
+
+        Each axis after the first is a fixed-size list. It is a `pyarrow.Array` or, where pyarrow
+        is not installed, an object that one Arrow consumer can take, such as `polars.Series`.
+        """
+        table = self._source.table()
+        call = _gather.Call(NUMPY, ids, device="cpu", dtype=dtype, bounds=bounds)
+        return _arrow.adopt(_native.gather_arrow(table, call.ids, call.request))
+
+    def index_add_(
+        self,
+        ids: Any,
+        rows: Any,
+        *,
+        bounds: str = "raise",
+        route: str | None = None,
+        stream: Any = None,
+        check: bool = False,
+    ) -> Self:
+        """Adds `rows`, of the table's type, to the rows that `ids` name. Repeated ids all count.
+
+        The CPU adds in the ids' order, as torch does. Rows on a device are added from there, which
+        first sums an id's repeats, so the last bits may differ. The options are `gather`'s; with a
+        bad id no row changes, and "zero" skips it.
+        """
+        options = {"bounds": bounds, "route": route, "stream": stream, "check": bool(check)}
+        run: Any = _writing.index_add
+        if _is_compiling():
+            from . import _compile
+
+            _compile.eagerly(run, self._source, ids, rows, **options)
+        else:
+            run(self._source, ids, rows, **options)
+        return self
+
+    def _device_or_own(self, device: Any) -> str:
+        """Whose cache or plan is meant. A host-only table's is the first device to have used it."""
+        name = self._source.device if device is None else _devices.name_of(device)
+        if device is None and name == "cpu":
+            name = next(
+                (entry["device"] for entry in self._source.table().info()["mappings"]), name
+            )
+        return _devices.mapped_for(name)
+
+    def cache(self, nbytes: int, *, scores: Any = None, device: Any = None) -> int:
+        """Keeps the rows with the highest scores in a device's memory, and returns how many.
+
+        Calling it again replaces the cache. Writes through the library keep it true; after any
+        other, call `refresh`. The host has no cache, nor has a device that takes the staged route.
+
+        Args:
+            nbytes: The budget, which includes a quarter of a byte for each row of the table.
+            scores: A number for each row, such as its degree. By default the first rows are kept.
+            device: By default, the table's.
+        """
+        if operator.index(nbytes) < 0:
+            raise ValueError(f"the budget {nbytes} is negative")
+        scores = None if scores is None else _frameworks.of(scores).to_host(scores)
+        return self._source.cache(self._device_or_own(device), min(nbytes, sys.maxsize), scores)
+
+    def refresh(self) -> None:
+        """Reads the cached rows again, after a write to the input, to a view or by another process."""
+        _native.refresh(self._source.table())
+
+    def stats(self, *, reset: bool = False) -> dict[str, Any]:
+        """What gathers have brought to devices. It waits for them, and `reset` starts again at zero.
+
+        The keys are `rows`, `merged_rows` (repeats that were read once), `cache_hits`, `hit_rate`
+        and `link_bytes`.
+        """
+        source = self._source
+        stats = _native.stats(source.table(), bool(reset))
+        for view in list(source.column_views.values()):
+            for name, count in _native.stats(view, bool(reset)).items():
+                stats[name] += count
+        stats["hit_rate"] = stats["cache_hits"] / max(stats["rows"] - stats["merged_rows"], 1)
+        return stats
+
+    def quantize(self, encoding: str = "int8-rowwise") -> UnifiedTensor:
+        """A new table of about a byte an element, each within half a step of its row's scale.
+
+        It reports float32 and gathers as any float. It takes no writes and has no views.
+        """
+        source = self._source
+        _source.release_stale_pins()
+        table = _native.quantize(source.table(), encoding)
+        return self._over(Source(table, source.framework, source.device))
+
+    def tune(
+        self,
+        ids: Any,
+        *,
+        device: Any = None,
+        dtype: Any = None,
+        bounds: str = "raise",
+        route: str | None = None,
+        max_sms: int | None = None,
+        stream: Any = None,
+    ) -> dict[str, Any]:
+        """Times plans for gathering a typical batch of `ids` to a device, and keeps the fastest.
+
+        The options are `gather`'s, and for host ids `device` is by default the table's. The fastest
+        plan may take the whole GPU; `max_sms` leaves room for training. The keys of the result are
+        `plan` and `trials`, a list with the keys `plan` and `seconds`.
+        """
+        source = self._source
+        table = source.table()
+        if device is None and _frameworks.of(ids).device_of(ids) == "cpu":
+            device = self._device_or_own(None)
+        options = {"dtype": dtype, "route": route, "max_sms": max_sms, "stream": stream}
+        call = _gather.Call(NUMPY, ids, device=device, bounds=bounds, **options)
+        plan, trials = _native.tune(table, call.ids, call.request)
+        source.set_plan(call.where, plan)
+        return {"plan": plan, "trials": [{"plan": p, "seconds": seconds} for p, seconds in trials]}
+
+    def plan(self, *, device: Any = None) -> str:
+        """How gathers to `device`, by default the table's, are run: text for `set_plan`."""
+        return _native.plan(self._source.table(), self._device_or_own(device))
+
+    def set_plan(self, plan: str, *, device: Any = None) -> None:
+        """Uses a plan that `tune` found earlier, or "auto". Every plan gives the same rows."""
+        self._source.set_plan(self._device_or_own(device), plan)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -212,18 +352,20 @@ class UnifiedTensor:
     def info(self) -> dict[str, Any]:
         """Where the table lives and how each device reads it.
 
-        The keys are `backing`, `writable`, `huge_page_bytes` and `mappings`, a list with the keys
-        `device`, `route`, `pinning` and `fallback_reason`.
+        The keys are `backing`, `writable`, `encoding`, `huge_page_bytes` and `mappings`, a list with
+        the keys `device`, `route`, `pinning`, `fallback_reason`, `declined` (operations left to the
+        CPU), `cached_rows` and `cache_bytes`.
         """
         info = self._source.table().info()
         info["mappings"] += [
             {"device": device, "route": "staged", "pinning": None, "fallback_reason": reason}
+            | {"declined": [], "cached_rows": 0, "cache_bytes": 0}
             for device, reason in self._source.staged_through_torch.items()
         ]
         return info
 
     def synchronize(self) -> None:
-        """Waits until no device is reading the table, and raises a bad id that one has met."""
+        """Waits until no device is using the table, and raises a bad id that one has met."""
         self._source.synchronize()
 
     def flush(self) -> None:
@@ -265,7 +407,12 @@ class UnifiedTensor:
         copy: bool | None = None,
     ) -> Any:
         """The table as a host array. A read-only one is exported only with `copy=True`."""
-        memory = self._source.table().memory()
+        try:
+            memory = self._source.table().memory()
+        except ValueError as no_views:
+            if self._source.has_views:
+                raise
+            raise BufferError(str(no_views)) from None
         if copy:
             memory = from_bits(np.ascontiguousarray(as_bits(memory)), memory.dtype)
         return memory.__dlpack__(

@@ -1,0 +1,43 @@
+"""Arrow data in memory, through Arrow's PyCapsule interface."""
+
+from typing import Any
+
+from . import _native
+from ._native import Table
+
+
+def is_arrow(data: Any) -> bool:
+    return hasattr(data, "__arrow_c_array__") or hasattr(data, "__arrow_c_stream__")
+
+
+def is_only_arrow(data: Any) -> bool:
+    """Whether to wrap `data` as Arrow. pandas would make Arrow data by copying its own arrays."""
+    return is_arrow(data) and not type(data).__module__.startswith("pandas")
+
+
+def table_of(data: Any, options: dict[str, Any]) -> Table:
+    if hasattr(data, "__arrow_c_array__"):
+        schema, array = data.__arrow_c_array__()
+        return _native.from_arrow(schema, array, options)
+    return _native.from_arrow_stream(data.__arrow_c_stream__(), options)
+
+
+class ArrowRows:
+    """Gathered rows, which one Arrow consumer can take."""
+
+    def __init__(self, capsules: tuple[object, object]) -> None:
+        self._capsules = [capsules]
+
+    def __arrow_c_array__(self, requested_schema: object = None) -> tuple[object, object]:
+        if not self._capsules:
+            raise ValueError("these rows have been taken by another Arrow consumer")
+        return self._capsules.pop()
+
+
+def adopt(capsules: tuple[object, object]) -> Any:
+    """The rows as pyarrow's array, where that is installed."""
+    try:
+        import pyarrow
+    except ImportError:
+        return ArrowRows(capsules)
+    return pyarrow.array(ArrowRows(capsules))

@@ -1,0 +1,100 @@
+"""`[] =` and `index_add_`."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from . import _devices, _frameworks, _native
+from ._devices import TorchOnly
+from ._frameworks import NUMPY
+from ._frameworks.numpy import dtype_named, from_bits
+from ._gather import plain_ids
+from ._indexing import host_framework, host_key, on_host, row_ids
+from ._native import Array
+from ._source import Source
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or _frameworks.of(value) is not NUMPY
+
+
+def _device_of(value: Any) -> str:
+    """The device whose kernels can read `value`, or else the host."""
+    where = _frameworks.of(value).device_of(value)
+    return "cpu" if isinstance(where, TorchOnly) else where
+
+
+def _lend(ids: Any, rows: Any, stream: Any) -> tuple[Array, Array | None, int]:
+    """The memory of the ids, and of the rows if they are an array, and the stream for the work."""
+    leader = ids if _device_of(rows) == "cpu" else rows
+    where, handle = _device_of(leader), 0
+    if stream is not None:
+        handle = _devices.handle_of(stream)
+    elif where != "cpu":
+        handle = _frameworks.of(leader).current_stream(where)
+
+    def memory_of(array: Any) -> Array:
+        framework = _frameworks.of(array)
+        if _device_of(array) == where != "cpu":
+            return framework.borrow(framework.contiguous(array), handle)
+        return framework.to_host(array)
+
+    return memory_of(ids), memory_of(rows) if _is_array(rows) else None, handle
+
+
+def _converted(source: Source, ids: Array, value: Any) -> Array:
+    """`value` as a row for each id, or as one for all, converted by the table's framework."""
+    host = host_framework(source)
+    count = () if np.isscalar(value) else ids.shape
+    shape = count + source.shape[1:]
+    value = on_host(value, host)
+    if host is NUMPY:
+        buffer = np.empty(shape, dtype_named(source.dtype))
+        buffer[...] = value
+        return host.borrow(buffer)
+    tensor = host.empty(shape, source.dtype, "cpu")
+    if isinstance(value, np.ndarray):
+        value = host.adopt(NUMPY.to_host(value).copy_to("cpu"))
+    # Torch has other rules for a value that goes through ids than for one that goes to a slice.
+    positions = np.arange(math.prod(count)).reshape(count) if count else ...
+    (tensor.flatten(0, len(count) - 1) if count else tensor)[positions] = value
+    return host.borrow(tensor)
+
+
+def _write_through_view(source: Source, key: Any, value: Any) -> None:
+    table, host = source.table(), host_framework(source)
+    key, value = host_key(key, host), on_host(value, host)
+    # Writing to no row refuses a read-only table, and waits for every device that uses its bytes.
+    unused = np.zeros((*source.shape[1:], source.element_size), np.uint8)
+    row = from_bits(unused.view(f"V{source.element_size}")[..., 0], source.dtype)
+    _native.write(table, NUMPY.borrow(np.array([-1])), row, 0, bounds="zero")
+    try:
+        host.adopt(table.memory())[key] = value
+    finally:
+        _native.refresh(table)
+
+
+def write(source: Source, key: Any, value: Any) -> None:
+    """`feats[key] = value`."""
+    table = source.table()
+    ids = np.array(key) if type(key) is int and abs(key) < 2**63 else row_ids(source, key)
+    if type(key) is slice and _device_of(value) != "cpu":
+        ids = np.arange(*key.indices(source.shape[0]))
+    if ids is None:
+        return _write_through_view(source, key, value)
+    ids, rows, stream = _lend(ids, value, None)
+    shapes = ids.shape + source.shape[1:], source.shape[1:]
+    if rows is None or rows.dtype != source.dtype or rows.shape not in shapes:
+        rows = _converted(source, ids, value)
+    _native.write(table, ids, rows, stream)
+
+
+def index_add(source: Source, ids: Any, value: Any, *, stream: Any, **options: Any) -> None:
+    """`feats.index_add_`. As in torch, an array of another type or shape is not converted."""
+    table = source.table()
+    ids = plain_ids(ids) if _frameworks.of(ids) is NUMPY else ids
+    ids, rows, handle = _lend(ids, value, stream)
+    if rows is None:
+        rows = NUMPY.to_host(np.asarray(value, dtype_named(source.dtype)))
+    _native.write(table, ids, rows, handle, add=True, **options)
