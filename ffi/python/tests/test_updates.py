@@ -24,7 +24,8 @@ def x():
 def test_index_add_is_torchs(dtype):
     torch.manual_seed(0)
     table, rows = ((torch.rand(n, 5) * 100).to(getattr(torch, dtype)) for n in (9, 40))
-    ids = torch.randint(9, (40,))
+    # With int64 ids, torch takes a path that sums 16-bit floats in float32.
+    ids = torch.randint(9, (40,), dtype=torch.int32)
     expected = table.clone().index_add_(0, ids, rows)
     feats = hg.UnifiedTensor(table)
     assert feats.index_add_(ids, rows) is feats

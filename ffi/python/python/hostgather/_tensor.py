@@ -191,7 +191,7 @@ class UnifiedTensor:
     ) -> Self:
         """Adds `rows`, of the table's type, to the rows that `ids` name. Repeated ids all count.
 
-        The CPU adds in the ids' order, as torch does. Rows on a device are added from there, which
+        The CPU adds them one by one, in order. Rows on a device are added from there, which
         first sums an id's repeats, so the last bits may differ. The options are `gather`'s; with a
         bad id no row changes, and "zero" skips it.
         """
