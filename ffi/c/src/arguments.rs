@@ -131,8 +131,8 @@ pub(crate) unsafe fn device(name: *const c_char) -> Outcome<Device> {
 pub(crate) unsafe fn axes<'a>(values: *const i64, ndim: usize) -> Outcome<&'a [i64]> {
     match ndim {
         0 => Ok(&[]),
-        // SAFETY: the caller vouches for it.
-        ..=MOST_AXES => {
+        1..=MOST_AXES => {
+            // SAFETY: the caller vouches for it.
             Ok(unsafe { std::slice::from_raw_parts(present(values, "shape")?.as_ptr(), ndim) })
         }
         _ => {

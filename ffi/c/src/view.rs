@@ -86,8 +86,8 @@ impl hg_view {
                     &shape[..]
                 ),
             )),
-            // SAFETY: the caller vouches for the name.
             _ => Ok(Checked {
+                // SAFETY: the caller vouches for the name.
                 device: unsafe { arguments::device(self.device) }?,
                 layout,
                 is_scalar,
