@@ -6,7 +6,8 @@
 
 use half::f16;
 
-use super::line::{InstructionSet, LINE, Vectors, prefetch};
+use super::copy::row_ahead;
+use super::line::{InstructionSet, LINE, Vectors, prefetch, prefetch_output};
 use crate::tensor::{Conversion, Float, SCALE_BYTES, Stored};
 
 /// Elements at a time: few, so that prefetches for the rows ahead go out at an even pace.
@@ -54,7 +55,7 @@ unsafe fn convert_rows<const F16C: bool>(block: &Block<'_>) {
     let floats = floats.as_mut_ptr();
 
     for (index, &source) in block.sources.iter().enumerate() {
-        let ahead = block.sources.get(index + rows_ahead).copied().unwrap_or(source);
+        let ahead = row_ahead(block.sources, index, rows_ahead);
         let out = block.out.wrapping_add(index * block.out_stride);
         // SAFETY: every stretch lies within its row on both sides, and within `floats`.
         unsafe {
@@ -70,6 +71,8 @@ unsafe fn convert_rows<const F16C: bool>(block: &Block<'_>) {
                 (1..=bytes.div_ceil(LINE))
                     .for_each(|line| prefetch(ahead.wrapping_add(at + bytes.min(line * LINE) - 1)));
                 let (input, output) = (source.add(at), out.add(first * to.size()));
+                let out_lines = (0..count * to.size()).step_by(LINE);
+                out_lines.for_each(|at| prefetch_output(output.wrapping_add(BYTES_AHEAD + at)));
                 match (from, to) {
                     (_, Float::F32) => widen::<F16C>(from, input, output.cast(), count, scale),
                     (Stored::Float(Float::F32), _) => {

@@ -2,10 +2,14 @@
 
 #[cfg(target_arch = "x86_64")]
 use super::line::x86;
-use super::line::{InstructionSet, LINE, Line, Portable, Vectors, end_streaming, prefetch};
+use super::line::{
+    InstructionSet, LINE, Line, Portable, Vectors, end_streaming, prefetch, prefetch_output,
+};
 
 /// Lines asked for ahead of the one being copied: enough to cover memory's latency.
 const LINES_AHEAD: usize = 32;
+/// A row's first line is asked for this much earlier still, to have its address translated by then.
+const TRANSLATION_LEAD: usize = 4;
 
 pub(super) struct Block<'a> {
     pub sources: &'a [*const u8],
@@ -94,24 +98,33 @@ unsafe fn copy_wide<L: Line>(block: &Block<'_>) {
 
 /// The row to prefetch while row `index` is copied. Near the end it is that row itself.
 #[inline(always)]
-fn row_ahead(sources: &[*const u8], index: usize, rows_ahead: usize) -> *const u8 {
+pub(super) fn row_ahead(sources: &[*const u8], index: usize, rows_ahead: usize) -> *const u8 {
+    if let Some(&far) = sources.get(index + TRANSLATION_LEAD * (rows_ahead + 1)) {
+        prefetch(far);
+    }
     *sources.get(index + rows_ahead).unwrap_or(&sources[index])
 }
 
 #[inline(always)]
 unsafe fn store_rows<L: Line>(block: &Block<'_>, rows_ahead: usize) {
     let last = block.row_bytes - LINE;
+    let is_contiguous = block.out_stride == block.row_bytes;
+    let out_lead =
+        if is_contiguous { LINES_AHEAD * LINE } else { block.out_stride.wrapping_mul(rows_ahead) };
     for (index, &source) in block.sources.iter().enumerate() {
         let ahead = row_ahead(block.sources, index, rows_ahead);
         // SAFETY: every line starts at or before `last`, so it lies within the row on each side.
         unsafe {
             let out = block.out.add(index * block.out_stride);
+            let out_ahead = out.wrapping_add(out_lead);
             let mut at = 0;
             while at < last {
                 prefetch(ahead.add(at));
+                prefetch_output(out_ahead.wrapping_add(at));
                 L::load(source.add(at)).store(out.add(at));
                 at += LINE;
             }
+            prefetch_output(out_ahead.wrapping_add(last));
             prefetch(ahead.add(last));
             prefetch(ahead.add(last + LINE - 1));
             L::load(source.add(last)).store(out.add(last));

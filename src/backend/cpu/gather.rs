@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use super::InstructionSet;
 use super::convert::{self, convert_block};
 use super::copy::{self, copy_block};
-use super::line::LINE;
+use super::line::{LINE, streams_slowly};
 use crate::os::{lock, threads};
 use crate::tensor::{Conversion, HostIds, HostTensor, NO_ROW};
 use crate::{Error, Result};
@@ -20,6 +20,10 @@ const BLOCK_BYTES: usize = 256 << 10;
 const BYTES_PER_THREAD: usize = 256 << 10;
 /// A smaller result is better left in the caches for its reader.
 const STREAMING_BYTES: usize = 4 << 20;
+
+/// Streaming spares a third of the memory traffic. From about this many threads on, that is worth
+/// more than the speed of a core that streams slowly.
+const THREADS_THAT_FILL_MEMORY: usize = 12;
 
 /// The source for ids that name no row. Wider rows than this are copied one by one.
 static ZEROS: [u8; 16 << 10] = [0; 16 << 10];
@@ -98,6 +102,7 @@ pub(crate) unsafe fn gather(
     out: HostRows,
 ) -> Result<()> {
     let Schedule { block_ids, threads, stream } = Schedule::new(positions.len(), out.row_bytes);
+    let stream = stream && (!streams_slowly() || threads::count() >= THREADS_THAT_FILL_MEMORY);
     let (out, first_error) = (&out, Mutex::new(None::<(usize, Error)>));
     threads::for_each(positions.len().div_ceil(block_ids), threads, |block| {
         let first = block * block_ids;

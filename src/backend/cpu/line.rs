@@ -37,6 +37,7 @@ impl InstructionSet {
         Self::available().next().expect("the portable one is always there")
     }
 
+    #[cfg(feature = "cli")]
     pub(crate) fn name(self) -> &'static str {
         match self.0 {
             Vectors::Portable => "portable",
@@ -108,6 +109,27 @@ pub(super) fn prefetch(address: *const u8) {
         std::arch::asm!("prfm pldl2keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     let _ = address;
+}
+
+/// Asks for a line of output ahead of its being written. Its address need not be valid.
+#[inline(always)]
+pub(super) fn prefetch_output(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has the instruction, and it cannot fault.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    let _ = address;
+}
+
+/// Whether a core streams more slowly than it stores. Those of Skylake, Cascade Lake and Cooper
+/// Lake servers do, and off x86 there is no streaming here.
+#[inline]
+pub(super) fn streams_slowly() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512bw") && !is_x86_feature_detected!("avx512vbmi");
+    #[cfg(not(target_arch = "x86_64"))]
+    true
 }
 
 /// Orders streamed lines before whatever this thread does next.

@@ -1,8 +1,8 @@
 //! The host's gather and scatter.
 //!
 //! Random rows miss every cache, so the time goes in waiting for memory. A gather therefore asks
-//! for rows well before it copies them, and writes large results round the caches, which spares
-//! reading each output line only to overwrite it.
+//! for rows well before it copies them. It writes large results round the caches where that is
+//! faster, and elsewhere asks for the output's lines ahead too.
 
 mod convert;
 mod copy;
