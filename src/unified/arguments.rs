@@ -86,7 +86,12 @@ impl<'a> OnHost<'a> {
     pub(super) fn new(array: &'a ArrayRef<'a>, stream: Option<&Stream>) -> Result<Self> {
         let (start, _copy) = match array.view.place {
             Place::Host(start) => (start, None),
-            Place::Device(_) => array.to_host(stream).map(|copy| (copy.as_ptr(), Some(copy)))?,
+            Place::Device(_) => {
+                // The gaps come too, so that the stride still holds.
+                let extent = Layout::new(&[array.view.extent], DType::U8)?;
+                let copy = array.clone().view(0, &extent)?.to_host(stream)?;
+                (copy.as_ptr(), Some(copy))
+            }
         };
         Ok(Self { array: &array.view, start, _copy })
     }

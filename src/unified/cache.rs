@@ -64,7 +64,12 @@ impl UnifiedTensor {
         let guard = access::write(&span)?;
         Traffic::of(guard.devices(&span)).iter().try_for_each(|traffic| {
             match &mut *traffic.cache.lock() {
-                Some(cache) => cache.refill_now(traffic),
+                Some(cache) => {
+                    // Its table may be wider than this one, and have writes queued to the rest.
+                    let writers = guard.writing_devices(&traffic.span);
+                    writers.iter().try_for_each(|writer| writer.wait_for_writes())?;
+                    cache.refill_now(traffic)
+                }
                 None => Ok(()),
             }
         })

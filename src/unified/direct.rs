@@ -217,7 +217,10 @@ impl Direct {
             &self.table,
             Written::ByDevice { queue, ids, work: &self.traffic.writes },
         );
-        outcome.map(Some)
+        // The caches' kernels read the ids too, so the write is not over until they have run.
+        let fence = outcome.and_then(|_| queue.fence())?;
+        self.traffic.all.add(&fence);
+        Ok(Some(fence))
     }
 
     pub(super) fn replace_cache(&self, choice: Option<(Allotment, Index)>) -> Result<()> {

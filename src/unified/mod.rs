@@ -183,7 +183,10 @@ impl UnifiedTensor {
     pub fn close(self) -> Result<()> {
         let links = self.links();
         let directs = || links.iter().filter_map(|link| link.direct());
-        directs().try_for_each(|direct| direct.end_replays())?;
+        // Another handle on a store's table may still have a graph to replay.
+        if Arc::strong_count(&self.links) == 1 {
+            directs().try_for_each(|direct| direct.end_replays())?;
+        }
         self.synchronize()
     }
 

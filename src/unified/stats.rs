@@ -20,7 +20,8 @@ pub struct Stats {
     /// Of the others, those that a cache served.
     pub cache_hits: u64,
     /// The size of the remaining rows, in the form in which they crossed the link. It leaves out
-    /// the link's own overhead, and counts an id that names no row as if it did.
+    /// the link's own overhead and the filling of caches, and counts an id that names no row as if
+    /// it did.
     pub link_bytes: u64,
 }
 
@@ -63,8 +64,7 @@ pub(super) struct Counters {
 
 impl Counters {
     pub(super) fn prepare(&mut self, context: &Arc<Context>) -> Result<()> {
-        self.on_device_or_new(&Queue::new(context, Some(&Stream::new(context.device())?))?)
-            .map(drop)
+        self.on_device_or_new(&Queue::new(context, Some(&Stream::new(context.device())?))?)?.wait()
     }
 
     fn on_device_or_new(&mut self, queue: &Queue<'_>) -> Result<&DeviceMemory> {

@@ -10,7 +10,7 @@ use super::cache::Cache;
 use crate::Result;
 use crate::backend::Device;
 use crate::backend::runtime::InFlight;
-use crate::memory::access::DeviceUser;
+use crate::memory::access::{DeviceUser, Span};
 use crate::tensor::HostTensor;
 
 /// Others hold it while they hold a guard, so it owns no pin: its owner takes the cache out first.
@@ -22,6 +22,7 @@ pub(super) struct Traffic {
     captured: AtomicBool,
     /// Locked from reading it until the fence of the work that uses it is in `all`.
     pub cache: Mutex<Option<Cache>>,
+    pub span: Span,
     grid: Grid,
 }
 
@@ -54,6 +55,7 @@ impl Traffic {
             writes: InFlight::default(),
             captured: AtomicBool::new(false),
             cache: Mutex::new(None),
+            span: table.span(),
             grid: table.into(),
         }
     }

@@ -41,6 +41,9 @@ impl UnifiedTensor {
         if device.is_cpu() {
             return Err(invalid!("plans are for devices, and the CPU route has none to tune"));
         }
+        if ids.view.len() == 0 {
+            return Err(invalid!("tuning needs a typical batch of ids, not an empty one"));
+        }
         let link = self.link(device)?;
         let stream = options.stream.clone().unwrap_or(Stream::default_of(device));
         let (fixed, options) = (

@@ -62,7 +62,7 @@ impl UnifiedTensor {
     ///
     /// Integers wrap. The CPU adds floats one by one in the ids' order, as PyTorch's does. A device
     /// first sums an id's repeats, in no fixed order and in at least `float32`, so where ids repeat
-    /// the last bits may differ.
+    /// the last bits may differ. It may also lose subnormal addends and the sign of a zero.
     pub fn index_add<'a, 'b>(
         &self,
         ids: impl Into<ArrayRef<'a>>,
@@ -162,7 +162,7 @@ impl UnifiedTensor {
         };
         let plan = *link.plan.lock();
         match direct.write(&queue, &ids, (rows, place.memory()?), update, plan)? {
-            None => decline("the table is pinned read-only"),
+            None => decline("the table is pinned read-only, or is a file on disk"),
             Some(written) if options.check => {
                 written.wait().and_then(|()| direct.raise_on(&queue)).map(|()| true)
             }

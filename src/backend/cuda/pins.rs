@@ -3,7 +3,10 @@
 //! The driver refuses to register a byte twice. So the ranges in the table never overlap: a storage
 //! inside one joins it, and a storage that sticks out replaces all that it touches by their union.
 
+use std::fs::File;
+use std::mem::MaybeUninit;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
@@ -48,6 +51,8 @@ struct User {
 /// Lets one GPU read one table. It must not be dropped under queued work or a guard of `access`.
 pub(super) struct Pin {
     user: Arc<User>,
+    /// The kernel would not see that a GPU has changed a disk file's pages, and so not save them.
+    is_on_disk: bool,
     _storage: Buffer,
 }
 
@@ -67,7 +72,11 @@ impl Pin {
             writable: AtomicBool::new(false),
             frozen: AtomicBool::new(false),
         });
-        let pin = Self { user, _storage: table.buffer().clone() };
+        let pin = Self {
+            user,
+            is_on_disk: table.buffer().file().is_some_and(|(file, _)| is_on_disk(file)),
+            _storage: table.buffer().clone(),
+        };
         let outcome = pin_or_share(table, facts, &pin.user);
         match outcome {
             Err(_) if facts.shares_page_tables => {
@@ -95,7 +104,7 @@ impl Pin {
     }
 
     pub(super) fn is_writable(&self) -> bool {
-        self.user.writable.load(Ordering::Acquire)
+        !self.is_on_disk && self.user.writable.load(Ordering::Acquire)
     }
 
     pub(super) fn freeze(&self) {
@@ -198,7 +207,7 @@ fn borrow_foreign(table: &HostTensor, ours: &[Pinned], user: &User) -> bool {
     let is_ours = ours.iter().any(|ours| overlap(&ours.registration.bytes, &pinned));
     let usable = !is_ours && covers(&pinned, &table.addresses());
     if usable {
-        // The driver does not say whether a pin is read-only, but a file's is likely to be.
+        // The driver does not say whether a pin is read-only, but a mapped file's is likely to be.
         user.set(address, Pinning::Foreign, table.backing() != Backing::Mapped);
     }
     usable
@@ -291,6 +300,15 @@ fn explain(failure: Failure, storage: &Buffer, facts: &Facts) -> Refusal {
         _ => "the driver does not pin this kind of memory; a copy of the table may do",
     };
     format!("pinning {len} bytes of {backing} memory was refused: {cause} [{}]", words(failure))
+}
+
+fn is_on_disk(file: &File) -> bool {
+    let mut system = MaybeUninit::<libc::statfs>::uninit();
+    // SAFETY: the descriptor is open, and the call fills the struct if it succeeds.
+    unsafe {
+        libc::fstatfs(file.as_raw_fd(), system.as_mut_ptr()) != 0
+            || !matches!(system.assume_init().f_type, libc::TMPFS_MAGIC | libc::HUGETLBFS_MAGIC)
+    }
 }
 
 fn words(failure: Failure) -> Refusal {

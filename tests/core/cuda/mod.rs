@@ -4,6 +4,7 @@ mod capture;
 mod failures;
 mod link_bytes;
 mod pins;
+mod soak;
 mod streams;
 mod traffic;
 

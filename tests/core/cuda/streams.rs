@@ -167,3 +167,40 @@ fn dropping_after_the_driver_has_shut_down_is_quiet() {
         assert_eq!(*warnings.lock().unwrap(), [""; 0]);
     });
 }
+
+#[test]
+fn a_checked_write_has_finished_with_its_ids_and_with_every_cache() {
+    simulated("", || {
+        let (cached, ids) = (UnifiedTensor::from(counting_table(9, 1)), on(GPU, &[4]));
+        cached.cache(GPU, 1000, None).unwrap();
+        let options = hostgather::WriteOptions::new().check(true);
+        cached.to(GPU).unwrap().write_with(&ids, &on(GPU, &[7u32]), &options).unwrap();
+        assert_eq!(counter("pending"), 0);
+    });
+}
+
+#[test]
+fn refreshing_one_view_waits_for_writes_to_the_rest_of_a_wider_cache() {
+    for gpu in gpus().into_iter().take(1) {
+        let host = counting_table(10, 1);
+        let [whole, low, high] =
+            [0..10, 0..5, 5..10].map(|rows| UnifiedTensor::from(host.slice_rows(rows).unwrap()));
+        whole.cache(gpu, 1000, None).unwrap();
+        high.write(&on(gpu, &[0]), &on(gpu, &[77u32])).unwrap();
+        low.refresh().unwrap();
+        assert_eq!(whole.gather(&on(gpu, &[5])).unwrap().to_vec::<u32>().unwrap(), [77]);
+    }
+}
+
+#[test]
+fn strided_rows_on_a_device_are_written_by_either_route() {
+    for (gpu, route) in gpus().into_iter().flat_map(|gpu| [(gpu, Route::Direct), (gpu, Route::Cpu)])
+    {
+        let (table, values) =
+            (UnifiedTensor::from(counting_table(3, 1)), on(gpu, &[10u32, 11, 12, 13]));
+        let column = crate::support::layout(&[2, 1], DType::U32).with_row_stride(8).unwrap();
+        let column = hostgather::ArrayRef::from(&values).view(4, &column).unwrap();
+        table.write_with(&[2, 0], column, &hostgather::WriteOptions::new().route(route)).unwrap();
+        assert_eq!(table.host().unwrap().to_vec::<u32>().unwrap(), [13, 1, 11]);
+    }
+}
