@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hostgather::{
-    Backing, Bounds, DType, Device, DiskInfo, Error, GatherOptions, Loader, LoaderOptions,
-    Residency, Route, UnifiedTensor,
+    Backing, Bounds, DType, Device, DiskInfo, Error, FeatureStore, GatherOptions, HostTensor,
+    Loader, LoaderOptions, OpenOptions, Quantization, Residency, Route, UnifiedTensor,
 };
 
 use crate::Table;
@@ -260,5 +260,26 @@ fn a_loader_reads_from_disk() {
         let loader = Loader::new([("x", Arc::clone(&tensor))], &seeds[..], &options).unwrap();
         let batches = loader.epoch(0).unwrap().flat_map(|batch| bytes_of(&batch.unwrap()["x"]));
         assert!(batches.eq(table.rows(&seeds)));
+    }
+}
+
+#[test]
+fn a_stores_quantised_table_reads_the_same_from_disk_and_when_shared() {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let floats = HostTensor::from_vec((0..4700).map(|x| x as f32).collect(), &[100, 47]).unwrap();
+    let small = UnifiedTensor::from(floats).quantize(Quantization::Int8Rowwise).unwrap();
+    let mut store = FeatureStore::create(folder.path(), &OpenOptions::new()).unwrap();
+    store.insert_table("x", &small).unwrap();
+    let expected = bytes_of(&small.gather(&[99, 0, 50]).unwrap());
+    for (residency, backing) in
+        [(Residency::Disk, Backing::Disk), (Residency::Shared, Backing::Shared)]
+    {
+        let store =
+            FeatureStore::open(folder.path(), &OpenOptions::new().residency(residency)).unwrap();
+        assert_eq!(store.get("x").unwrap().info().backing, backing);
+        for device in [Device::CPU].into_iter().chain(gpus().pop()) {
+            let rows = store.gather(&on(device, &[99, 0, 50]), &["x"]).unwrap();
+            assert_eq!(bytes_of(&rows[0]), expected);
+        }
     }
 }

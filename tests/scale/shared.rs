@@ -10,7 +10,7 @@ use std::sync::Once;
 use std::thread::sleep;
 use std::time::Duration;
 
-use hostgather::{Backing, Device, Error, Progress, Residency, Route, UnifiedTensor};
+use hostgather::{Backing, Device, Error, HostTensor, Progress, Residency, Route, UnifiedTensor};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketType};
 
 use crate::Table;
@@ -291,6 +291,19 @@ fn auto_shares_what_a_gpu_cannot_pin_in_place_and_the_gpu_reads_that_directly() 
             }
         });
     }
+}
+
+#[test]
+fn a_table_that_is_handed_over_by_descriptor_can_still_be_pinned() {
+    simulated("profile=pcie", || {
+        let table = Table::new(300, 400);
+        let shared = table.open(Residency::Shared);
+        let (memory, offset) = shared.host().unwrap().shared_fd().unwrap();
+        let memory = memory.try_clone_to_owned().unwrap().into();
+        let handed = HostTensor::map_file(memory, offset, shared.layout().clone(), false).unwrap();
+        let info = UnifiedTensor::new(handed, Device::cuda(0)).unwrap().info();
+        assert_eq!((info.writable, info.mappings[0].route), (false, Route::Direct));
+    });
 }
 
 #[test]

@@ -17,6 +17,8 @@ pub struct Options {
     #[pyo3(item, default)]
     writable: bool,
     #[pyo3(item, default)]
+    disk_cache_bytes: Option<usize>,
+    #[pyo3(item, default)]
     key: Option<String>,
     #[pyo3(item, default)]
     columns: Option<Vec<String>>,
@@ -65,6 +67,7 @@ impl Options {
             .skip_empty_rows(self.skip_empty_rows)
             .given(self.residency.as_deref().map(parse).transpose()?, OpenOptions::residency)
             .given(self.dtype.as_deref().map(parse).transpose()?, OpenOptions::dtype)
+            .given(self.disk_cache_bytes, OpenOptions::disk_cache_bytes)
             .given(self.key, OpenOptions::key)
             .given(self.columns, OpenOptions::columns)
             .given(self.shape.as_deref(), OpenOptions::shape)

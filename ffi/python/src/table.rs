@@ -1,9 +1,10 @@
 //! The crate's `UnifiedTensor`, which Python can close while others still refer to it.
 #![allow(unsafe_code)]
 
+use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex};
 
-use hostgather::{HostTensor, UnifiedTensor};
+use hostgather::{DiskInfo, GatherOptions, HostTensor, UnifiedTensor};
 use numpy::{PyArrayDescr, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -26,6 +27,8 @@ pub struct Table {
     tensor: Mutex<Option<Arc<UnifiedTensor>>>,
     /// A read-only array may lie in writable memory, which is the easier kind to pin.
     pub writable: bool,
+    /// Even one row may then take long.
+    on_disk: bool,
     pub loans: Loans,
 }
 
@@ -33,6 +36,7 @@ impl Table {
     pub fn new(tensor: UnifiedTensor, writable: bool) -> Self {
         Self {
             writable: writable && tensor.is_writable(),
+            on_disk: tensor.info().disk.is_some(),
             tensor: Mutex::new(Some(Arc::new(tensor))),
             loans: Loans::default(),
         }
@@ -51,6 +55,19 @@ impl Drop for Table {
     }
 }
 
+fn describe_disk(py: Python<'_>, disk: DiskInfo) -> PyResult<Bound<'_, PyDict>> {
+    let entries = PyDict::new(py);
+    entries.set_item("cache_bytes", disk.cache_bytes)?;
+    entries.set_item("direct_io", disk.direct_io)?;
+    entries.set_item("io_uring", disk.io_uring)?;
+    entries.set_item("fallback_reason", disk.fallback_reason)?;
+    entries.set_item("hits", disk.hits)?;
+    entries.set_item("misses", disk.misses)?;
+    entries.set_item("reads", disk.reads)?;
+    entries.set_item("bytes_read", disk.bytes_read)?;
+    Ok(entries)
+}
+
 #[pymethods]
 impl Table {
     /// The common `[]`, from NumPy to NumPy. `None` if the key is anything but plain ids.
@@ -63,7 +80,7 @@ impl Table {
         let Some(ids) = ndarray::as_plain_ids(key) else { return Ok(None) };
         let tensor = self.tensor(py)?;
         let cost = key.len().saturating_mul(tensor.layout().row_bytes().max(CACHE_LINE));
-        let rows = match cost < BYTES_WORTH_DETACHING {
+        let rows = match cost < BYTES_WORTH_DETACHING && !self.on_disk {
             true => tensor.gather(ids).map_err(exception),
             false => detached(py, || tensor.gather(ids)),
         };
@@ -127,10 +144,21 @@ impl Table {
 
     /// The descriptor, offset and row stride with which another process can map the table.
     fn descriptor(&self, py: Python<'_>) -> PyResult<Option<(i32, u64, usize)>> {
-        use std::os::fd::AsRawFd;
         let tensor = self.tensor(py)?;
         let shared = tensor.host().ok().and_then(HostTensor::shared_fd);
         Ok(shared.map(|(fd, offset)| (fd.as_raw_fd(), offset, tensor.layout().row_stride())))
+    }
+
+    /// The descriptor and offset with which another process can open a table that is on disk.
+    fn disk_descriptor(&self, py: Python<'_>) -> PyResult<Option<(i32, u64)>> {
+        Ok(self.tensor(py)?.disk_fd().map(|(fd, offset)| (fd.as_raw_fd(), offset)))
+    }
+
+    fn prefetch(&self, py: Python<'_>, ids: &Array, bounds: &str) -> PyResult<()> {
+        let (tensor, options) = (self.tensor(py)?, GatherOptions::new().bounds(parse(bounds)?));
+        // SAFETY: the call has read the ids when it returns.
+        let ids = unsafe { ids.as_input()? };
+        detached(py, || tensor.prefetch_with(ids, &options))
     }
 
     fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
@@ -154,6 +182,7 @@ impl Table {
         entries.set_item("writable", self.writable)?;
         entries.set_item("huge_page_bytes", info.huge_page_bytes)?;
         entries.set_item("encoding", tensor.encoded().map(|(encoding, _)| encoding.to_string()))?;
+        entries.set_item("disk", info.disk.map(|disk| describe_disk(py, disk)).transpose()?)?;
         entries.set_item("mappings", mappings)?;
         Ok(entries)
     }

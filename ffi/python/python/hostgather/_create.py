@@ -47,6 +47,7 @@ def open(
     skip_empty_rows: bool = False,
     residency: str = "auto",
     writable: bool = False,
+    disk_cache_bytes: int | None = None,
     numa: int | None = None,
 ) -> UnifiedTensor:
     """Opens one table from a file, whose format is recognised by content. Ctrl-C stops a load.
@@ -65,8 +66,10 @@ def open(
         decimal: Its decimal mark, "." or ",".
         skip_lines: How many lines come before its header or data.
         skip_empty_rows: Whether a row of empty cells is a spacer, and not missing values.
-        residency: Where the rows live, such as "map" (the file's own pages) or "load".
+        residency: Where the rows live: "map" (the file's own pages), "load", "shared" (loaded once
+            for all of this user's processes) or "disk" (read as they are needed).
         writable: Map the file so that writes reach it.
+        disk_cache_bytes: The most that a table on disk keeps in memory. By default, up to 1 GiB.
         numa: The NUMA node for a table that is loaded.
 
     Raises:
@@ -88,6 +91,7 @@ def open(
         skip_empty_rows=skip_empty_rows,
         residency=residency,
         writable=writable,
+        disk_cache_bytes=disk_cache_bytes,
         numa=numa,
     )
     _source.release_stale_pins()

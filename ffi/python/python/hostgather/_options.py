@@ -39,7 +39,7 @@ def as_paths(paths: Any) -> list[str]:
 def for_opening(device: str = "cpu", **options: Any) -> dict[str, Any]:
     """Those of `open`'s options that were given."""
     options = {name: value for name, value in options.items() if value is not None}
-    for name in ("offset", "skip_lines", "numa"):
+    for name in ("offset", "skip_lines", "numa", "disk_cache_bytes"):
         if name in options and operator.index(options[name]) < 0:
             raise ValueError(f"the {name} {options[name]} is negative")
     for name in ("separator", "decimal"):

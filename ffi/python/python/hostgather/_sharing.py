@@ -86,6 +86,12 @@ def _receive(duplicate: Any) -> _Descriptor:
 _sent: "weakref.WeakKeyDictionary[Any, dict[int, _Descriptor]]" = weakref.WeakKeyDictionary()
 
 
+def _to_send(number: int) -> _Descriptor:
+    child = context.get_spawning_popen()
+    sent = {} if child is None else _sent.setdefault(child, {})
+    return sent.setdefault(number, _Descriptor(number))
+
+
 def by_handle(source: Source) -> tuple[Any, ...]:
     """A description from which another process reaches the same memory, where that can be."""
     table = source.table()
@@ -94,6 +100,18 @@ def by_handle(source: Source) -> tuple[Any, ...]:
     if isinstance(source, TorchSource) and source.tensor is not None:
         _source.share(source.tensor)
         return from_tensor, (source.tensor.detach(), source.device)
+    if disk := table.info()["disk"]:
+        if (place := table.disk_descriptor()) is None:
+            raise TypeError(
+                "a quantised table on disk cannot be sent; open it in the other process"
+            )
+        options = {
+            "offset": place[1],
+            "shape": source.shape,
+            "dtype": source.dtype,
+            "disk_cache_bytes": disk["cache_bytes"],
+        }
+        return from_disk, (_to_send(place[0]), options, source.framework.name, source.device)
     if (described := table.descriptor()) is None:
         warn_of_fallback(
             "a wrapped array cannot be shared, so the other process gets a copy of its own; "
@@ -101,11 +119,8 @@ def by_handle(source: Source) -> tuple[Any, ...]:
         )
         return by_value(source)
     number, offset, row_stride = described
-    child = context.get_spawning_popen()
-    sent = {} if child is None else _sent.setdefault(child, {})
     layout = offset, row_stride, source.shape, source.dtype, table.memory().writable
-    descriptor = sent.setdefault(number, _Descriptor(number))
-    return from_descriptor, (descriptor, layout, source.framework.name, source.device)
+    return from_descriptor, (_to_send(number), layout, source.framework.name, source.device)
 
 
 def from_tensor(tensor: Any, device: str) -> Source:
@@ -117,6 +132,12 @@ def from_tensor(tensor: Any, device: str) -> Source:
 def from_descriptor(descriptor: _Descriptor, layout: Any, framework: str, device: str) -> Source:
     _source.release_stale_pins()
     table = _native.map_descriptor(descriptor.number, *layout)
+    return Source(table, _frameworks.named(framework), device)
+
+
+def from_disk(descriptor: _Descriptor, options: Any, framework: str, device: str) -> Source:
+    path = f"/proc/self/fd/{descriptor.number}"
+    table = _native.open([path], {"device": "cpu", "residency": "disk", **options})
     return Source(table, _frameworks.named(framework), device)
 
 

@@ -32,17 +32,29 @@ class FeatureStore(MutableMapping[str, UnifiedTensor]):
 
     @classmethod
     def create(
-        cls, path: Path, *, device: Any = None, residency: str = "auto", numa: int | None = None
+        cls,
+        path: Path,
+        *,
+        device: Any = None,
+        residency: str = "auto",
+        disk_cache_bytes: int | None = None,
+        numa: int | None = None,
     ) -> FeatureStore:
         """Makes an empty store at `path`, which must be new or an empty directory.
 
         The options are those of `open`.
         """
-        return cls._at(path, device, residency, numa)._connect(create=True)
+        return cls._at(path, device, residency, numa, disk_cache_bytes)._connect(create=True)
 
     @classmethod
     def open(
-        cls, path: Path, *, device: Any = None, residency: str = "auto", numa: int | None = None
+        cls,
+        path: Path,
+        *,
+        device: Any = None,
+        residency: str = "auto",
+        disk_cache_bytes: int | None = None,
+        numa: int | None = None,
     ) -> FeatureStore:
         """Opens a store, a data set's directory, or a .npz or safetensors file.
 
@@ -50,25 +62,28 @@ class FeatureStore(MutableMapping[str, UnifiedTensor]):
             path: The directory or file.
             device: The device to map each table for when it is first used.
             residency: Where each table's rows live, as for `hostgather.open`.
+            disk_cache_bytes: The most that each table on disk keeps in memory.
             numa: The NUMA node for tables that are loaded.
         """
-        return cls._at(path, device, residency, numa)._connect(create=False)
+        return cls._at(path, device, residency, numa, disk_cache_bytes)._connect(create=False)
 
     @classmethod
-    def _at(cls, path: Path, device: Any, residency: str, numa: int | None) -> FeatureStore:
+    def _at(
+        cls, path: Path, device: Any, residency: str, numa: int | None, disk_cache_bytes: int | None
+    ) -> FeatureStore:
         store = cls.__new__(cls)
         path = os.path.join(os.getcwd(), os.fsdecode(path))
-        store.__setstate__((path, _devices.name_of(device), residency, numa, {}))
+        store.__setstate__((path, _devices.name_of(device), residency, numa, disk_cache_bytes, {}))
         return store
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._path, self._device, self._residency, self._numa, {}
+        return self._path, self._device, self._residency, self._numa, self._disk_cache_bytes, {}
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._path: str = state[0]
-        self._device, self._residency, self._numa = state[1:4]
+        self._device, self._residency, self._numa, self._disk_cache_bytes = state[1:5]
         self._connection: _native.Store | None = None
-        self._tables: dict[str, UnifiedTensor] = dict(state[4])
+        self._tables: dict[str, UnifiedTensor] = dict(state[5])
         # The tables that came from another process, which the native store does not know.
         self._received = set(self._tables)
         self._writes = 0
@@ -76,7 +91,12 @@ class FeatureStore(MutableMapping[str, UnifiedTensor]):
 
     def _connect(self, *, create: bool, mapped: bool = True) -> FeatureStore:
         device = _devices.mapped_for(self._device) if mapped else "cpu"
-        options = _options.for_opening(device=device, residency=self._residency, numa=self._numa)
+        options = _options.for_opening(
+            device=device,
+            residency=self._residency,
+            numa=self._numa,
+            disk_cache_bytes=self._disk_cache_bytes,
+        )
         self._connection, self._writes = _native.Store(self._path, options, create), 0
         return self
 

@@ -23,6 +23,7 @@ from . import (
     _source,
     _writing,
 )
+from ._arrays import integers
 from ._frameworks import NUMPY
 from ._frameworks.numpy import as_bits, from_bits
 from ._source import Source
@@ -293,6 +294,17 @@ class UnifiedTensor:
         """Uses a plan that `tune` found earlier, or "auto". Every plan gives the same rows."""
         self._source.set_plan(self._device_or_own(device), plan)
 
+    def prefetch(self, ids: Any, *, bounds: str = "raise") -> None:
+        """Says which ids a gather will want soon, and returns at once.
+
+        A table on disk reads their rows into its cache in the background. Others do nothing. Bad
+        ids and failed reads are left for the gather to report.
+        """
+        table = self._source.table()
+        # Bringing device ids to the host would wait for their stream.
+        if not self._source.has_views:
+            table.prefetch(integers(ids), bounds)
+
     @property
     def shape(self) -> tuple[int, ...]:
         """The number of rows, followed by the shape of one."""
@@ -352,9 +364,9 @@ class UnifiedTensor:
     def info(self) -> dict[str, Any]:
         """Where the table lives and how each device reads it.
 
-        The keys are `backing`, `writable`, `encoding`, `huge_page_bytes` and `mappings`, a list with
-        the keys `device`, `route`, `pinning`, `fallback_reason`, `declined` (operations left to the
-        CPU), `cached_rows` and `cache_bytes`.
+        The keys are `backing`, `writable`, `encoding`, `huge_page_bytes`, `disk` and `mappings`, a
+        list with the keys `device`, `route`, `pinning`, `fallback_reason`, `declined` (operations
+        left to the CPU), `cached_rows` and `cache_bytes`.
         """
         info = self._source.table().info()
         info["mappings"] += [
