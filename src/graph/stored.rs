@@ -57,6 +57,14 @@ impl Graph {
         if is_sound { Ok(graph) } else { Err(refuse("it is damaged: an index is out of range")) }
     }
 
+    /// The keys of `store` that are graphs.
+    pub fn names(store: &FeatureStore) -> Vec<String> {
+        let Ok(snapshot) = store.snapshot() else { return Vec::new() };
+        let is_graph =
+            |name: &String| snapshot.entry(name).is_ok_and(|entry| entry["kind"] == KIND);
+        store.keys().into_iter().filter(is_graph).collect()
+    }
+
     fn is_sound<W: Word>(&self) -> bool {
         let (offsets, nodes, count) = (self.offsets(), self.num_nodes(), self.num_edges());
         let parts: Vec<_> = self.edges::<W>().chunks(EDGES_CHECKED_AT_ONCE).collect();

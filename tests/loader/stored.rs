@@ -46,6 +46,7 @@ fn a_table_and_a_graph_are_not_taken_for_each_other() {
     let (_folder, mut store) = new_store();
     sampler().graph().save(&mut store, "g").unwrap();
     store.insert("x", &counting_table(2, 2)).unwrap();
+    assert_eq!(Graph::names(&store), ["g"]);
     assert_refused(Graph::load(&store, "x"), "\"x\" is a table, not a graph");
     assert_refused(store.get("g"), "graph");
 }

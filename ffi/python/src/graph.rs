@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 
 use crate::array::Array;
 use crate::call::{detached, exception, parse};
+use crate::store::Store;
 
 #[pyclass(frozen, module = "hostgather._native")]
 pub struct Graph(pub hostgather::Graph);
@@ -25,6 +26,20 @@ impl Graph {
     ) -> PyResult<Self> {
         let (sources, targets) = (input(sources)?, input(targets)?);
         detached(py, || hostgather::Graph::from_edges(sources, targets, nodes)).map(Self)
+    }
+
+    #[staticmethod]
+    fn load(py: Python<'_>, store: &Store, name: &str) -> PyResult<Self> {
+        store.read(py, |store| hostgather::Graph::load(store, name)).map(Self)
+    }
+
+    #[staticmethod]
+    fn names(py: Python<'_>, store: &Store) -> PyResult<Vec<String>> {
+        store.read(py, |store| Ok(hostgather::Graph::names(store)))
+    }
+
+    fn save(&self, py: Python<'_>, store: &Store, name: &str) -> PyResult<()> {
+        store.write(py, |store| self.0.save(store, name))
     }
 
     #[getter]

@@ -91,6 +91,22 @@ def test_batches_hold_the_rows_of_their_nodes_and_edges(tables, sampler, seeds):
         )
 
 
+def test_a_store_holds_the_graph_beside_the_tables(tmp_path, sampler):
+    store = hg.FeatureStore.create(tmp_path)
+    store["x"] = X
+    sampler.graph.save(store, "cites")
+    store = hg.FeatureStore.open(tmp_path)
+    assert hg.Graph.names(store) == ["cites"]
+    stored = hg.NeighborSampler(hg.Graph.load(store, "cites"), [-1])
+    (batch,) = hg.Loader(store, [7], batch_size=1, sampler=stored)
+    assert list(batch) == ["x"] and np.array_equal(batch["x"], X[batch.ids])
+    assert np.array_equal(batch.edge_ids, np.flatnonzero(TARGETS == 7))
+    with pytest.raises(KeyError):
+        hg.Graph.load(store, "other")
+    with pytest.raises(ValueError, match="not a graph"):
+        hg.Graph.load(store, "x")
+
+
 def test_plain_seeds_take_the_tables_framework_and_masks_are_seeds():
     table = torch.arange(8, dtype=torch.bfloat16)
     (batch,) = hg.Loader({"x": hg.UnifiedTensor(table)}, np.arange(8) % 3 == 0, batch_size=4)

@@ -4,7 +4,6 @@ import operator
 from typing import Any
 
 from . import _frameworks
-from ._devices import TorchOnly
 from ._frameworks import NUMPY, Framework
 from ._gather import plain_ids
 from ._native import Array
@@ -29,10 +28,4 @@ def integers(values: Any) -> Array:
 
 def deliver(memory: Array, framework: Framework, device: str) -> Any:
     """The library's own array as one of `framework`'s on `device`, for use on its current stream."""
-    if memory.device != device or isinstance(device, TorchOnly):
-        return framework.send(memory, device)
-    if framework.name == "torch" and device != "cpu":
-        from torch.utils.dlpack import from_dlpack
-
-        return from_dlpack(memory.__dlpack__(stream=framework.current_stream(device) or 1))
-    return framework.adopt(memory)
+    return framework.adopt(memory) if memory.device == device else framework.send(memory, device)

@@ -12,6 +12,7 @@ from . import _frameworks, _native
 from ._arrays import count, deliver, integers
 from ._batch import Batch
 from ._frameworks import NUMPY
+from ._store import FeatureStore
 from ._tensor import UnifiedTensor
 
 
@@ -41,6 +42,20 @@ class Graph:
         nodes = None if num_nodes is None else count(num_nodes, "num_nodes")
         return cls(_native.Graph(integers(src), integers(dst), nodes))
 
+    @classmethod
+    def load(cls, store: FeatureStore, name: str) -> Graph:
+        """The graph that `save` wrote. It is mapped, so the processes of a host share one copy."""
+        return cls(_native.Graph.load(_native_store(store), name))
+
+    @staticmethod
+    def names(store: FeatureStore) -> list[str]:
+        """The keys of `store` that are graphs."""
+        return _native.Graph.names(_native_store(store))
+
+    def save(self, store: FeatureStore, name: str) -> None:
+        """Saves a copy in `store`, in place of any entry of that name."""
+        self._native.save(_native_store(store), name)
+
     @property
     def num_nodes(self) -> int:
         """The number of nodes."""
@@ -65,6 +80,12 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges})"
+
+
+def _native_store(store: FeatureStore) -> _native.Store:
+    if not isinstance(store, FeatureStore):
+        raise TypeError(f"store must be a hostgather.FeatureStore, not {type(store).__name__}")
+    return store._native
 
 
 class NeighborSampler:

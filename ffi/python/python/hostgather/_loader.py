@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
@@ -13,9 +12,10 @@ from ._arrays import count, deliver, integers
 from ._batch import Batch
 from ._devices import TorchOnly
 from ._frameworks import NUMPY, Framework
-from ._gather import note_staging
-from ._graph import NeighborSampler
+from ._gather import _destination, note_staging
+from ._graph import Graph, NeighborSampler
 from ._source import Source
+from ._store import FeatureStore
 from ._tensor import UnifiedTensor
 
 
@@ -78,7 +78,9 @@ class Loader:
         self._edge_tables = {} if edge_tables is None else _sources(edge_tables, None)
         self._seeds = _own_seeds(seeds)
         sources = [*self._tables.values(), *self._edge_tables.values()]
-        self._framework, self._device = _destination(seeds, sources, device)
+        home, origin = sources[0].framework if sources else NUMPY, _frameworks.of(seeds)
+        where = origin.device_of(seeds)
+        self._framework, self._device = _destination(home, origin, where, None, device)
         if isinstance(self._device, TorchOnly):
             for source in sources:
                 note_staging(source, self._device)
@@ -147,6 +149,9 @@ def _sources(tables: Tables, names: Iterable[str] | None) -> dict[str, Source]:
         raise TypeError(
             f"a loader takes tables by name, as in {{'x': table}}, not {type(tables).__name__}"
         )
+    if names is None and isinstance(tables, FeatureStore):
+        graphs = Graph.names(tables)
+        names = [name for name in tables if name not in graphs]
     sources = {}
     for name in tables.keys() if names is None else names:
         table = tables[name]
@@ -161,15 +166,3 @@ def _own_seeds(seeds: Any) -> _native.Array:
     if memory.dtype == "bool" and len(memory.shape) == 1:
         return NUMPY.borrow(np.flatnonzero(NUMPY.adopt(memory)))
     return memory.copy_to("cpu")
-
-
-def _destination(seeds: Any, sources: list[Source], device: Any) -> tuple[Framework, str]:
-    """The framework and the device of the batches, by the rule that `gather` follows."""
-    framework = _frameworks.of(seeds)
-    where = framework.device_of(seeds) if device is None else _devices.name_of(device)
-    if framework is NUMPY and sources:
-        framework = sources[0].framework
-    is_torchs = "torch" in sys.modules and isinstance(device, sys.modules["torch"].device)
-    if isinstance(where, TorchOnly) or (framework is NUMPY and is_torchs and where != "cpu"):
-        framework = _frameworks.named("torch")
-    return framework, where
