@@ -1,0 +1,219 @@
+#!/usr/bin/env python3
+"""Trains GraphSAGE to classify nodes, with the features in host memory.
+
+    train_graphsage.py                              on a small made-up graph
+    train_graphsage.py cora.npz                     or a store, or a Marius or OGB directory
+    train_graphsage.py --config marius.yaml         as a Marius configuration says
+    train_graphsage.py cora.npz --evaluate          the saved model, without training
+    train_graphsage.py cora.npz --predict out.npy   its class for every node
+
+It needs torch, tqdm and PyYAML.
+"""
+
+import argparse
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from graphsage import data, marius
+from graphsage.model import GraphSage
+from graphsage.settings import Layer, Settings
+from tqdm import tqdm
+
+import hostgather as hg
+
+OPTIMIZERS = {"adam": torch.optim.Adam, "adagrad": torch.optim.Adagrad, "sgd": torch.optim.SGD}
+
+
+class Run:
+    def __init__(self, task: data.Task, settings: Settings, check_rows: bool) -> None:
+        self.task, self.settings = task, settings
+        self.tables = {"x": task.features, "y": hg.UnifiedTensor(task.labels)}
+        self.plain = torch.from_numpy(np.array(task.features)) if check_rows else None
+        self.batches_checked = 0
+        self.waited = 0.0
+
+    def loader(self, seeds: torch.Tensor, training: bool) -> hg.Loader:
+        settings = self.settings
+        fanouts, batch_size, prefetch = settings.fanouts, settings.batch_size, settings.prefetch
+        if not training:
+            fanouts = settings.evaluation_fanouts or fanouts
+            batch_size = settings.evaluation_batch_size or batch_size
+            prefetch = (
+                prefetch if settings.evaluation_prefetch is None else settings.evaluation_prefetch
+            )
+        return hg.Loader(
+            self.tables,
+            seeds,
+            batch_size=batch_size,
+            sampler=hg.NeighborSampler(self.task.graph, fanouts),
+            shuffle=training,
+            seed=settings.seed,
+            device=settings.device,
+            prefetch=prefetch,
+        )
+
+    def batches(self, loader: hg.Loader, label: str) -> Iterator[hg.Batch]:
+        """The loader's batches, with a progress bar, and with the wait for each added up."""
+        with tqdm(desc=label, total=len(loader), unit="batch", leave=False, disable=None) as bar:
+            asked = time.perf_counter()
+            for batch in loader:
+                self.waited += time.perf_counter() - asked
+                if self.plain is not None:
+                    rows, expected = batch["x"].cpu(), self.plain[batch.ids.cpu()]
+                    if not torch.equal(rows.view(torch.uint8), expected.view(torch.uint8)):
+                        raise RuntimeError("a batch's rows differ from plain indexing")
+                    self.batches_checked += 1
+                yield batch
+                bar.update()
+                asked = time.perf_counter()
+
+    def train(self, model: GraphSage) -> None:
+        """Saves the model whenever its validation accuracy is the best so far."""
+        settings, seeds = self.settings, self.task.splits["train"]
+        optimizer = OPTIMIZERS[settings.optimizer](
+            model.parameters(), lr=settings.learning_rate, weight_decay=settings.weight_decay
+        )
+        loader, best = self.loader(seeds, training=True), -1.0
+        for epoch in range(1, settings.epochs + 1):
+            model.train()
+            started, self.waited, nodes = time.perf_counter(), 0.0, 0
+            total = torch.zeros((), device=settings.device)
+            for batch in self.batches(loader, f"epoch {epoch}"):
+                labels = batch["y"][: batch.batch_size]
+                losses = torch.nn.functional.cross_entropy(model(batch), labels, reduction="none")
+                optimizer.zero_grad()
+                torch.autograd.backward(
+                    losses.sum() if settings.reduction == "sum" else losses.mean()
+                )
+                optimizer.step()
+                total += losses.detach().sum()
+                nodes += len(batch.ids)
+            loss = total.item() / len(seeds)
+            took, waited = time.perf_counter() - started, self.waited
+
+            accuracy = self.accuracy(model, "valid")
+            print(
+                f"epoch {epoch:>3}  loss {loss:.4f}  {len(seeds) / took:>9,.0f} seeds/s  "
+                f"{nodes / took:>11,.0f} nodes/s  waiting for features {waited / took:>4.0%}  "
+                f"validation {accuracy:.1%}",
+                flush=True,
+            )
+            if accuracy > best:
+                best = accuracy
+                model.save(settings.model, settings.evaluation_fanouts or settings.fanouts)
+
+    def predict(self, model: GraphSage, nodes: torch.Tensor, label: str) -> torch.Tensor:
+        model.eval()
+        with torch.no_grad():
+            batches = self.batches(self.loader(nodes, training=False), label)
+            return torch.cat([model(batch).argmax(1) for batch in batches]).cpu()
+
+    def accuracy(self, model: GraphSage, split: str) -> float:
+        nodes = self.task.splits[split]
+        return (self.predict(model, nodes, split) == self.task.labels[nodes]).float().mean().item()
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    add = parser.add_argument
+    add("data", nargs="?", type=Path, help="a store, a Marius or OGB directory, or an .npz")
+    add("--config", type=Path, help="a Marius configuration; other options override it")
+    add("--model", type=Path, help=f"where the model is saved (default: {Settings.model})")
+    add("--evaluate", action="store_true", help="evaluate the saved model, without training")
+    add("--predict", type=Path, metavar="OUT.npy", help="write the saved model's predictions")
+    add("--device", help="cpu, cuda or cuda:N (default: a GPU if torch has one)")
+    add("--residency", choices=["auto", "map", "load"], help="where the features live")
+    add("--fanouts", type=int, nargs="+", help="one for each layer; -1 for all (default: 15 10)")
+    add("--hidden", type=int, help="the width of the hidden layers (default: 64)")
+    for name in [
+        "epochs",
+        "batch_size",
+        "prefetch",
+        "seed",
+        "learning_rate",
+        "weight_decay",
+        "dropout",
+    ]:
+        default = getattr(Settings, name)
+        add("--" + name.replace("_", "-"), type=type(default), help=f"default: {default}")
+    add("--directed", action="store_true", help="do not add reverse edges to a one-way graph")
+    add("--check-rows", action="store_true", help="compare every batch with plain torch indexing")
+    arguments = parser.parse_args()
+    if arguments.data and arguments.data.suffix in (".yaml", ".yml") and not arguments.config:
+        arguments.config, arguments.data = arguments.data, None
+    return arguments
+
+
+def override(settings: Settings, arguments: argparse.Namespace) -> Settings:
+    given = {field.name: getattr(arguments, field.name, None) for field in fields(Settings)}
+    changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    settings = replace(settings, **changes)
+    if arguments.hidden is not None or (arguments.fanouts and not arguments.config):
+        hidden = Layer(64 if arguments.hidden is None else arguments.hidden, "relu")
+        settings.layers = [hidden] * (len(settings.fanouts) - 1) + [Layer(None)]
+    for fanouts in (settings.fanouts, settings.evaluation_fanouts or settings.fanouts):
+        if len(fanouts) != len(settings.layers):
+            raise ValueError(f"{len(settings.layers)} layers need as many fan-outs, not {fanouts}")
+    widths = [layer.width for layer in settings.layers if layer.width is not None]
+    if min([settings.epochs, *widths]) < 1:
+        raise ValueError("the number of epochs and the width of each layer must be at least 1")
+    if settings.device == "auto":
+        settings.device = "cuda" if torch.cuda.is_available() else "cpu"
+    elif settings.device.startswith("cuda") and not torch.cuda.is_available():
+        raise ValueError("torch finds no GPU; pass --device cpu")
+    return settings
+
+
+def main(arguments: argparse.Namespace) -> None:
+    configuration = marius.Configuration(arguments.config) if arguments.config else None
+    settings = override(
+        configuration.settings(arguments.device) if configuration else Settings(), arguments
+    )
+    if settings.data:
+        task = data.load(settings.data, settings.device, settings.residency, arguments.directed)
+    else:
+        task = data.make_up(settings.device)
+    print(f"{settings.data or 'a made-up graph'}: {task}; on {settings.device}")
+    for setting in configuration.not_honoured(task) if configuration else []:
+        print(f"not honoured: {setting}", file=sys.stderr)
+
+    run, width = Run(task, settings, arguments.check_rows), task.features.shape[1]
+    if not (arguments.evaluate or arguments.predict):
+        if (settings.layers[-1].width or task.classes) < task.classes:
+            raise ValueError(f"the last layer is too narrow for {task.classes} classes")
+        torch.manual_seed(settings.seed)
+        run.train(
+            GraphSage(width, task.classes, settings.layers, settings.dropout).to(settings.device)
+        )
+        print(f"saved the best epoch's model as {settings.model}")
+
+    model, settings.evaluation_fanouts = GraphSage.load(settings.model)
+    if model.features != width:
+        raise ValueError(f"{settings.model} takes {model.features} features, not {width}")
+    model.to(settings.device)
+    if arguments.predict:
+        with arguments.predict.open("wb") as file:
+            np.save(file, run.predict(model, torch.arange(len(task.features)), "all").numpy())
+        print(f"wrote a class for each of {len(task.features):,} nodes to {arguments.predict}")
+    if arguments.evaluate or not arguments.predict:
+        print(f"validation accuracy {run.accuracy(model, 'valid'):.1%}")
+        print(f"test accuracy {run.accuracy(model, 'test'):.1%}")
+    if arguments.check_rows:
+        print(f"the rows of all {run.batches_checked} batches equal plain indexing bit for bit")
+
+
+if __name__ == "__main__":
+    try:
+        main(parse_arguments())
+    except (OSError, ValueError, IndexError, MemoryError, hg.DeviceError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
