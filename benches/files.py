@@ -1,19 +1,22 @@
 """Opening, loading and importing files, beside NumPy and pyarrow in the same run.
 
-    python benches/files.py target/release/hostgather [open] [load] [parquet] [csv] [import]
+    cargo build --release && PROFILE=release ffi/python/stage FOLDER
+    PYTHONPATH=FOLDER python benches/files.py target/release/hostgather [--large] [PART...]
 
-Our times are those of the whole command, start and exit included. A peer's are of its call alone.
-Files go under TMPDIR, which should be a disk with 21 GiB free.
+`hg.open` and each peer are timed in this process, from a warm cache. The command serves for `import`
+and for peak memory. Files go under TMPDIR, which should be a disk with 3 GiB free, or 22 GiB with
+--large.
 """
 
-import json
+import argparse
+import gzip
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +25,11 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
+import hostgather as hg
+
 Rows = np.ndarray[Any, Any]
 MIB, GIB = 1 << 20, 1 << 30
+ROUNDS = 3
 BLOCK = np.random.default_rng(0).standard_normal((65536, 128), np.float32)
 
 
@@ -33,14 +39,13 @@ def timed(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def last_row(path: Path, *options: str) -> Any:
-    line = [sys.argv[1], "gather", str(path), "--ids", "-1", "--json", *options]
-    return json.loads(subprocess.check_output(line))["rows"][0]
+def last_row(path: Path) -> Rows:
+    return np.asarray(hg.open(path)[np.array([-1])])[0]
 
 
-def peak(field: str, *arguments: object) -> int:
+def peak(field: str, *line: object) -> int:
     """The most that a field of the command's /proc status reaches, sampled every 2 ms."""
-    child = subprocess.Popen([sys.argv[1], *map(str, arguments)], stdout=subprocess.DEVNULL)
+    child = subprocess.Popen(list(map(str, line)), stdout=subprocess.DEVNULL)
     most = 0
     while child.poll() is None:
         words = Path(f"/proc/{child.pid}/status").read_text().split()
@@ -64,8 +69,9 @@ def write_npy(path: Path, size: int, *, sparse: bool = False) -> Path:
 
 
 def race(name: str, path: Path, peer: Callable[[], Rows]) -> None:
-    assert last_row(path, "--residency", "load") == peer()[-1].tolist()
-    runs = [(timed(lambda: last_row(path, "--residency", "load")), timed(peer)) for _ in range(3)]
+    load = partial(hg.open, path, residency="load")
+    assert np.array_equal(np.asarray(load()), peer())
+    runs = [(timed(load), timed(peer)) for _ in range(ROUNDS)]
     ours, theirs = map(statistics.median, zip(*runs, strict=True))
     print(f"{name}: {ours:.3f} s, peer {theirs:.3f} s, {theirs / ours:.2f}x")
 
@@ -73,17 +79,17 @@ def race(name: str, path: Path, peer: Callable[[], Rows]) -> None:
 def bench_open(folder: Path) -> None:
     def measure(size: int) -> float:
         path = write_npy(folder / "a.npy", size, sparse=True)
-        assert last_row(path) == BLOCK[-1].tolist()
-        return statistics.median(timed(lambda: last_row(path)) for _ in range(21))
+        assert np.array_equal(last_row(path), BLOCK[-1])
+        return statistics.median(timed(lambda: hg.open(path)) for _ in range(21))
 
     for gibibytes in [1, 1024]:
-        print(f"open a sparse .npy of {gibibytes} GiB: {measure(gibibytes * GIB) * 1e3:.1f} ms")
+        print(f"open a sparse .npy of {gibibytes} GiB: {measure(gibibytes * GIB) * 1e3:.2f} ms")
 
 
-def bench_load(folder: Path) -> None:
+def bench_load(folder: Path, command: str) -> None:
     path = write_npy(folder / "a.npy", GIB)
     race("load a 1 GiB .npy", path, lambda: np.load(path))
-    most = peak("VmHWM:", "gather", path, "--ids", 0, "--residency", "load")
+    most = peak("VmHWM:", command, "gather", path, "--ids", 0, "--residency", "load")
     print(f"  peak memory: the table plus {most / GIB - 1:.1%}")
 
 
@@ -109,25 +115,45 @@ def bench_parquet(folder: Path) -> None:
 
 def bench_csv(folder: Path) -> None:
     def measure(path: Path) -> None:
-        with pa.output_stream(path) as stream:
-            pa.csv.write_csv(pa.table({f"c{at}": BLOCK[:, at] for at in range(128)}), stream)
         race(f"{path.name}, 65,536 x 128", path, lambda: side_by_side(pa.csv.read_csv(path)))
 
-    measure(folder / "floats.csv")
-    measure(folder / "floats.csv.gz")
+    plain, packed = folder / "floats.csv", folder / "floats.csv.gz"
+    pa.csv.write_csv(pa.table({f"c{at}": BLOCK[:, at] for at in range(128)}), plain)
+    measure(plain)
+    packed.write_bytes(gzip.compress(plain.read_bytes(), compresslevel=6))
+    measure(packed)
 
 
-def bench_import(folder: Path) -> None:
-    for gibibytes in [1, 10]:
+def bench_import(folder: Path, command: str, sizes: list[int]) -> None:
+    for gibibytes in sizes:
         path, store = write_npy(folder / "a.npy", gibibytes * GIB), folder / f"store{gibibytes}"
         start = time.perf_counter()
-        most = peak("RssAnon:", "import", path, "-o", store)
+        most = peak("RssAnon:", command, "import", path, "-o", store)
         rate = (time.perf_counter() - start) / gibibytes
-        assert last_row(store) == BLOCK[-1].tolist()
+        assert np.array_equal(last_row(store), BLOCK[-1])
         print(f"import {gibibytes} GiB: {rate:.2f} s/GiB, {most / MIB:.1f} MiB anonymous")
 
 
-if __name__ == "__main__":
-    for part in sys.argv[2:] or ["open", "load", "parquet", "csv", "import"]:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("command", help="the hostgather command")
+    parser.add_argument("parts", nargs="*", help="of open, load, parquet, csv and import")
+    parser.add_argument("--large", action="store_true", help="import 10 GiB as well as 1")
+    options = parser.parse_intermixed_args()
+    sizes = [1, 10] if options.large else [1]
+    parts: dict[str, Callable[[Path], None]] = {
+        "open": bench_open,
+        "load": partial(bench_load, command=options.command),
+        "parquet": bench_parquet,
+        "csv": bench_csv,
+        "import": partial(bench_import, command=options.command, sizes=sizes),
+    }
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"no such part: {', '.join(sorted(unknown))}")
+    for name in options.parts or parts:
         with tempfile.TemporaryDirectory() as scratch:
-            globals()[f"bench_{part}"](Path(scratch))
+            parts[name](Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

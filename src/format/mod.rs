@@ -108,17 +108,46 @@ fn by_content(input: Input, options: &ReadOptions) -> Result<Box<dyn Container>>
         [b'A', b'R', b'R', b'O', b'W', b'1', 0, 0, ..] => open_ipc(input)?,
         // A stream's marker is weak: raw int32 that starts with -1 has it too.
         [0xff, 0xff, 0xff, 0xff, ..] if !is_raw => open_ipc(input)?,
-        _ if is_raw => Box::new(raw::Raw(input)),
-        head if is_text(head) && !head.starts_with(LFS_POINTER) => open_csv(input, options)?,
+        head if head.starts_with(LFS_POINTER) => return Err(input.damaged(unrecognised(head))),
+        head if is_raw => match unlike_raw(head) {
+            None => Box::new(raw::Raw(input)),
+            Some(kind) => {
+                return Err(input.damaged(format!(
+                    "it looks like {kind}; leave out shape to open it as that, or give offset=0 \
+                     to read it as raw binary"
+                )));
+            }
+        },
+        head if is_text(head) => open_csv(input, options)?,
         [0x1f, 0x8b, ..] | [0xff, 0xfe, _, 0, ..] | [0xfe, 0xff, 0, ..] => {
             open_csv(input, options)?
         }
+        _ if options.shape.is_some() => Box::new(raw::Raw(input)),
         head => return Err(input.damaged(unrecognised(head))),
     })
 }
 
 fn is_text(head: &[u8]) -> bool {
     !head.is_empty() && head.iter().all(|&byte| byte >= b' ' || b"\t\n\r\x0c\x1a".contains(&byte))
+}
+
+/// What a file seems to be, if the signs are too strong for raw numbers to show them by chance.
+fn unlike_raw(head: &[u8]) -> Option<&'static str> {
+    // A repeated float can be all printable, as 0.7 is "333?", so it takes more than that.
+    let is_written_numbers = |text: &[u8]| {
+        is_text(text)
+            && text.iter().any(u8::is_ascii_digit)
+            && text.iter().any(|byte| b"\n\r\t ,;|".contains(byte))
+            && (text.is_ascii() || text.iter().any(|byte| b"\n\r".contains(byte)))
+    };
+    match head {
+        [0x1f, 0x8b, 8, 0..0x20, ..] => Some("gzip"),
+        [0xff, 0xfe, units @ ..] | [0xfe, 0xff, units @ ..] => {
+            let text: Vec<_> = units.iter().copied().filter(|&byte| byte != 0).collect();
+            is_written_numbers(&text).then_some("text")
+        }
+        _ => is_written_numbers(head).then_some("text"),
+    }
 }
 
 /// Defines a function that opens a format, or says which cargo feature it needs.

@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
-use crate::os::lock;
 use crate::{Error, Result};
 
 const REPORT_EVERY: Duration = Duration::from_millis(50);
@@ -51,10 +50,12 @@ impl<'a> Monitor<'a> {
         if let Some(report) = self.report
             && !self.stopped.load(Relaxed)
             && thread::current().id() == self.caller
-            && Instant::now() >= *lock(&self.next_report)
+            // Held during the report, so that a callback that itself waits is not called again.
+            && let Ok(mut next_report) = self.next_report.try_lock()
+            && Instant::now() >= *next_report
         {
             self.stopped.store(report(Progress { done, total: self.total }).is_break(), Relaxed);
-            *lock(&self.next_report) = Instant::now() + REPORT_EVERY;
+            *next_report = Instant::now() + REPORT_EVERY;
         }
         if self.stopped.load(Relaxed) { Err(Error::Interrupted) } else { Ok(()) }
     }

@@ -1,5 +1,6 @@
 //! A table that has been found and checked, but not yet read.
 
+use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -117,10 +118,14 @@ impl Source {
     }
 
     pub(crate) fn decode(&self, sink: &dyn Sink) -> Result<()> {
-        match &self.bytes {
+        // Only the caller may hear a request to stop, and it can run out of parts before the rest.
+        let stopped = OnceCell::new();
+        let poll = || sink.poll().unwrap_or_else(|error| drop(stopped.set(error)));
+        threads::while_waiting(&poll, || match &self.bytes {
             Bytes::Plain(plain) => plain.decode(sink),
             Bytes::Encoded { decoder, .. } => decoder.decode(sink),
-        }
+        })?;
+        stopped.into_inner().map_or(Ok(()), Err)
     }
 
     /// The same bytes as `dtype`, for types that the format cannot name.
@@ -250,4 +255,45 @@ pub(super) fn check_crc(input: &Input, found: Option<u32>, recorded: u32) -> Res
         return Ok(());
     }
     Err(input.damaged(format!("the data is damaged: its checksum is not {recorded:08x}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ops::ControlFlow;
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+    use std::sync::{Arc, Barrier};
+    use std::thread;
+    use std::time::{Duration, Instant};
+
+    use super::*;
+    use crate::format::{Monitor, ProgressFn};
+
+    /// The caller's part is over at once, and a worker's goes on until it is stopped.
+    struct Lopsided(Arc<AtomicBool>);
+
+    impl Decode for Lopsided {
+        fn decode(&self, sink: &dyn Sink) -> Result<()> {
+            let (caller, both, start) = (thread::current().id(), Barrier::new(2), Instant::now());
+            for_each_part(2, |_| {
+                both.wait();
+                while thread::current().id() != caller && start.elapsed().as_secs() < 20 {
+                    sink.poll().inspect_err(|_| self.0.store(true, Relaxed))?;
+                    thread::sleep(Duration::from_millis(1));
+                }
+                Ok(())
+            })
+        }
+    }
+
+    #[test]
+    fn a_caller_with_no_part_left_still_stops_the_workers() {
+        if threads::count() < 2 {
+            return eprintln!("skipped: it needs two threads");
+        }
+        let (layout, heard) = (Layout::new(&[0], DType::U8).unwrap(), Arc::default());
+        let source = Source::encoded(Path::new(""), layout, "", Lopsided(Arc::clone(&heard)));
+        let stop: ProgressFn = Arc::new(|_| ControlFlow::Break(()));
+        assert!(matches!(source.decode(&Monitor::new(Some(&stop), 0)), Err(Error::Interrupted)));
+        assert!(heard.load(Relaxed));
+    }
 }

@@ -5,10 +5,12 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
+use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, Thread};
+use std::time::Duration;
 
 use crossbeam::channel::{self, Sender};
 use crossbeam::utils::{Backoff, CachePadded};
@@ -19,8 +21,14 @@ use super::{lock, number_from_env};
 /// More threads than this add no memory bandwidth on any one host.
 const MOST_THREADS_BY_DEFAULT: usize = 64;
 const MOST_THREADS: usize = 1024;
+const POLL_EVERY: Duration = Duration::from_millis(20);
 
 static POOL: PerProcess<OnceLock<Pool>> = PerProcess::new();
+
+thread_local! {
+    /// What this thread does while it waits for workers. Borrowed by [`while_waiting`].
+    static POLL: Cell<Option<*const dyn Fn()>> = const { Cell::new(None) };
+}
 
 struct Pool {
     jobs: Sender<Arc<Job>>,
@@ -90,13 +98,42 @@ impl Job {
     fn wait(&self) {
         let backoff = Backoff::new();
         while self.finished.load(Ordering::Acquire) < self.tasks {
-            if backoff.is_completed() {
-                thread::park();
-            } else {
+            if !backoff.is_completed() {
                 backoff.snooze();
+            } else if let Some(poll) = POLL.take() {
+                // SAFETY: `while_waiting` is further up this thread's stack, or it would be unset.
+                let run = unsafe { &*poll };
+                // Workers still use the caller's closure, so a panic has to wait for them.
+                if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(run)) {
+                    lock(&self.panic).get_or_insert(payload);
+                }
+                POLL.set(Some(poll));
+                if self.finished.load(Ordering::Acquire) < self.tasks {
+                    thread::park_timeout(POLL_EVERY);
+                }
+            } else {
+                thread::park();
             }
         }
     }
+}
+
+/// Runs `work`, and calls `poll` now and then whenever this thread is left waiting for others.
+/// Where such calls nest, the outermost `poll` is the one that counts.
+pub(crate) fn while_waiting<T>(poll: &dyn Fn(), work: impl FnOnce() -> T) -> T {
+    struct Restore(Option<*const dyn Fn()>);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            POLL.set(self.0);
+        }
+    }
+
+    // SAFETY: only the lifetime changes, and `outer` withdraws the pointer however `work` ends.
+    let poll = unsafe { std::mem::transmute::<&dyn Fn(), *const dyn Fn()>(poll) };
+    let outer = Restore(POLL.get());
+    POLL.set(outer.0.or(Some(poll)));
+    work()
 }
 
 /// The number of threads that a large call uses, the caller's included.

@@ -86,6 +86,20 @@ def test_list_views_in_any_order(hg, x, kind):
     hg.check(x[::-1], "a.arrow")
 
 
+def test_overlapping_list_views(hg):
+    def write(innermost, length, levels):
+        for count in [length] * (levels - 1) + [1]:
+            innermost = pa.ListViewArray.from_arrays([0] * count, [length] * count, innermost)
+        WRITERS["file"](pa.table({"emb": innermost}), "a.arrow")
+
+    for values in [np.arange(3), np.arange(3) == 1]:
+        write(values, 3, 3)
+        hg.check(np.tile(values, (1, 3, 3, 1)), "a.arrow")
+    for innermost in [np.zeros(3000), pa.array([[]] * 3000, pa.list_(pa.int8()))]:
+        write(innermost, 3000, 4)
+        hg.refuses("list views of shape [3000, 3000, 3000, 3000", "a.arrow")
+
+
 def test_the_index_of_pandas_is_no_feature(hg, x):
     pd.DataFrame(x, columns=list("abcdef"), index=np.arange(50) ** 2).to_parquet("a.parquet")
     hg.check(x, "a.parquet")

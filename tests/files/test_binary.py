@@ -1,5 +1,6 @@
 """npy, npz, safetensors, raw binary, and data sets made of them."""
 
+import gzip
 import os
 import pickle
 import subprocess
@@ -89,6 +90,18 @@ def test_raw_binary_under_any_name(hg, x):
     hg.check(x[2:5], "a.npy", "--dtype", "f32", "--shape", "3,6", "--offset", 48)
     hg.refuses("multiple of 28", "a.npy", "--dtype", "f32", "--shape", "-1,7")
     hg.refuses("there are 1200", "a.npy", "--dtype", "f32", "--shape", "49,6")
+
+
+def test_a_shape_does_not_make_text_binary_nor_a_name_binary_text(hg):
+    text, options = "1.5 2.5\n3.5 4.5\n", ["--dtype", "f32", "--shape", "-1,2"]
+    for content in [text.encode("utf-16"), gzip.compress(text.encode()), text.encode()]:
+        Path("a.dat").write_bytes(content)
+        hg.refuses("offset=0", "a.dat", *options)
+        hg.check(np.float32([[1.5, 2.5], [3.5, 4.5]]), "a.dat", *options[:2])
+    hg.check(np.fromfile("a.dat", "f4").reshape(2, 2), "a.dat", *options, "--offset", 0)
+    for name, value in [("a.dat", 0.7), ("a.txt", 1.0)]:
+        np.full(8, value, "f4").tofile(name)
+        hg.check(np.full((4, 2), value, "f4"), name, *options)
 
 
 def test_ids_in_every_form(hg, x):

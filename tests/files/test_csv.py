@@ -60,6 +60,16 @@ def test_pandas(hg, x, index, names, style):
         ("a;b\n1,234;5\n", "set decimal", ["--decimal", ","], [[1.234, 5]]),
         ("a;b\n1,234;5\n", "set decimal", ["--decimal", "."], [[1234, 5]]),
         ("size\n1,5\n2,25\n", "set decimal", ["--decimal", ","], [1.5, 2.25]),
+        ("1,5\n2,05\n", "set decimal", ["--decimal", ","], [1.5, 2.05]),
+        ("1,5\n2,25e-3\n", "set decimal", ["--decimal", ","], [1.5, 2.25e-3]),
+        ("1.234,5\n2,05\n", "set decimal", ["--decimal", ","], [1234.5, 2.05]),
+        ("2019,2020\n1.5,2.5\n3,4.5\n", "set header", ["--header", "true"], [[1.5, 2.5], [3, 4.5]]),
+        ("400,410\n1.5,2.5\n", "set header", ["--header", "false"], [[400, 410], [1.5, 2.5]]),
+        ("0\n0.5\n", "set header", ["--header", "false"], [0, 0.5]),
+        ("a,0\nb,0.5\n", "set header", ["--header", "false"], [0, 0.5]),
+        ("Sizes\nx\n1\n2\n", "set skip_lines", ["--skip-lines", "1"], [1, 2]),
+        ("Sizes,\n1,2\n3,4\n", "set skip_lines", ["--skip-lines", "1"], [[1, 2], [3, 4]]),
+        ("# note\n,\n5,2.5\n", "skip_empty_rows", ["--skip-empty-rows"], [[5, 2.5]]),
         ("1,2\n,\n3,4\n", "skip_empty_rows", ["--skip-empty-rows"], [[1, 2], [3, 4]]),
         ('id,a,b\n"x,\ny",1,2\nz,3,4\n', '"a", "b"', ["--columns", "b,a"], [[2, 1], [4, 3]]),
         ("a\n18446744073709551615\n", "give a dtype", ["--dtype", "u64"], [2**64 - 1]),
@@ -87,7 +97,70 @@ def test_faults_far_into_a_file_are_placed(hg):
     hg.refuses("over the limit", "a.csv")
 
 
-@pytest.mark.parametrize("row", ["#DIV/0!,2", "#REF!,#NAME?", "#7,2", "x,2", "NA,NA"])
+@pytest.mark.parametrize("row", ["#DIV/0!,2", "#REF!,#NAME?", "#7,2", "x,2", "NA,NA", "x,"])
 def test_a_damaged_first_row_is_not_skipped(hg, row):
-    save(row + "\n3,4\n5,6\n")
+    save(row + "\n3.5,4.5\n5.5,6.5\n")
     hg.refuses("line 1", "a.csv")
+    save("a,b\n" + row + "\n3.5,4.5\n5.5,6.5\n")
+    hg.refuses("line 2", "a.csv")
+
+
+INDEXES = {
+    "counted": None,
+    "labels": list("abcd"),
+    "named": pd.Index(["#1", "#2", "#3", "#4"], name="id"),
+    "dates": pd.date_range("2020", periods=4),
+}
+
+
+@pytest.mark.parametrize("index", INDEXES.values(), ids=INDEXES)
+@pytest.mark.parametrize("names", [["x"], ["x", "y"]])
+def test_a_first_row_of_missing_values_is_a_row(hg, x, index, names):
+    frame = pd.DataFrame(x[:4, : len(names)].astype(float), index, names).diff()
+    picked = ["--columns", ",".join(names)]
+    for spelling in ["", "NA"]:
+        frame.to_csv("a.csv", na_rep=spelling)
+        hg.refuses(f'line 2, column "x": "{spelling}" is a missing value', "a.csv", *picked)
+    frame.to_csv("a.csv", na_rep="nan")
+    hg.check(frame.to_numpy(), "a.csv", *picked)
+
+
+@pytest.mark.parametrize(
+    "content, cause",
+    [
+        ("x,y,label\n,,cat\n1,2,dog\n3,4,cat\n", 'line 2, column "x"'),
+        ("x\nerr\n1\n2\n3\n", 'line 2, "err", could be a damaged row'),
+        ("x,y,z\nerr\n1,2,3\n4,5,6\n", 'line 2, "err", could be a damaged row'),
+        ("x,5,\n1,2,3\n4,5,6\n", 'line 1, "x,5,", could be a title or a row'),
+        ("a,\nb,1.5\nc,2.5\n", 'line 1, "a,", could be a title or a row'),
+    ],
+)
+def test_no_row_is_taken_for_a_title(hg, content, cause):
+    save(content)
+    hg.refuses(cause, "a.csv", "--key", "x")
+
+
+@pytest.mark.parametrize(
+    "content, expected",
+    [
+        (",x\n0,1.5\n1,2.5\n", [1.5, 2.5]),
+        ("Sizes\n\nx\n1\n2\n", [1, 2]),
+        ("Sizes,\nid,x\na,1\nb,2\n", [1, 2]),
+        ("0,0\n1.5,2.5\n", [[0, 0], [1.5, 2.5]]),
+    ],
+)
+def test_what_is_beyond_doubt_needs_no_option(hg, content, expected):
+    save(content)
+    hg.check(np.array(expected), "a.csv")
+
+
+@pytest.mark.parametrize(
+    "content, count, line",
+    [("a,b\n1,2\n,\n\n,\n", 2, 3), ('a\n1\n""\n', 1, 3), ("a\n\n1\n\n", 2, 2)],
+)
+def test_skipped_empty_rows_are_counted_in_a_warning(hg, content, count, line):
+    save(content)
+    done = hg.run("gather", "a.csv", "--ids", 0)
+    assert done.returncode == 0 and "set skip_empty_rows" in done.stderr
+    assert f"a.csv: {count} empty row(s) skipped, the first in line {line}." in done.stderr
+    assert hg.run("gather", "a.csv", "--ids", 0, "--skip-empty-rows").stderr == ""

@@ -4,6 +4,7 @@ mod columns;
 mod ffi;
 mod ipc;
 mod ipc_buffers;
+mod lists;
 #[cfg(feature = "parquet")]
 mod parquet;
 mod rows;

@@ -50,16 +50,18 @@ impl Parquet {
         mut take: impl FnMut(Vec<ArrayRef>) -> Result<bool>,
     ) -> Result<()> {
         let (Self { input, metadata }, path) = (self.clone(), self.input.path());
-        let mask = ProjectionMask::roots(metadata.parquet_schema(), selection.projection());
-        let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(input, metadata);
-        let builder = builder.with_projection(mask).with_row_groups(vec![group]);
+        let start = || {
+            let mask = ProjectionMask::roots(metadata.parquet_schema(), selection.projection());
+            let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(input, metadata);
+            builder.with_projection(mask).with_row_groups(vec![group]).with_batch_size(step).build()
+        };
         let place = |error: Error| match error {
             Error::Format { reason, .. } => {
                 Error::format(path, format!("row group {group}: {reason}"))
             }
             error => error,
         };
-        let mut batches = guarded(path, || builder.with_batch_size(step).build()).map_err(place)?;
+        let mut batches = guarded(path, start).map_err(place)?;
         while let Some(batch) = guarded(path, || batches.next().transpose()).map_err(place)? {
             if !take(selection.arrange(&batch))? {
                 break;

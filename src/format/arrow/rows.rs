@@ -1,19 +1,14 @@
 //! From Arrow arrays to rows, refusing nulls and ragged lists.
 
-use std::ops::Range;
-
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayRef, RecordBatch, UInt64Array};
-use arrow_buffer::{ArrowNativeType, Buffer};
-use arrow_schema::DataType;
+use arrow_array::{Array, ArrayRef, RecordBatch};
+use arrow_buffer::Buffer;
 
-use super::columns::{Selection, element, item};
+use super::columns::{Selection, element};
+use super::lists::{Fault, first_lengths, flatten};
 use crate::format::fortran::interleave;
 use crate::format::{BATCH_BYTES, Sink};
 use crate::{DType, Error, Result};
-
-/// Where an array goes wrong, counted in its own elements, and how.
-type Fault = (usize, String);
 
 /// Writes the selected columns of one batch after another.
 pub(super) struct Rows {
@@ -33,8 +28,8 @@ impl Selection {
 
     /// The lengths of the lists in the table's first row, which all others must match.
     pub(super) fn measure(&self, columns: &[ArrayRef]) -> Result<Vec<usize>> {
-        let mut lengths = Vec::new();
-        flatten(&columns[0].slice(0, 1), &mut lengths).map_err(|fault| self.fault(0, 0, fault))?;
+        let lengths = first_lengths(&columns[0]);
+        flatten(&columns[0].slice(0, 1), &lengths).map_err(|fault| self.fault(0, 0, fault))?;
         Ok(lengths)
     }
 
@@ -58,16 +53,10 @@ impl Rows {
         first_row: usize,
     ) -> Result<Buffer> {
         let Selection { dtype, mixed, .. } = self.selection;
-        let bytes = flatten(array, &mut self.lengths.clone()).and_then(|values| {
-            let own = element(values.data_type()).expect("the selection holds numbers").0;
-            let bytes = match values.as_boolean_opt() {
-                Some(bits) => bits.values().iter().map(u8::from).collect::<Vec<_>>().into(),
-                None => {
-                    let (data, size) = (values.to_data(), own.size());
-                    data.buffers()[0].slice_with_length(data.offset() * size, data.len() * size)
-                }
-            };
-            if mixed && own != dtype { widen(&values, &bytes, own, dtype) } else { Ok(bytes) }
+        let bytes = flatten(array, &self.lengths).and_then(|numbers| {
+            let own = element(array.data_type()).expect("the selection holds numbers").0;
+            let bytes = numbers.bytes(own.size());
+            if mixed && own != dtype { widen(array, &bytes, own, dtype) } else { Ok(bytes) }
         });
         bytes.map_err(|fault| self.selection.fault(column, first_row, fault))
     }
@@ -107,72 +96,6 @@ impl Rows {
             }),
         }
     }
-}
-
-/// The numbers under all the lists. Lengths that `lengths` lacks are taken from the first row.
-fn flatten(array: &ArrayRef, lengths: &mut Vec<usize>) -> Result<ArrayRef, Fault> {
-    let (mut array, mut per_row) = (array.clone(), 1);
-    for level in 0.. {
-        if array.null_count() > 0 {
-            let at = (0..array.len()).position(|at| array.is_null(at)).unwrap_or(0);
-            return Err((at / per_row, "a value is null; fill or drop it first".into()));
-        }
-        if item(array.data_type()).is_none() {
-            break;
-        }
-        let (values, length) = unlist(&array, lengths.get(level).copied())
-            .map_err(|(at, cause)| (at / per_row.max(1), cause))?;
-        if level == lengths.len() {
-            lengths.push(length);
-        }
-        (array, per_row) = (values, per_row * length);
-    }
-    Ok(array)
-}
-
-/// The items of lists that all have the same length, and that length.
-fn unlist(array: &ArrayRef, length: Option<usize>) -> Result<(ArrayRef, usize), Fault> {
-    fn between<O: ArrowNativeType>(offsets: &[O]) -> Vec<Range<usize>> {
-        offsets.windows(2).map(|pair| pair[0].as_usize()..pair[1].as_usize()).collect()
-    }
-    fn sized<O: ArrowNativeType>(offsets: &[O], sizes: &[O]) -> Vec<Range<usize>> {
-        let span = |(at, size): (&O, &O)| at.as_usize()..at.as_usize() + size.as_usize();
-        offsets.iter().zip(sizes).map(span).collect()
-    }
-    let (values, spans) = match array.data_type() {
-        DataType::List(_) => {
-            let lists = array.as_list::<i32>();
-            (lists.values(), between(lists.offsets()))
-        }
-        DataType::LargeList(_) => {
-            let lists = array.as_list::<i64>();
-            (lists.values(), between(lists.offsets()))
-        }
-        DataType::ListView(_) => {
-            let lists = array.as_list_view::<i32>();
-            (lists.values(), sized(lists.offsets(), lists.sizes()))
-        }
-        DataType::LargeListView(_) => {
-            let lists = array.as_list_view::<i64>();
-            (lists.values(), sized(lists.offsets(), lists.sizes()))
-        }
-        _ => {
-            let lists = array.as_fixed_size_list();
-            return Ok((lists.values().clone(), lists.value_length() as usize));
-        }
-    };
-    let first = spans.first().cloned().unwrap_or_default();
-    let length = length.unwrap_or(first.len());
-    if let Some(at) = spans.iter().position(|span| span.len() != length) {
-        let found = spans[at].len();
-        return Err((at, format!("ragged: a list of {found} values, where row 0 has {length}")));
-    }
-    if spans.windows(2).all(|pair| pair[0].end == pair[1].start) {
-        return Ok((values.slice(first.start, spans.len() * length), length));
-    }
-    let places = UInt64Array::from_iter_values(spans.into_iter().flatten().map(|at| at as u64));
-    let values = arrow_select::take::take(values, &places, None);
-    Ok((values.map_err(|error| (0, error.to_string()))?, length))
 }
 
 /// Brings a column to the 64-bit type that its neighbours share, exactly.

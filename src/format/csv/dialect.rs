@@ -1,6 +1,7 @@
 //! Working out from the first lines how a file was saved. A true doubt is an error, never a guess.
 
 use super::fields::{Cell, Notation, quote, split};
+use super::header::{Line, find_data, is_text};
 use super::text::records;
 use crate::format::ReadOptions;
 
@@ -46,31 +47,6 @@ impl Column {
     }
 }
 
-struct Line<'a> {
-    number: usize,
-    /// Where the next line starts.
-    end: usize,
-    bytes: &'a [u8],
-    cells: Vec<&'a [u8]>,
-}
-
-impl Line<'_> {
-    fn filled(&self) -> usize {
-        self.cells.iter().filter(|cell| !cell.is_empty()).count()
-    }
-
-    fn is_comment(&self) -> bool {
-        // A row of data may start with a label such as #7, or with a spreadsheet's #DIV/0!.
-        let is_data = Notation::POINT.read(self.cells[0]) == Cell::Missing
-            || self.cells[1..].iter().any(|cell| Notation::any_reads(cell));
-        self.bytes.starts_with(b"# ") || self.bytes.starts_with(b"#") && !is_data
-    }
-}
-
-fn is_text(cell: &[u8]) -> bool {
-    Notation::POINT.read(cell) == Cell::Text && !Notation::any_reads(cell)
-}
-
 impl Dialect {
     pub(super) fn sniff(
         sample: &[u8],
@@ -114,7 +90,8 @@ impl Dialect {
         // Empty cells under a header may be a row, so they are left for the reader to judge.
         let last_skipped = header.or_else(|| {
             let above = |line: &&Line<'_>| line.number < body[0].number;
-            let padded_title = if first > 0 { &blanks[..] } else { &[] };
+            let is_padded = |title: &Line<'_>| title.cells.len() == body[0].cells.len();
+            let padded_title = if lines[..first].iter().any(is_padded) { &blanks[..] } else { &[] };
             lines.iter().chain(padded_title).filter(above).max_by_key(|line| line.number)
         });
         let (start, first_line) = match last_skipped {
@@ -193,108 +170,22 @@ fn find_separator(lines: &[Line<'_>], options: &ReadOptions) -> u8 {
     }
 }
 
-/// The header's place in `lines`, if there is one, and that of the first row of data.
-fn find_data(lines: &[Line<'_>], options: &ReadOptions) -> Result<(Option<usize>, usize), String> {
-    let later = &lines[lines.len() / 2..];
-    let mut widths: Vec<_> = later.iter().map(|line| line.cells.len()).collect();
-    widths.sort_unstable();
-    let Some(&width) = widths.get(widths.len() / 2) else { return Ok((None, 0)) };
-    let holds = |column: usize, test: fn(&[u8]) -> bool| {
-        later.iter().any(|line| line.cells.get(column).is_some_and(|cell| test(cell)))
-    };
-    let numeric: Vec<_> = (0..width).map(|column| holds(column, Notation::any_reads)).collect();
-    let filled = later.iter().map(Line::filled).max().unwrap_or(0);
-    // Whether any cell that should be a number passes `test`.
-    let any = |line: &Line<'_>, test: fn(&[u8]) -> bool| {
-        line.cells.iter().zip(&numeric).any(|(cell, &numeric)| numeric && test(cell))
-    };
-    let is_wide = |line: &Line<'_>| line.filled() + 1 >= filled && line.filled() >= filled.min(2);
-    let is_words =
-        |line: &Line<'_>| line.cells.iter().any(|c| is_text(c)) && !any(line, Notation::any_reads);
-    // A title may hold a number, as in "Exported, 2024"; a damaged row of data is as wide as the rest.
-    let is_title = |line: &Line<'_>| is_text(line.cells[0]) && numeric[0] && line.filled() < filled;
-    let is_preamble = |line: &Line<'_>| line.is_comment() || is_words(line) || is_title(line);
-
-    let searched = if options.skip_lines.is_some() { 1 } else { lines.len() };
-    let mut first = lines.iter().take(searched).take_while(|line| is_preamble(line)).count();
-    // Lines of numbers above a row of names, such as a year, are titles too.
-    if let Some(at) = lines
-        .iter()
-        .take(searched.min(FEWEST_SAMPLED_LINES))
-        .position(|line| is_words(line) && line.filled() >= filled)
-        && at >= first
-        && lines[first..at].iter().all(|line| line.filled() < filled)
-    {
-        first = at + 1;
-    }
-    if first > 0 && lines[first - 1].filled() >= filled.max(2) && !lines[first - 1].is_comment() {
-        // Of several rows of words, all but one could be damaged data.
-        if let Some(above) = first.checked_sub(2).map(|at| &lines[at])
-            && above.filled() >= filled
-            && above.cells.len() == width
-            && !above.is_comment()
-        {
-            return Err(format!(
-                "lines {} and {} could each be the header; set skip_lines",
-                above.number,
-                lines[first - 1].number
-            ));
-        }
-    }
-    let named = first.checked_sub(1).filter(|&at| {
-        let line = &lines[at];
-        let fits = line.cells.len().abs_diff(width) <= 1 || line.filled() == filled;
-        if line.is_comment() { line.cells.len() == width } else { is_wide(line) && fits }
-    });
-    let Some(line) = lines.get(first) else { return Ok((named, first)) };
-    let is_header = match options.header {
-        Some(false) if options.skip_lines.is_some() => return Ok((None, 0)),
-        Some(false) => {
-            return Ok((None, named.filter(|&at| !lines[at].is_comment()).unwrap_or(first)));
-        }
-        _ if named.is_some_and(|at| !lines[at].is_comment()) => false,
-        Some(true) => named.is_none(),
-        None => numbers_are_names(line, &lines[first + 1..], any(line, is_text))?,
-    };
-    Ok(if is_header { (Some(first), first + 1) } else { (named, first) })
-}
-
-/// Whether a first line with numbers in it is a header. pandas names columns 0, 1, 2 by default.
-fn numbers_are_names(line: &Line<'_>, below: &[Line<'_>], has_text: bool) -> Result<bool, String> {
-    let numbers: Vec<_> = line.cells.iter().filter(|cell| Notation::any_reads(cell)).collect();
-    let counts = numbers.iter().enumerate().all(|(at, cell)| **cell == at.to_string().as_bytes());
-    let all_floats = |line: &Line<'_>| {
-        let is_integer = |cell: &&[u8]| matches!(Notation::POINT.read(cell), Cell::Integer(_));
-        !line.cells.iter().any(is_integer)
-    };
-    let indexed = |(row, line): (usize, &Line<'_>)| line.cells[0] == row.to_string().as_bytes();
-    let labelled = line.cells[0].is_empty() && below.iter().any(|line| !line.cells[0].is_empty());
-    let counted_rows = !below.is_empty() && below.iter().enumerate().all(indexed);
-    if counts && (has_text || labelled || !below.is_empty() && below.iter().all(all_floats))
-        || labelled && counted_rows
-    {
-        Ok(true)
-    } else if has_text || counts && !below.is_empty() {
-        let (number, bytes) = (line.number, quote(line.bytes));
-        Err(format!(
-            "line {number}, {bytes}, could be a header or data; set header to true or false"
-        ))
-    } else {
-        Ok(false)
-    }
-}
-
 /// One column with decimal commas looks like two columns of integers.
 fn doubt_commas(above: &[Line<'_>], body: &[Line<'_>]) -> Result<(), String> {
     let pairs = || body.iter().filter(|line| line.cells.len() == 2);
-    let no_integer =
-        |line: &Line<'_>| line.cells[0] == b"-0" || matches!(line.cells[1], [b'0', _, ..]);
+    // Nobody writes an integer as -0, 05 or 25e-3.
+    let no_integer = |line: &Line<'_>| {
+        let (whole, fraction) = (line.cells[0], line.cells[1]);
+        whole == b"-0"
+            || matches!(fraction, [b'0', _, ..])
+            || fraction.len() > 2 && fraction[2..].iter().any(|byte| b"eE".contains(byte))
+    };
+    let is_one_number =
+        |line: &Line<'_>| Notation::COMMA.with_groups().read(line.bytes.trim_ascii()).is_number();
     let one_name = above.last().is_some_and(|line| line.cells.len() == 1);
     match pairs().next() {
         Some(line)
-            if body
-                .iter()
-                .all(|line| Notation::COMMA.read(line.bytes.trim_ascii()).is_number())
+            if body.iter().all(is_one_number)
                 && (one_name || pairs().any(no_integer) || pairs().count() < body.len()) =>
         {
             Err(format!(

@@ -2,6 +2,7 @@
 
 mod dialect;
 mod fields;
+mod header;
 mod parse;
 mod text;
 
@@ -68,6 +69,11 @@ impl Csv {
                 if self.dialect.is_empty(record) {
                     let has_cells = !record.iter().all(|byte| self.dialect.is_padding(*byte));
                     survey.pending = survey.pending.or(has_cells.then_some(line));
+                    // In one column, Polars and pyarrow write a missing value as a blank line.
+                    if has_cells || record.is_empty() && self.dialect.columns.len() == 1 {
+                        survey.empty_rows += 1;
+                        survey.first_empty.get_or_insert(line);
+                    }
                 } else {
                     survey.rows += 1;
                     survey.gap = survey.gap.or(survey.pending);
@@ -93,6 +99,9 @@ struct Survey {
     /// The first row of empty cells, and the same if data follows it within the block.
     pending: Option<usize>,
     gap: Option<usize>,
+    /// Lines that are skipped though they could be rows of missing values, and the first of them.
+    empty_rows: usize,
+    first_empty: Option<usize>,
 }
 
 impl Container for Csv {
@@ -123,7 +132,7 @@ impl Container for Csv {
         let surveys = self.survey(&parser, options, undecided)?;
 
         let (mut blocks, mut row, mut line) = (Vec::new(), 0, self.dialect.first_line);
-        let mut pending = None;
+        let (mut pending, mut first_empty) = (None, None);
         for survey in &surveys {
             let gap = pending.filter(|_| survey.rows > 0).or(survey.gap.map(|at| line + at));
             if let Some(gap) = gap.filter(|_| !options.skip_empty_rows) {
@@ -133,8 +142,17 @@ impl Container for Csv {
                 )));
             }
             pending = pending.or(survey.pending.map(|at| line + at));
+            first_empty = first_empty.or(survey.first_empty.map(|at| line + at));
             blocks.push(Block { first_row: row, rows: survey.rows, first_line: line });
             (row, line) = (row + survey.rows, line + survey.lines);
+        }
+        if let Some(first) = first_empty.filter(|_| !options.skip_empty_rows) {
+            log::warn!(
+                "{}: {} empty row(s) skipped, the first in line {first}. If they are rows of \
+                 missing values, fill them; if not, set skip_empty_rows to silence this",
+                input.path().display(),
+                surveys.iter().map(|survey| survey.empty_rows).sum::<usize>()
+            );
         }
         let integers = undecided && surveys.iter().all(|survey| survey.integers);
         let dtype;
