@@ -40,7 +40,7 @@ def timed(call: Callable[[], object]) -> float:
 
 
 def last_row(path: Path) -> Rows:
-    return np.asarray(hg.open(path)[np.array([-1])])[0]
+    return np.asarray(hg.open(path)[np.array([-1])]).ravel()
 
 
 def peak(field: str, *line: object) -> int:
