@@ -45,6 +45,8 @@ capsule_pointer = c.PYFUNCTYPE(c.c_void_p, c.py_object, c.c_char_p)(
 )
 exports = {}
 delete = Deleter(lambda address: exports.__delitem__(address))
+# A consumer may outlive this module at exit, so the deleter and what it refers to never go.
+c.pythonapi.Py_IncRef(c.py_object(delete))
 
 
 class Driver:
