@@ -7,6 +7,10 @@
     train_graphsage.py cora.npz --evaluate          the saved model, without training
     train_graphsage.py cora.npz --predict out.npy   its class for every node
 
+Under torchrun, as in `torchrun --nproc-per-node 2 train_graphsage.py cora.npz`, each rank takes a
+share of the seeds. Add `--residency shared` for one copy of the features on each host, or
+`--sharded` for a part of them on each rank. All ranks must see the model's file.
+
 It needs torch, tqdm and PyYAML.
 """
 
@@ -20,7 +24,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from graphsage import data, marius
+from graphsage import data, marius, ranks
 from graphsage.model import GraphSage
 from graphsage.settings import Layer, Settings
 from tqdm import tqdm
@@ -33,8 +37,10 @@ OPTIMIZERS = {"adam": torch.optim.Adam, "adagrad": torch.optim.Adagrad, "sgd": t
 class Run:
     def __init__(self, task: data.Task, settings: Settings, check_rows: bool) -> None:
         self.task, self.settings = task, settings
-        self.tables = {"x": task.features, "y": hg.UnifiedTensor(task.labels)}
-        self.plain = torch.from_numpy(np.array(task.features)) if check_rows else None
+        self.tables = {"y": hg.UnifiedTensor(task.labels)}
+        if isinstance(task.features, hg.UnifiedTensor):
+            self.tables["x"] = task.features
+        self.plain = torch.from_numpy(task.read_all_features()) if check_rows else None
         self.batches_checked = 0
         self.waited = 0.0
 
@@ -54,22 +60,27 @@ class Run:
             sampler=hg.NeighborSampler(self.task.graph, fanouts),
             shuffle=training,
             seed=settings.seed,
+            rank=ranks.rank(),
+            world_size=ranks.count(),
             device=settings.device,
             prefetch=prefetch,
         )
 
-    def batches(self, loader: hg.Loader, label: str) -> Iterator[hg.Batch]:
-        """The loader's batches, with a progress bar, and with the wait for each added up."""
-        with tqdm(desc=label, total=len(loader), unit="batch", leave=False, disable=None) as bar:
+    def batches(self, loader: hg.Loader, label: str) -> Iterator[tuple[torch.Tensor, hg.Batch]]:
+        """Features and their batches, with a progress bar, and with the wait for each added up."""
+        quiet = True if ranks.rank() else None
+        with tqdm(desc=label, total=len(loader), unit="batch", leave=False, disable=quiet) as bar:
             asked = time.perf_counter()
             for batch in loader:
+                # Gathering from shards is a collective, which the loader's threads cannot join.
+                x = batch["x"] if "x" in batch else self.task.features[batch.ids]
                 self.waited += time.perf_counter() - asked
                 if self.plain is not None:
-                    rows, expected = batch["x"].cpu(), self.plain[batch.ids.cpu()]
+                    rows, expected = x.cpu(), self.plain[batch.ids.cpu()]
                     if not torch.equal(rows.view(torch.uint8), expected.view(torch.uint8)):
                         raise RuntimeError("a batch's rows differ from plain indexing")
                     self.batches_checked += 1
-                yield batch
+                yield x, batch
                 bar.update()
                 asked = time.perf_counter()
 
@@ -84,17 +95,23 @@ class Run:
             model.train()
             started, self.waited, nodes = time.perf_counter(), 0.0, 0
             total = torch.zeros((), device=settings.device)
-            for batch in self.batches(loader, f"epoch {epoch}"):
+            for x, batch in self.batches(loader, f"epoch {epoch}"):
                 labels = batch["y"][: batch.batch_size]
-                losses = torch.nn.functional.cross_entropy(model(batch), labels, reduction="none")
-                optimizer.zero_grad()
-                torch.autograd.backward(
-                    losses.sum() if settings.reduction == "sum" else losses.mean()
+                losses = torch.nn.functional.cross_entropy(
+                    model(x, batch), labels, reduction="none"
                 )
+                optimizer.zero_grad()
+                seeds_in_step = ranks.summed(total.new_full((), batch.batch_size))
+                divisor = 1 if settings.reduction == "sum" else seeds_in_step
+                torch.autograd.backward(losses.sum() / divisor)
+                for parameter in model.parameters():
+                    assert parameter.grad is not None
+                    ranks.summed(parameter.grad)
                 optimizer.step()
                 total += losses.detach().sum()
                 nodes += len(batch.ids)
-            loss = total.item() / len(seeds)
+            loss = ranks.summed(total).item() / len(seeds)
+            nodes = int(ranks.summed(torch.tensor(nodes, device=settings.device)))
             took, waited = time.perf_counter() - started, self.waited
 
             accuracy = self.accuracy(model, "valid")
@@ -104,15 +121,18 @@ class Run:
                 f"validation {accuracy:.1%}",
                 flush=True,
             )
-            if accuracy > best:
+            if accuracy > best and ranks.rank() == 0:
                 best = accuracy
                 model.save(settings.model, settings.evaluation_fanouts or settings.fanouts)
+        ranks.wait_for_all()
 
     def predict(self, model: GraphSage, nodes: torch.Tensor, label: str) -> torch.Tensor:
         model.eval()
+        classes = torch.zeros(len(nodes), dtype=torch.int64, device=self.settings.device)
         with torch.no_grad():
-            batches = self.batches(self.loader(nodes, training=False), label)
-            return torch.cat([model(batch).argmax(1) for batch in batches]).cpu()
+            for x, batch in self.batches(self.loader(nodes, training=False), label):
+                classes[batch.input_ids] = model(x, batch).argmax(1)
+        return ranks.summed(classes).cpu()
 
     def accuracy(self, model: GraphSage, split: str) -> float:
         nodes = self.task.splits[split]
@@ -130,7 +150,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--evaluate", action="store_true", help="evaluate the saved model, without training")
     add("--predict", type=Path, metavar="OUT.npy", help="write the saved model's predictions")
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if torch has one)")
-    add("--residency", choices=["auto", "map", "load"], help="where the features live")
+    place = parser.add_mutually_exclusive_group().add_argument
+    place(
+        "--residency",
+        choices=["auto", "map", "load", "shared", "disk"],
+        help="where the features live",
+    )
+    place("--sharded", action="store_true", default=None, help="spread the features over the ranks")
     add("--fanouts", type=int, nargs="+", help="one for each layer; -1 for all (default: 15 10)")
     add("--hidden", type=int, help="the width of the hidden layers (default: 64)")
     for name in [
@@ -177,12 +203,27 @@ def main(arguments: argparse.Namespace) -> None:
     settings = override(
         configuration.settings(arguments.device) if configuration else Settings(), arguments
     )
+    with ranks.joined(settings.device) as settings.device:
+        carry_out(arguments, configuration, settings)
+
+
+def carry_out(
+    arguments: argparse.Namespace, configuration: marius.Configuration | None, settings: Settings
+) -> None:
+    if settings.sharded and not (settings.data and torch.distributed.is_initialized()):
+        raise ValueError("--sharded needs a data set, and torchrun to start the ranks")
     if settings.data:
-        task = data.load(settings.data, settings.device, settings.residency, arguments.directed)
+        task = data.load(settings.data, settings, arguments.directed)
     else:
         task = data.make_up(settings.device)
     print(f"{settings.data or 'a made-up graph'}: {task}; on {settings.device}")
-    for setting in configuration.not_honoured(task) if configuration else []:
+    place = (
+        task.features.info()["backing"]
+        if isinstance(task.features, hg.UnifiedTensor)
+        else "sharded"
+    )
+    print(f"ranks: {ranks.count()}, features: {place}")
+    for setting in configuration.not_honoured(task) if configuration and ranks.rank() == 0 else []:
         print(f"not honoured: {setting}", file=sys.stderr)
 
     run, width = Run(task, settings, arguments.check_rows), task.features.shape[1]
@@ -200,8 +241,10 @@ def main(arguments: argparse.Namespace) -> None:
         raise ValueError(f"{settings.model} takes {model.features} features, not {width}")
     model.to(settings.device)
     if arguments.predict:
-        with arguments.predict.open("wb") as file:
-            np.save(file, run.predict(model, torch.arange(len(task.features)), "all").numpy())
+        classes = run.predict(model, torch.arange(len(task.features)), "all")
+        if ranks.rank() == 0:
+            with arguments.predict.open("wb") as file:
+                np.save(file, classes.numpy())
         print(f"wrote a class for each of {len(task.features):,} nodes to {arguments.predict}")
     if arguments.evaluate or not arguments.predict:
         print(f"validation accuracy {run.accuracy(model, 'valid'):.1%}")

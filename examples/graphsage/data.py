@@ -1,15 +1,19 @@
 """Finding a node-classification task among a store's tables."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 import hostgather as hg
+from hostgather.distributed import ShardedTensor
+
+from .settings import Settings
 
 # What PyG, OGB, Marius and DGL call each table.
 NAMES = {
@@ -24,7 +28,8 @@ NAMES = {
 
 @dataclass
 class Task:
-    features: hg.UnifiedTensor
+    features: hg.UnifiedTensor | ShardedTensor
+    read_all_features: Callable[[], NDArray[Any]]
     labels: torch.Tensor
     """Negative where a node has none."""
     graph: hg.Graph
@@ -59,12 +64,10 @@ def make_up(device: str, nodes: int = 5000, classes: int = 5, width: int = 32) -
     shares = torch.from_numpy(random.permutation(nodes)).tensor_split([nodes // 2, nodes * 3 // 4])
     splits = dict(zip(["train", "valid", "test"], shares, strict=True))
     table = hg.UnifiedTensor(features.astype(np.float32), device)
-    return Task(table, torch.from_numpy(labels), graph, splits, "int64")
+    return Task(table, lambda: np.array(table), torch.from_numpy(labels), graph, splits, "int64")
 
 
-def load(
-    path: Path, device: str, residency: Literal["auto", "map", "load"], directed: bool
-) -> Task:
+def load(path: Path, settings: Settings, directed: bool) -> Task:
     """Opens a store, a Marius or OGB directory, or an .npz."""
     store = hg.FeatureStore.open(path)
     keys = list(store.keys())
@@ -77,7 +80,15 @@ def load(
     def read(role: str) -> NDArray[Any]:
         return np.asarray(store[find(role)])
 
-    features = hg.open(path, key=find("features"), device=device, residency=residency)
+    def read_all() -> NDArray[Any]:
+        return np.array(hg.open(path, key=key)[:])
+
+    key, device = find("features"), settings.device
+    features = (
+        ShardedTensor.open(path, key=key, device=device)
+        if settings.sharded
+        else hg.open(path, key=key, device=device, residency=settings.residency)
+    )
     nodes = len(features)
     if len(features.shape) != 2:
         raise ValueError(f"the features must have a row for each node, not shape {features.shape}")
@@ -98,7 +109,9 @@ def load(
 
     if graphs := hg.Graph.names(store):
         name = "graph" if "graph" in graphs else graphs[0]
-        return Task(features, labels.reshape(-1), hg.Graph.load(store, name), splits, "int64")
+        return Task(
+            features, read_all, labels.reshape(-1), hg.Graph.load(store, name), splits, "int64"
+        )
     edges = read("edges")
     if edges.ndim != 2:
         raise ValueError(f"the edges must be pairs of nodes, not of shape {edges.shape}")
@@ -111,4 +124,4 @@ def load(
     if one_way:
         del graph
         graph = hg.Graph.from_edges(np.r_[sources, targets], np.r_[targets, sources], nodes)
-    return Task(features, labels.reshape(-1), graph, splits, edges.dtype.name, one_way)
+    return Task(features, read_all, labels.reshape(-1), graph, splits, edges.dtype.name, one_way)

@@ -55,14 +55,14 @@ class Configuration:
             else ["host_memory", "device_memory"]
         )
         self.left.setdefault("storage.features.type", "DEVICE_MEMORY")
-        place = self._choose("storage.features.type", places)
+        place = self._choose("storage.features.type", [*places, "partition_buffer"])
         data = self._take("storage.dataset.dataset_dir", "")
         fanouts, optimizer = self._fanouts("train"), "model.dense_optimizer"
         return Settings(
             data=Path(data) if data else None,
             model=Path(self._take("storage.model_dir", ".")) / Settings.model,
             device=device,
-            residency="load" if place else "auto",
+            residency="disk" if place == "partition_buffer" else "load" if place else "auto",
             layers=self._layers(),
             dropout=0.0,
             fanouts=fanouts,

@@ -49,9 +49,9 @@ class GraphSage(nn.Module):
         )
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, batch: hg.Batch) -> Tensor:
+    def forward(self, x: Tensor, batch: hg.Batch) -> Tensor:
         """A score for each class, for each of the batch's seeds."""
-        x: Tensor = batch["x"].float()
+        x = x.float()
         for at, (layer, convolve) in enumerate(zip(self.layers, self.convolutions, strict=True)):
             # A batch is in order of hop, and each layer needs one hop fewer than the last.
             hops = len(self.layers) - at

@@ -18,7 +18,9 @@ class Settings:
     data: Path | None = None
     model: Path = Path("graphsage.pt")
     device: str = "auto"
-    residency: Literal["auto", "map", "load"] = "auto"
+    residency: Literal["auto", "map", "load", "shared", "disk"] = "auto"
+    sharded: bool = False
+    """Whether each rank holds only its part of the features."""
 
     layers: list[Layer] = field(default_factory=lambda: [Layer(64, "relu"), Layer(None)])
     dropout: float = 0.5

@@ -122,11 +122,12 @@ def test_settings_that_are_not_honoured_are_named(run, place):
     }
     configuration["storage"] |= {"features": {"type": place}, "model_dir": "saved"}
     Path("run.yaml").write_text(yaml.safe_dump(configuration))
-    assert set(re.findall("not honoured: (.*)", run("run.yaml"))) == {
+    output = run("run.yaml", "--check-rows")
+    assert ("features: disk" in output) == (place == "PARTITION_BUFFER")
+    assert set(re.findall("not honoured: (.*)", output)) == {
         "model.encoder.layers.0.0.options.type: GAT",
         "storage.dataset.num_nodes: 61 (it is 60)",
         "training.checkpoint.interval: 5",
-        *([f"storage.features.type: {place}"] if place == "PARTITION_BUFFER" else []),
     }
     assert Path("saved/graphsage.pt").exists()
 
@@ -140,6 +141,7 @@ def test_bad_input_gets_one_clear_line(run):
         (["links.yaml"], "must be NODE_CLASSIFICATION"),
         (["--evaluate"], "graphsage.pt"),
         (["--evaluate", "--model=bare.npz"], "not a model"),
+        (["bare.npz", "--sharded"], "torchrun"),
         (["--epochs=0"], "at least 1"),
         (["--batch-size=0"], "at least 1"),
     ]:

@@ -1,0 +1,44 @@
+"""Running as one of several ranks, under torchrun. Alone, none of this does anything."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+@contextlib.contextmanager
+def joined(device: str) -> Iterator[str]:
+    """Joins the other ranks, and gives this one's device. Only the first rank prints."""
+    if "LOCAL_RANK" not in os.environ:
+        yield device
+        return
+    if device.startswith("cuda"):
+        device = f"cuda:{os.environ['LOCAL_RANK']}"
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.startswith("cuda") else "gloo")
+    with contextlib.redirect_stdout(None) if rank() else contextlib.nullcontext():
+        yield device
+    wait_for_all()
+    dist.destroy_process_group()
+
+
+def wait_for_all() -> None:
+    if dist.is_initialized():
+        dist.barrier()
+
+
+def summed(tensor: torch.Tensor) -> torch.Tensor:
+    """Adds the other ranks' tensors to this one."""
+    if dist.is_initialized():
+        dist.all_reduce(tensor)
+    return tensor

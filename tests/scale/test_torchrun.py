@@ -1,0 +1,43 @@
+"""The training example on two ranks."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+EXAMPLE = Path(__file__).parents[2] / "examples/train_graphsage.py"
+
+
+def train(folder, *options):
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [*torchrun, EXAMPLE, "graph.npz", "--device=cpu", "--check-rows", *options]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.check_output(command, cwd=folder, env=environment, text=True, timeout=240)
+
+
+def test_shared_and_sharded_features_train_the_same_model(tmp_path):
+    labels, ids = np.arange(300) % 3, np.arange(300)
+    np.savez(
+        tmp_path / "graph.npz",
+        features=np.float32(np.eye(3)[labels] + np.random.default_rng(0).normal(0, 0.3, (300, 3))),
+        labels=labels,
+        edge_index=np.stack([ids, (ids + 3) % 300]),
+        train_idx=ids[:200],
+        # One rank gets none of these.
+        valid_idx=ids[200:201],
+        test_idx=ids[201:],
+    )
+    losses = []
+    for option, place in [("--residency=shared", "shared"), ("--sharded", "sharded")]:
+        output = train(tmp_path, option, "--epochs=3", "--batch-size=8")
+        assert f"ranks: 2, features: {place}" in output and "bit for bit" in output
+        assert float(re.search(r"test accuracy ([\d.]+)%", output)[1]) > 90
+        losses.append(re.findall(r"loss (\S+)", output))
+    assert len(losses[0]) == 3 and losses[0] == losses[1]
