@@ -4,6 +4,7 @@ use std::fmt;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -201,8 +202,26 @@ impl Buffer {
 
     pub(crate) fn flush(&self) -> io::Result<()> {
         match &self.0.owner {
-            Owner::Mapped { map, .. } if self.0.writable && self.0.len > 0 => map.flush(),
+            Owner::Mapped { map, file, .. } if self.0.writable && self.0.len > 0 => {
+                touch(file);
+                map.flush()
+            }
             _ => Ok(()),
         }
     }
+}
+
+impl Drop for Bytes {
+    fn drop(&mut self) {
+        if let (Owner::Mapped { file, .. }, true) = (&self.owner, self.writable) {
+            touch(file);
+        }
+    }
+}
+
+/// Marks the file as changed, which a write to a page that is already dirty does not. Shared
+/// residency tells a file's versions apart by that mark.
+fn touch(file: &File) {
+    // SAFETY: the descriptor is open, and null times stand for now.
+    unsafe { libc::futimens(file.as_raw_fd(), std::ptr::null()) };
 }

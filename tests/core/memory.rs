@@ -88,7 +88,9 @@ fn writes_to_a_writable_mapping_reach_the_file() {
     assert_refused(map(4), "do not fit a file of 9 bytes");
     let table = UnifiedTensor::from(map(3).unwrap());
     table.write(&[-1], &[7u8, 8]).unwrap();
+    file.set_modified(std::time::UNIX_EPOCH).unwrap();
     table.host().unwrap().flush().unwrap();
+    assert!(file.metadata().unwrap().mtime() > 0, "other processes can tell that it has changed");
     let mut bytes = [1; 9];
     file.read_exact_at(&mut bytes, 0).unwrap();
     assert_eq!(bytes, [0, 0, 0, 0, 0, 0, 0, 7, 8]);

@@ -17,7 +17,7 @@ pub type Shape = SmallVec<[usize; 4]>;
 pub type Strides = SmallVec<[isize; 4]>;
 
 /// An array that any framework can take with its `from_dlpack`.
-#[pyclass(frozen, module = "hostgather._native")]
+#[pyclass(frozen, weakref, module = "hostgather._native")]
 pub struct Array {
     pub start: *mut u8,
     pub shape: Shape,

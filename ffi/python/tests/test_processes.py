@@ -85,3 +85,37 @@ def test_moves_are_followed():
         feats[[0]]
     x.t_()
     assert feats[[0]].eq(5).all()
+
+
+def test_a_slice_follows_the_move_that_sending_a_table_makes():
+    x = torch.ones(1 << 16, 16)
+    feats = hg.UnifiedTensor(x)
+    part = feats[:1000]
+    ForkingPickler.dumps(feats)
+    x[0] = 2
+    assert x.is_shared() and part.sum() == 1001 * 16
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [np.asarray, torch.from_dlpack, lambda feats: iter(hg.Loader({"x": feats}, [0], batch_size=1))],
+)
+def test_memory_that_something_else_reads_is_not_moved(hold):
+    x = torch.ones(1 << 16, 16)
+    feats = hg.UnifiedTensor(x)
+    held, address = hold(feats), x.data_ptr()
+    with pytest.warns(hg.FallbackWarning, match="share_memory_"):
+        sent = ForkingPickler.dumps(feats)
+    assert x.data_ptr() == address and torch.equal(pickle.loads(sent)[:], x)
+    del held
+    ForkingPickler.dumps(feats)
+    assert x.is_shared()
+
+
+def test_sending_a_table_keeps_its_writes_going_to_numpys_memory():
+    array = np.zeros((4, 2))
+    feats = hg.UnifiedTensor(torch.from_numpy(array))
+    with pytest.warns(hg.FallbackWarning, match="NumPy"):
+        ForkingPickler.dumps(feats)
+    feats[0] = 1.0
+    assert array[0].all()

@@ -179,3 +179,12 @@ def test_one_graph_serves_every_batch_size():
     assert counter.frame_count == 1
     with pytest.raises(IndexError, match="id 30"):
         step(torch.tensor([0, 30, 1]))
+
+
+def test_jax_does_not_narrow_values_in_silence():
+    ids = pytest.importorskip("jax.numpy").array([1, 0])
+    assert hg.UnifiedTensor(np.array([7, -5]))[ids].tolist() == [-5, 7]
+    with pytest.raises(OverflowError, match="jax_enable_x64"):
+        hg.UnifiedTensor(np.array([2**40 + 7, 5]))[ids]
+    with pytest.warns(hg.FallbackWarning, match="jax_enable_x64"):
+        hg.UnifiedTensor(np.array([1e300, 5]))[ids]

@@ -15,7 +15,7 @@ from ._frameworks import NUMPY, Framework
 from ._frameworks.numpy import as_array, as_bits, from_bits
 from ._gather import gather, note_staging, plain_ids
 from ._native import Array
-from ._source import Source, pieces_of
+from ._source import Source, TorchSource, pieces_of
 
 
 def _is_basic(part: Any) -> bool:
@@ -100,7 +100,10 @@ def _read_through_view(source: Source, key: Any) -> Any:
     key = host_key(key, host)
     memory, key = (source.table().memory(), key) if source.has_views else _stand_in(source, key)
     if target is host and where == "cpu":
-        return host.adopt(memory)[key]
+        # A view of the wrapped tensor itself follows its storage when torch moves that.
+        return (source.tensor.detach() if isinstance(source, TorchSource) else host.adopt(memory))[
+            key
+        ]
     if host is NUMPY:
         result = from_bits(np.array(as_bits(memory)[key], order="C"), source.dtype)
     else:

@@ -98,8 +98,14 @@ def by_handle(source: Source) -> tuple[Any, ...]:
     if source.encoding:
         return _by_encoded_rows(source)
     if isinstance(source, TorchSource) and source.tensor is not None:
-        _source.share(source.tensor)
-        return from_tensor, (source.tensor.detach(), source.device)
+        if _source.share(source.tensor):
+            return from_tensor, (source.tensor.detach(), source.device)
+        warn_of_fallback(
+            "the wrapped tensor cannot move to shared memory while NumPy, a file, a loader or an "
+            "exported view has its memory, so the other process gets a copy of its own; call "
+            "share_memory_() before wrapping it, or wrap it with copy=True"
+        )
+        return by_value(source)
     if disk := table.info()["disk"]:
         if (place := table.disk_descriptor()) is None:
             raise TypeError(

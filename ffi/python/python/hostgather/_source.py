@@ -168,6 +168,8 @@ class TorchSource(Source):
 
 
 _followers: "weakref.WeakSet[TorchSource]" = weakref.WeakSet()
+# The address of each torch storage that a native table, or a view of one, still points into.
+_borrowed: "weakref.WeakKeyDictionary[Array, int]" = weakref.WeakKeyDictionary()
 
 
 def release_stale_pins() -> None:
@@ -177,15 +179,24 @@ def release_stale_pins() -> None:
             source.release()
 
 
-def share(tensor: Any) -> None:
-    """Moves `tensor` to shared memory, with no pin and no kernel left on its old pages."""
+def share(tensor: Any) -> bool:
+    """Moves `tensor` to shared memory, unless something could not follow. Returns whether it is there.
+
+    No pin and no kernel is left on the old pages. A loader or an exported view would go on reading
+    them, and NumPy's memory or a mapped file would stop getting the tensor's writes.
+    """
     if tensor.is_shared():
-        return
+        return True
+    if not tensor.untyped_storage().resizable():
+        return False
     address = tensor.untyped_storage().data_ptr()
     for source in list(_followers):
         if source.tensor is not None and source.tensor.untyped_storage().data_ptr() == address:
             source.release()
+    if address in _borrowed.values():
+        return False
     tensor.share_memory_()
+    return True
 
 
 def _place_of(tensor: Any) -> object:
@@ -204,7 +215,9 @@ def _borrow_torch(tensor: Any, device: str) -> Table:
     if not tensor.is_cpu:
         raise ValueError(f"the wrapped tensor has moved to {tensor.device}")
     storage = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
-    return _borrow(framework.borrow(tensor), framework.borrow(storage), device)
+    whole = framework.borrow(storage)
+    _borrowed[whole] = storage.data_ptr()
+    return _borrow(framework.borrow(tensor), whole, device)
 
 
 def _storage_of(array: Any) -> Array:

@@ -4,9 +4,24 @@ from typing import Any
 
 import jax
 
+from .._errors import warn_of_fallback
 from .._native import Array
+from . import NUMPY
 from .base import Framework
 from .numpy import dtype_named
+
+_NARROWED = ("int64", "uint64", "float64", "complex128")
+
+
+def _check_narrowing(memory: Array) -> None:
+    """JAX halves 64-bit types without a word. Only integers that are seen to fit pass in silence."""
+    problem = f"JAX narrows {memory.dtype} to half its width; set jax_enable_x64 to keep the values"
+    if memory.device != "cpu" or "int" not in memory.dtype:
+        warn_of_fallback(problem)
+        return
+    values = NUMPY.adopt(memory)
+    if (values.astype(memory.dtype.replace("64", "32")) != values).any():
+        raise OverflowError(problem)
 
 
 class Jax(Framework):
@@ -24,6 +39,8 @@ class Jax(Framework):
         return super().device_of(array)
 
     def adopt(self, memory: Array) -> Any:
+        if memory.dtype in _NARROWED and not jax.config.read("jax_enable_x64"):
+            _check_narrowing(memory)
         return jax.dlpack.from_dlpack(memory)
 
     def as_ids(self, key: Any) -> Any:
