@@ -197,14 +197,17 @@ impl ArrayRef<'_> {
         self.view.part(offset, layout).map(|view| Self { view })
     }
 
-    /// A copy on the host, made after the work on `stream` if that is of the array's device.
+    /// A copy on the host, made after the work on `stream`.
     pub(crate) fn to_host(&self, stream: Option<&Stream>) -> Result<Array> {
         let Place::Device(place) = self.view.place else {
             return Array::copy_of(self.clone(), Device::CPU);
         };
         self.view.contiguous_bytes("an array to copy")?;
         let (memory, context) = (place.memory()?, registry::context(place.device)?);
-        let queue = Queue::new(&context, stream.filter(|stream| stream.device() == place.device))?;
+        let elsewhere = stream.filter(|stream| stream.device() != place.device);
+        // Another runtime's array is ready only when the call's stream gets here.
+        elsewhere.filter(|_| memory.is_none()).map_or(Ok(()), Stream::synchronize)?;
+        let queue = Queue::new(&context, stream.filter(|_| elsewhere.is_none()))?;
         queue.refuse_capture("copying to the host")?;
         let mut copy = Array::on_host(self.view.shape.clone(), self.view.dtype)?;
         // SAFETY: the view borrows as many bytes of this device's memory as the copy has.

@@ -48,7 +48,8 @@ impl Stream {
     ///
     /// # Safety
     /// `handle` must be a live stream of `device` (for CUDA, of its primary context) during every
-    /// call that is given this value. If the stream is capturing, the ids and the output of a
+    /// call that is given this value. On a registered back end it must not be the handle of an
+    /// earlier stream whose work is still running. If the stream is capturing, the ids and the output of a
     /// captured gather must outlive the graph's replays, no replay may follow
     /// [`close`](crate::UnifiedTensor::close), and none may overlap a write to the table.
     pub unsafe fn from_raw(device: Device, handle: usize) -> Self {

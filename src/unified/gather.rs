@@ -268,6 +268,7 @@ impl DeviceCall<'_> {
             let rows = DeviceRows { start, rows: ids.len(), ..out.rows };
             staged::gather(table, *conversion, queue, ids, &DeviceOutput { rows, ..*out })
         })?;
+        link.staged.add(&queue.fence()?);
         link.count_staged(out.rows.rows, out.rows.row_bytes);
         Ok(())
     }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::direct::Direct;
 use super::stored::Stored;
 use super::{MappingInfo, Route, Stats, route};
-use crate::backend::runtime::{Context, Queue};
+use crate::backend::runtime::{Context, InFlight, Queue};
 use crate::backend::{Device, Operation, Plan, Stream, registry};
 use crate::{Error, Result};
 
@@ -19,6 +19,8 @@ pub(super) struct Link {
     /// What the device has been asked for and could not do, although it reads the table in place.
     declined: Mutex<Vec<Operation>>,
     pub plan: Mutex<Plan>,
+    /// The copies of staged gathers. They have done with the table, but not with their output.
+    pub staged: InFlight,
     staged_rows: AtomicU64,
     staged_bytes: AtomicU64,
     table: Stored,
@@ -39,6 +41,7 @@ impl Link {
             warned: Once::new(),
             declined: Mutex::default(),
             plan: Mutex::default(),
+            staged: InFlight::default(),
             staged_rows: AtomicU64::new(0),
             staged_bytes: AtomicU64::new(0),
             table,

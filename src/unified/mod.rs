@@ -167,11 +167,12 @@ impl UnifiedTensor {
         self.len() == 0
     }
 
-    /// Waits until no device is using the table for this tensor, and raises a bad id that one of
+    /// Waits for the work that this tensor has queued on any device, and raises a bad id that one of
     /// them met. If several streams have met one, each call raises one of them.
     pub fn synchronize(&self) -> Result<()> {
         let links = self.links();
         let directs = || links.iter().filter_map(|link| link.direct());
+        links.iter().try_for_each(|link| link.staged.wait())?;
         directs().try_for_each(|direct| direct.wait())?;
         directs().try_for_each(|direct| direct.raise_any())
     }

@@ -151,8 +151,10 @@ impl UnifiedTensor {
         let batch = Batch::default();
         let ids = match ids_on(place.device, ids, options.bounds)? {
             Some(ids) => ids,
-            None => batch
-                .upload(&queue, &OnHost::new(ids, None)?.as_ids(&self.layout, options.bounds))?,
+            None => batch.upload(
+                &queue,
+                &OnHost::new(ids, options.stream.as_ref())?.as_ids(&self.layout, options.bounds),
+            )?,
         };
         let rows = DeviceRows {
             start: place.address,

@@ -14,6 +14,7 @@
 // Devices    A device is a name: "cpu" or NULL, "cuda:N", "opencl:N", a loaded back end's, or "auto".
 // Streams    A CUstream or cudaStream_t of the device's primary context, an in-order
 //            cl_command_queue, or a loaded back end's own. NULL is the device's default stream.
+//            A loaded back end's must not have the handle of one whose work is still running.
 
 #ifndef HOSTGATHER_H
 #define HOSTGATHER_H

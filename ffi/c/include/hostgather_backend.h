@@ -9,8 +9,9 @@
 // Changes only if a table of today's would stop working. New functions are appended instead.
 #define HG_BACKEND_ABI_VERSION 1
 
-// The result for a shortage, after which the library frees its idle memory and tries again.
-#define HG_BACKEND_OUT_OF_MEMORY -1
+// An allocation's result for a shortage. After one of `allocate`, the library frees its idle
+// memory and tries again.
+#define HG_BACKEND_OUT_OF_MEMORY -12
 
 // Ids from -N to N-1 name rows, negative ones counting from the end. Others are reported.
 #define HG_BACKEND_BOUNDS_RAISE 0
@@ -49,7 +50,8 @@ typedef struct hg_backend_table {
     const char *dtype;
 } hg_backend_table;
 
-// The first bad id. Store one only if its position is lower than the one that is there.
+// The first bad id. Store one only if its position is lower than the one that is there. This
+// struct will never change.
 typedef struct hg_backend_bad_id {
     // Its place among the ids, or UINT64_MAX while there has been none.
     uint64_t position;
@@ -95,7 +97,8 @@ typedef struct hg_backend_batch {
 //
 // Any function may be called from several threads at once. One that returns int32_t returns 0 for
 // success, HG_BACKEND_OUT_OF_MEMORY, or a code of its own. Devices are numbered from 0. Stream 0
-// is the device's default one, and work on one stream must run in order.
+// is the device's default one, and work on one stream must run in order. No function may call
+// hostgather.
 typedef struct hg_backend {
     // HG_BACKEND_ABI_VERSION.
     uint32_t abi_version;
@@ -133,7 +136,8 @@ typedef struct hg_backend {
     void (*deallocate_pinned)(uint32_t device, void *memory);
     // Waits for all work on the device. Without it, work must be done when a call returns.
     int32_t (*synchronize)(uint32_t device);
-    // A new stream, not 0. Without it, the library makes up numbers, which may be ignored.
+    // A new stream, not 0. Without it the library makes up numbers, so a back end that looks at
+    // `stream` must have it.
     int32_t (*create_stream)(uint32_t device, size_t *stream);
     // Goes with `create_stream`. Work already queued must still run.
     void (*destroy_stream)(uint32_t device, size_t stream);
@@ -149,7 +153,8 @@ typedef struct hg_backend {
     // Makes later work on the stream wait for an event of `record`. Without it, the host waits.
     int32_t (*run_after)(uint32_t device, size_t stream, size_t event);
     // Lets the device use a table in place. It stores 0 only if nothing had to be pinned. After a
-    // failure the table's rows are staged.
+    // failure the table's rows are staged. Tables may overlap or repeat, and each mapping must
+    // stand until its own `unmap`.
     int32_t (*map)(uint32_t device, const struct hg_backend_table *table, uint64_t *mapping);
     // Goes with `map`. No queued work uses the table.
     void (*unmap)(uint32_t device, uint64_t mapping);

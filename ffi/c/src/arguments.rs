@@ -168,5 +168,9 @@ impl Strings {
 /// For names of devices, which are few.
 pub(crate) fn static_name(name: impl ToString) -> *const c_char {
     static NAMES: Strings = Strings(Mutex::new(BTreeSet::new()));
-    NAMES.keep(&name.to_string())
+    match name.to_string().as_str() {
+        // Without the lock, which a forked child may have inherited held.
+        "cpu" => c"cpu".as_ptr(),
+        name => NAMES.keep(name),
+    }
 }

@@ -58,7 +58,8 @@ pub unsafe trait Backend: Send + Sync + 'static {
         Ok(0)
     }
 
-    /// Undoes [`map`](Self::map), once no queued work uses the table.
+    /// Undoes [`map`](Self::map), once no queued work uses the table. Tables may overlap or repeat,
+    /// and the other mappings of the same bytes must stand.
     unsafe fn unmap(&self, device: u32, mapping: u64) {}
 
     /// [`Operation::Gather`]: queues a copy of each id's row from the table to the rows on the
@@ -93,7 +94,8 @@ pub unsafe trait Backend: Send + Sync + 'static {
         Ok(())
     }
 
-    /// A new stream, which is not 0. By default a mere number, for a device that has one queue.
+    /// A new stream, which is not 0. By default a mere number, so a back end that looks at
+    /// [`Queue::stream`] must override this.
     fn create_stream(&self, device: u32) -> Result<usize> {
         Ok(unused_stream())
     }

@@ -7,8 +7,9 @@ use std::ffi::{c_char, c_void};
 /// Changes only if a table of today's would stop working. New functions are appended instead.
 pub const HG_BACKEND_ABI_VERSION: u32 = 1;
 
-/// The result for a shortage, after which the library frees its idle memory and tries again.
-pub const HG_BACKEND_OUT_OF_MEMORY: i32 = -1;
+/// An allocation's result for a shortage. After one of `allocate`, the library frees its idle
+/// memory and tries again.
+pub const HG_BACKEND_OUT_OF_MEMORY: i32 = -12;
 
 /// Ids from -N to N-1 name rows, negative ones counting from the end. Others are reported.
 pub const HG_BACKEND_BOUNDS_RAISE: u32 = 0;
@@ -47,7 +48,8 @@ pub struct hg_backend_table {
     pub dtype: *const c_char,
 }
 
-/// The first bad id. Store one only if its position is lower than the one that is there.
+/// The first bad id. Store one only if its position is lower than the one that is there. This
+/// struct will never change.
 #[repr(C)]
 pub struct hg_backend_bad_id {
     /// Its place among the ids, or UINT64_MAX while there has been none.
@@ -95,7 +97,8 @@ pub struct hg_backend_batch {
 ///
 /// Any function may be called from several threads at once. One that returns int32_t returns 0 for
 /// success, HG_BACKEND_OUT_OF_MEMORY, or a code of its own. Devices are numbered from 0. Stream 0
-/// is the device's default one, and work on one stream must run in order.
+/// is the device's default one, and work on one stream must run in order. No function may call
+/// hostgather.
 #[repr(C)]
 pub struct hg_backend {
     /// HG_BACKEND_ABI_VERSION.
@@ -147,7 +150,8 @@ pub struct hg_backend {
 
     /// Waits for all work on the device. Without it, work must be done when a call returns.
     pub synchronize: Option<unsafe extern "C" fn(device: u32) -> i32>,
-    /// A new stream, not 0. Without it, the library makes up numbers, which may be ignored.
+    /// A new stream, not 0. Without it the library makes up numbers, so a back end that looks at
+    /// `stream` must have it.
     pub create_stream: Option<unsafe extern "C" fn(device: u32, stream: *mut usize) -> i32>,
     /// Goes with `create_stream`. Work already queued must still run.
     pub destroy_stream: Option<unsafe extern "C" fn(device: u32, stream: usize)>,
@@ -164,7 +168,8 @@ pub struct hg_backend {
     pub run_after: Option<unsafe extern "C" fn(device: u32, stream: usize, event: usize) -> i32>,
 
     /// Lets the device use a table in place. It stores 0 only if nothing had to be pinned. After a
-    /// failure the table's rows are staged.
+    /// failure the table's rows are staged. Tables may overlap or repeat, and each mapping must
+    /// stand until its own `unmap`.
     pub map: Option<
         unsafe extern "C" fn(device: u32, table: *const hg_backend_table, mapping: *mut u64) -> i32,
     >,

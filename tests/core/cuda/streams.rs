@@ -204,3 +204,40 @@ fn strided_rows_on_a_device_are_written_by_either_route() {
         assert_eq!(table.host().unwrap().to_vec::<u32>().unwrap(), [13, 1, 11]);
     }
 }
+
+#[test]
+fn synchronize_waits_for_a_staged_gathers_copies() {
+    simulated("", || {
+        let table = UnifiedTensor::from(byte_table(4, 100));
+        let _rows = table
+            .gather_with(&[1], &GatherOptions::new().device(GPU).route(Route::Staged))
+            .unwrap();
+        table.synchronize().unwrap();
+        assert_eq!(counter("pending"), 0);
+    });
+}
+
+#[test]
+fn foreign_ids_on_another_device_are_read_after_the_calls_stream() {
+    simulated("", || {
+        let table = UnifiedTensor::from(counting_table(9, 1));
+        let (producer, consumer) = (Stream::new(OTHER_GPU).unwrap(), Stream::new(GPU).unwrap());
+        let made = table
+            .gather_with(&[7], &GatherOptions::new().device(OTHER_GPU).stream(&producer))
+            .unwrap();
+        let mut event = 0usize;
+        // SAFETY: the arguments are those of cuda.h, and `made` outlives the gather, whose stream
+        // has been made to wait for it.
+        let ids = unsafe {
+            driver::make_current(OTHER_GPU);
+            driver::call("cuEventCreate", &[(&raw mut event).expose_provenance(), 2]);
+            driver::call("cuEventRecord", &[event, producer.handle()]);
+            driver::make_current(GPU);
+            driver::call("cuStreamWaitEvent", &[consumer.handle(), event, 0]);
+            hostgather::ArrayRef::from_raw_parts(OTHER_GPU, made.as_ptr(), &[1], DType::U32)
+                .unwrap()
+        };
+        let rows = table.gather_with(ids, &GatherOptions::new().device(GPU).stream(&consumer));
+        assert_eq!(rows.unwrap().to_vec::<u32>().unwrap(), [7]);
+    });
+}

@@ -3,7 +3,7 @@
 #include <stddef.h>
 #include <stdint.h>
 #define HG_BACKEND_ABI_VERSION 1
-#define HG_BACKEND_OUT_OF_MEMORY -1
+#define HG_BACKEND_OUT_OF_MEMORY -12
 #define HG_BACKEND_BOUNDS_RAISE 0
 #define HG_BACKEND_BOUNDS_ZERO 1
 #define HG_BACKEND_BOUNDS_REMAINDER 2
