@@ -2,6 +2,8 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/hostgather
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$cache/target}
+# The same for every build, since a change rebuilds PyO3.
+export PYO3_BUILD_EXTENSION_MODULE=1
 
 # venv NAME REQUIREMENTS: makes $cache/NAME a virtual environment that holds those packages.
 venv() {

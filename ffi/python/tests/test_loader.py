@@ -186,3 +186,8 @@ def test_an_epoch_follows_a_storage_that_torch_moved():
     assert [batch["x"].item() for batch in loader] == [0]
     x.share_memory_()[7] = 1
     assert [batch["x"].item() for batch in loader] == [1]
+
+
+def test_a_mask_of_another_length_is_refused():
+    with pytest.raises(ValueError, match="each of the 5 rows, not 3"):
+        hg.Loader({"x": hg.zeros((5, 2))}, np.ones(3, bool), batch_size=2)

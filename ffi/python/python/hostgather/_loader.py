@@ -76,7 +76,7 @@ class Loader:
             raise TypeError(f"sampler must be a hostgather.NeighborSampler, not {sampler!r}")
         self._tables = _sources(store, names)
         self._edge_tables = {} if edge_tables is None else _sources(edge_tables, None)
-        self._seeds = _own_seeds(seeds)
+        self._seeds = _own_seeds(seeds, [source.shape[0] for source in self._tables.values()])
         sources = [*self._tables.values(), *self._edge_tables.values()]
         home, origin = sources[0].framework if sources else NUMPY, _frameworks.of(seeds)
         where = origin.device_of(seeds)
@@ -161,8 +161,13 @@ def _sources(tables: Tables, names: Iterable[str] | None) -> dict[str, Source]:
     return sources
 
 
-def _own_seeds(seeds: Any) -> _native.Array:
+def _own_seeds(seeds: Any, table_lengths: list[int]) -> _native.Array:
     memory = integers(seeds)
     if memory.dtype == "bool" and len(memory.shape) == 1:
+        if table_lengths and memory.shape[0] not in table_lengths:
+            raise ValueError(
+                f"a mask of seeds needs an entry for each of the {table_lengths[0]} rows, "
+                f"not {memory.shape[0]}"
+            )
         return NUMPY.borrow(np.flatnonzero(NUMPY.adopt(memory)))
     return memory.copy_to("cpu")

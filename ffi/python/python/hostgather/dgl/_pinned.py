@@ -43,7 +43,9 @@ def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def _table(tensor: torch.Tensor, rows: torch.Tensor) -> UnifiedTensor:
     table = _pinned.get(_identity(tensor))
-    if table is not None:
+    # Its tensor may have moved since and left the address to this one, or it may have been closed.
+    pinned = None if table is None else getattr(table._source, "tensor", None)
+    if table is not None and pinned is not None and _identity(pinned) == _identity(tensor):
         return table
     if not rows.is_cpu and not tensor.is_pinned():
         raise ValueError("the tensor is not pinned; call pin_memory_inplace, and keep its result")
