@@ -200,9 +200,7 @@ def override(settings: Settings, arguments: argparse.Namespace) -> Settings:
 
 def main(arguments: argparse.Namespace) -> None:
     configuration = marius.Configuration(arguments.config) if arguments.config else None
-    settings = override(
-        configuration.settings(arguments.device) if configuration else Settings(), arguments
-    )
+    settings = override(configuration.settings() if configuration else Settings(), arguments)
     with ranks.joined(settings.device) as settings.device:
         carry_out(arguments, configuration, settings)
 

@@ -1,5 +1,6 @@
 """Finding a node-classification task among a store's tables."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -89,6 +90,9 @@ def load(path: Path, settings: Settings, directed: bool) -> Task:
         if settings.sharded
         else hg.open(path, key=key, device=device, residency=settings.residency)
     )
+    if settings.cache_all and isinstance(features, hg.UnifiedTensor):
+        # A cache takes no more than the table and its index need.
+        features.cache(sys.maxsize)
     nodes = len(features)
     if len(features.shape) != 2:
         raise ValueError(f"the features must have a row for each node, not shape {features.shape}")

@@ -37,7 +37,7 @@ class Configuration:
         self.given = dict(flatten(document))
         self.left = dict(self.given)
 
-    def settings(self, device_asked: str | None) -> Settings:
+    def settings(self) -> Settings:
         """What the file asks for. Where it is silent, Marius's defaults apply."""
         if not self._choose("model.learning_task", ["node_classification"]):
             raise ValueError("model.learning_task must be NODE_CLASSIFICATION")
@@ -48,14 +48,9 @@ class Configuration:
         device = self._choose("storage.device_type", ["cpu", "cuda"]) or "cpu"
         if device == "cuda":
             device += f":{self._take('storage.device_ids.0', 0)}"
-        # A CPU's device memory is the host's.
-        places = (
-            ["host_memory"]
-            if (device_asked or device) != "cpu"
-            else ["host_memory", "device_memory"]
-        )
+        places = ["host_memory", "device_memory", "partition_buffer"]
         self.left.setdefault("storage.features.type", "DEVICE_MEMORY")
-        place = self._choose("storage.features.type", [*places, "partition_buffer"])
+        place = self._choose("storage.features.type", places)
         data = self._take("storage.dataset.dataset_dir", "")
         fanouts, optimizer = self._fanouts("train"), "model.dense_optimizer"
         return Settings(
@@ -63,6 +58,7 @@ class Configuration:
             model=Path(self._take("storage.model_dir", ".")) / Settings.model,
             device=device,
             residency="disk" if place == "partition_buffer" else "load" if place else "auto",
+            cache_all=place == "device_memory",
             layers=self._layers(),
             dropout=0.0,
             fanouts=fanouts,

@@ -19,6 +19,8 @@ class Settings:
     model: Path = Path("graphsage.pt")
     device: str = "auto"
     residency: Literal["auto", "map", "load", "shared", "disk"] = "auto"
+    cache_all: bool = False
+    """Whether every row of the features is kept in the GPU's memory."""
     sharded: bool = False
     """Whether each rank holds only its part of the features."""
 
