@@ -241,8 +241,8 @@ fn kernels_reach_only_what_is_mapped_for_them() {
 #[test]
 fn bad_modules_and_launches_are_refused() {
     simulate("", || {
-        let (code, log) = load(&source("add.f32 %r0, %r0, %r0;"), "test").unwrap_err();
-        assert_eq!((code, &log[..]), (218, "line 10: unsupported instruction `add.f32`"));
+        let (code, log) = load(&source("sin.approx.f32 %r0, %r0, %r0;"), "test").unwrap_err();
+        assert_eq!((code, &log[..]), (218, "line 10: unsupported instruction `sin.approx.f32`"));
         // What the driver sees of an image with no NUL of its own.
         assert_eq!(load(&(source("") + "\x07\x7f"), "test").unwrap_err().0, 218);
         let function = load(&source(""), "test").unwrap();
