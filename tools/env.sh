@@ -4,6 +4,9 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/hostgather
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$cache/target}
 # The same for every build, since a change rebuilds PyO3.
 export PYO3_BUILD_EXTENSION_MODULE=1
+# Without bytecode on disk, every process that imports torch compiles it again.
+unset PYTHONDONTWRITEBYTECODE
+export PYTHONPYCACHEPREFIX=$cache/pycache
 
 # venv NAME REQUIREMENTS: makes $cache/NAME a virtual environment that holds those packages.
 venv() {
