@@ -30,7 +30,7 @@ class Tables(Dataset):
 @pytest.mark.parametrize("start", ["fork", "spawn", "forkserver"])
 def test_data_loader_workers(start, tmp_path):
     x = torch.rand(8, 3)
-    np.save(tmp_path / "x.npy", x)
+    np.save(tmp_path / "x.npy", x.clone())
     owned = hg.UnifiedTensor(x, copy=True)
     tables = [owned, copy.copy(owned), hg.open(tmp_path / "x.npy"), hg.UnifiedTensor(x)]
     loader = DataLoader(
@@ -106,16 +106,14 @@ def test_memory_that_something_else_reads_is_not_moved(hold):
     held, address = hold(feats), x.data_ptr()
     with pytest.warns(hg.FallbackWarning, match="share_memory_"):
         sent = ForkingPickler.dumps(feats)
+    assert len(sent) > x.nbytes, "the values are in the message, and need nothing to stay alive"
     assert x.data_ptr() == address and torch.equal(pickle.loads(sent)[:], x)
     del held
     ForkingPickler.dumps(feats)
     assert x.is_shared()
 
 
-def test_sending_a_table_keeps_its_writes_going_to_numpys_memory():
-    array = np.zeros((4, 2))
-    feats = hg.UnifiedTensor(torch.from_numpy(array))
+def test_a_tensor_is_not_parted_from_numpys_memory_in_silence():
+    feats = hg.UnifiedTensor(torch.from_numpy(np.zeros((4, 2))))
     with pytest.warns(hg.FallbackWarning, match="NumPy"):
         ForkingPickler.dumps(feats)
-    feats[0] = 1.0
-    assert array[0].all()

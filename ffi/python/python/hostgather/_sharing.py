@@ -19,7 +19,7 @@ from ._frameworks.numpy import as_bits
 from ._source import Source, TorchSource
 
 
-def by_value(source: Source) -> tuple[Any, ...]:
+def by_value(source: Source, for_file: bool = True) -> tuple[Any, ...]:
     """The rows as bytes, in pieces, since old protocols cannot hold 4 GiB in one object."""
     table = source.table()
     if source.encoding:
@@ -31,7 +31,8 @@ def by_value(source: Source) -> tuple[Any, ...]:
     else:
         pieces = [as_bits(source.rows(np.arange(piece.start, piece.stop))) for piece in ranges]
     pieces = [piece.ravel().view(np.uint8) for piece in pieces]
-    if source.framework.name == "torch":
+    # `torch.save` stores tensors best. A process would be sent them by handles that do not last.
+    if for_file and source.framework.name == "torch":
         pieces = [source.framework.adopt(NUMPY.borrow(piece)) for piece in pieces]
     return from_values, (pieces, source.shape, source.dtype, source.framework.name, source.device)
 
@@ -101,11 +102,11 @@ def by_handle(source: Source) -> tuple[Any, ...]:
         if _source.share(source.tensor):
             return from_tensor, (source.tensor.detach(), source.device)
         warn_of_fallback(
-            "the wrapped tensor cannot move to shared memory while NumPy, a file, a loader or an "
+            "the wrapped tensor cannot move to shared memory while a loader or an "
             "exported view has its memory, so the other process gets a copy of its own; call "
             "share_memory_() before wrapping it, or wrap it with copy=True"
         )
-        return by_value(source)
+        return by_value(source, for_file=False)
     if disk := table.info()["disk"]:
         if (place := table.disk_descriptor()) is None:
             raise TypeError(
@@ -123,7 +124,7 @@ def by_handle(source: Source) -> tuple[Any, ...]:
             "a wrapped array cannot be shared, so the other process gets a copy of its own; "
             "wrap it with copy=True, or use hostgather.open"
         )
-        return by_value(source)
+        return by_value(source, for_file=False)
     number, offset, row_stride = described
     layout = offset, row_stride, source.shape, source.dtype, table.memory().writable
     return from_descriptor, (_to_send(number), layout, source.framework.name, source.device)

@@ -183,18 +183,21 @@ def share(tensor: Any) -> bool:
     """Moves `tensor` to shared memory, unless something could not follow. Returns whether it is there.
 
     No pin and no kernel is left on the old pages. A loader or an exported view would go on reading
-    them, and NumPy's memory or a mapped file would stop getting the tensor's writes.
+    them.
     """
     if tensor.is_shared():
         return True
-    if not tensor.untyped_storage().resizable():
-        return False
     address = tensor.untyped_storage().data_ptr()
     for source in list(_followers):
         if source.tensor is not None and source.tensor.untyped_storage().data_ptr() == address:
             source.release()
     if address in _borrowed.values():
         return False
+    if not tensor.untyped_storage().resizable():
+        warn_of_fallback(
+            "the wrapped tensor is copied to shared memory for the other process, which parts it from "
+            "any NumPy array or file that it has memory in common with; call share_memory_() first"
+        )
     tensor.share_memory_()
     return True
 
