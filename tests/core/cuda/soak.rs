@@ -121,7 +121,7 @@ fn nothing_is_torn_stale_or_leaked() {
         let seconds =
             std::env::var("HOSTGATHER_SOAK_SECONDS").map_or(4, |text| text.parse().unwrap());
         let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
-        assert_eq!(hostgather::devices().len(), 3);
+        assert_eq!(crate::support::gpus().len(), 2);
         let (start, before) = (Instant::now(), descriptors());
         let mut rounds = 0;
         while rounds < 10 || start.elapsed() < Duration::from_secs(seconds) {
