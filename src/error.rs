@@ -12,6 +12,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// An id names no row of the table.
     #[error("id {id} at position {position} is out of range for a table of {rows} rows")]
+    #[non_exhaustive]
     IdOutOfRange {
         /// The id as it was given.
         id: i128,
@@ -27,6 +28,7 @@ pub enum Error {
 
     /// An array has the wrong element type.
     #[error("{what} must be {expected}, not {found}")]
+    #[non_exhaustive]
     WrongDType {
         /// The array's role, such as "ids".
         what: &'static str,
@@ -60,6 +62,7 @@ pub enum Error {
 
     /// A file is damaged, or is not what it was opened as.
     #[error("{}: {reason}", path.display())]
+    #[non_exhaustive]
     Format {
         /// The file.
         path: PathBuf,
@@ -69,6 +72,7 @@ pub enum Error {
 
     /// A file or a store has no table of that name.
     #[error("{}: no table is named {key:?}; the names are {}", path.display(), list(known))]
+    #[non_exhaustive]
     MissingKey {
         /// The file or the store.
         path: PathBuf,
@@ -104,6 +108,7 @@ pub enum Error {
 
     /// The direct route was demanded of a device that cannot read the table in place.
     #[error("{device} cannot use the table in place: {reason}")]
+    #[non_exhaustive]
     NoDirectRoute {
         /// The device.
         device: String,
@@ -116,6 +121,7 @@ pub enum Error {
         "{operation} cannot be captured in a graph; only a direct gather can, \
          with device ids, a given output and a table that is already mapped"
     )]
+    #[non_exhaustive]
     Capturing {
         /// What was refused.
         operation: &'static str,
@@ -155,3 +161,9 @@ macro_rules! invalid {
     };
 }
 pub(crate) use invalid;
+
+/// Logs that a result is the same but comes by a slower way. Bindings know these by their target.
+macro_rules! warn_of_fallback {
+    ($($message:tt)*) => { log::warn!(target: "hostgather::fallback", $($message)*) };
+}
+pub(crate) use warn_of_fallback;

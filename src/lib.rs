@@ -36,7 +36,9 @@ pub use memory::{Backing, Numa};
 pub use store::{FeatureStore, OpenOptions, Residency, open, open_shards};
 #[cfg(feature = "arrow")]
 pub use store::{from_arrow, from_arrow_stream};
-pub use tensor::{Bounds, DType, Element, HostTensor, Layout, Quantization};
+#[doc(hidden)]
+pub use tensor::dlpack;
+pub use tensor::{Bounds, DType, Element, Encoding, HostTensor, Layout};
 pub use unified::{
     GatherOptions, MappingInfo, Route, Stats, TableInfo, Tuning, UnifiedTensor, WriteOptions,
 };

@@ -273,6 +273,12 @@ impl<'a, T: Element> From<&'a mut [T]> for ArrayMut<'a> {
     }
 }
 
+impl<'a, T: Element, const N: usize> From<&'a mut [T; N]> for ArrayMut<'a> {
+    fn from(values: &'a mut [T; N]) -> Self {
+        values.as_mut_slice().into()
+    }
+}
+
 impl<'a, T: Element> From<&'a mut Vec<T>> for ArrayMut<'a> {
     fn from(values: &'a mut Vec<T>) -> Self {
         values.as_mut_slice().into()

@@ -318,7 +318,7 @@ impl fmt::Display for Pinning {
             Self::Whole => "whole",
             Self::Chunks(_) => "chunks",
             Self::Foreign => "foreign",
-            Self::NotNeeded => "not needed",
+            Self::NotNeeded => "not_needed",
         })
     }
 }

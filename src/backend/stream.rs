@@ -51,7 +51,8 @@ impl Stream {
     /// call that is given this value. On a registered back end it must not be the handle of an
     /// earlier stream whose work is still running. If the stream is capturing, the ids and the output of a
     /// captured gather must outlive the graph's replays, no replay may follow
-    /// [`close`](crate::UnifiedTensor::close), and none may overlap a write to the table.
+    /// [`close`](crate::UnifiedTensor::close), and none may overlap a write to the table or a call
+    /// that reports its bad ids.
     pub unsafe fn from_raw(device: Device, handle: usize) -> Self {
         Self { device, raw: handle, owner: None }
     }
@@ -83,6 +84,11 @@ impl Stream {
                 Err(invalid!("the stream belongs to {}, but the work is on {device}", self.device))
             }
         }
+    }
+
+    /// The device's context, for a stream that the library made in this process.
+    pub(crate) fn own_context(&self) -> Option<&Context> {
+        Some(&self.owner.as_ref()?.get()?.context)
     }
 
     /// Whether holding this value keeps the handle valid.

@@ -12,7 +12,7 @@ use super::report::Report;
 use super::source::SourceArguments;
 use crate::error::invalid;
 use crate::format::{Input, npy};
-use crate::store::convert::{Number, complex_part};
+use crate::tensor::number::{Number, complex_part};
 use crate::{Array, ArrayRef, Bounds, DType, Device, Error, GatherOptions, OpenOptions, Result};
 
 /// Elements shown at each end of a long row, and rows at each end of a long result.

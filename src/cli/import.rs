@@ -14,7 +14,7 @@ use super::source::ReadArguments;
 use crate::error::invalid;
 use crate::format::{Container, ReadOptions, Source};
 use crate::store::{NewEntry, container, convert, describe, quantize, shards, stem};
-use crate::{DType, Error, FeatureStore, OpenOptions, Quantization, Result};
+use crate::{DType, Encoding, Error, FeatureStore, OpenOptions, Result};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -38,7 +38,7 @@ pub(super) struct Arguments {
 #[derive(Clone, Copy)]
 enum Storage {
     Plain(DType),
-    Quantized(Quantization),
+    Quantized(Encoding),
 }
 
 impl FromStr for Storage {
@@ -61,7 +61,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<Report> {
         let rows = match arguments.convert_to {
             None => source,
             Some(Storage::Plain(dtype)) => convert::converted(source, dtype)?,
-            Some(Storage::Quantized(quantization)) => quantize::quantized(source, quantization)?,
+            Some(Storage::Quantized(encoding)) => quantize::quantized(source, encoding)?,
         };
         changes.push((name, Some(NewEntry::table(rows))));
     }

@@ -14,6 +14,7 @@ use rustix::fs::{Advice, AtFlags, StatxFlags};
 use super::plan::{Geometry, MOST_READ, Plan, Read};
 use super::ring::Ring;
 use super::unforked_pages;
+use crate::error::warn_of_fallback;
 use crate::memory::page_size;
 use crate::os::fork::PerProcess;
 use crate::os::{lock, threads};
@@ -181,7 +182,7 @@ impl RowFile {
 
     fn warn_once(&self, refusal: &OnceLock<String>, reason: String) {
         if refusal.set(reason.clone()).is_ok() {
-            log::warn!("{}: {reason}", self.path.display());
+            warn_of_fallback!("{}: {reason}", self.path.display());
         }
     }
 }

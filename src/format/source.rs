@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use super::{Checksums, Input, Sink, Stamp};
 use crate::os::{lock, threads};
-use crate::{DType, Error, HostTensor, Layout, Quantization, Result};
+use crate::{DType, Encoding, Error, HostTensor, Layout, Result};
 
 /// Bytes that one thread decodes at a time.
 pub(crate) const BATCH_BYTES: usize = 1 << 20;
@@ -26,7 +26,7 @@ pub(crate) struct Source {
     /// The columns that make up a row, in formats that have them.
     pub columns: Vec<String>,
     /// If `layout` is of encoded rows: their encoding, and the layout that readers see.
-    pub quantized: Option<(Quantization, Layout)>,
+    pub quantized: Option<(Encoding, Layout)>,
     /// The files that the rows come from, as they were when this was made.
     pub stamps: Vec<Stamp>,
     pub bytes: Bytes,

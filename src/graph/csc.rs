@@ -139,7 +139,7 @@ impl Graph {
 fn elements<T: Element>(array: &HostTensor) -> &[T] {
     assert!(array.dtype() == T::DTYPE && array.layout().is_contiguous());
     // SAFETY: the rows are contiguous and live as long as `array`. A graph lends its arrays to
-    // nothing that writes, and a store never changes a file in place.
+    // nothing that writes, and a store's files are read-only and never changed in place.
     let bytes = unsafe { std::slice::from_raw_parts(array.as_ptr(), array.layout().nbytes()) };
     bytemuck::cast_slice(bytes)
 }

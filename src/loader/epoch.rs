@@ -16,6 +16,8 @@ use std::time::Duration;
 use crossbeam::channel::{self, Receiver, Select, Sender};
 
 use super::{Batch, Job};
+use crate::backend::Stream;
+use crate::backend::runtime::{Context, run_in_background};
 use crate::graph::Random;
 use crate::os::fork::ProcessBound;
 use crate::os::{lock, threads};
@@ -73,6 +75,7 @@ impl Workers {
         for number in 0..recipe.job.options.threads.unwrap_or_else(threads::count).min(depth) {
             let (recipe, orders) = (Arc::clone(recipe), workers.unclaimed.clone());
             let work = move || {
+                run_in_background();
                 for (batch, delivery) in orders {
                     // If the consumer has left, the batch is dropped here.
                     let _ =
@@ -125,6 +128,7 @@ impl Epoch {
 
     /// Waits for the next batch for at most `timeout`. Returns whether [`next`](Self::next) can now
     /// be called without waiting for another thread.
+    #[doc(hidden)]
     pub fn wait(&self, timeout: Duration) -> bool {
         let Some(workers) = self.workers.as_ref().and_then(ProcessBound::get) else {
             return true;
@@ -144,7 +148,11 @@ impl Iterator for Epoch {
         let batch = self.left.next()?;
         // A forked child has none of the threads, so it makes the same batches by itself.
         Some(match self.workers.as_ref().and_then(ProcessBound::get) {
-            Some(workers) => lock(workers).take(),
+            Some(workers) => {
+                let context = self.recipe.job.side_stream.get().get().and_then(Stream::own_context);
+                let reclaimed = context.map_or(Ok(()), Context::reclaim);
+                reclaimed.and(lock(workers).take())
+            }
             None => self.recipe.make(batch),
         })
     }

@@ -120,6 +120,13 @@ impl Buffer {
                 "{len} bytes from offset {offset} do not fit a file of {size} bytes"
             ));
         }
+        // The system lets root write anything, but readers of a store count on its files' mode.
+        if writable && metadata.permissions().readonly() {
+            return Err(Error::io(
+                "map the file for writing",
+                io::Error::from_raw_os_error(libc::EACCES),
+            ));
+        }
         let mut options = MmapOptions::new();
         options.offset(offset).len(len);
         let map = match writable {

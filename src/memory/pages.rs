@@ -41,11 +41,21 @@ impl Pages {
             reservation,
             reserved,
         };
-        let (flags, fd) = file.map_or((private, -1), |file| (libc::MAP_SHARED, file.as_raw_fd()));
         let protection = libc::PROT_READ | libc::PROT_WRITE;
+        let Some(file) = file else {
+            // SAFETY: the range lies inside the reservation, which nothing uses yet.
+            return match unsafe { libc::mprotect(start, len, protection) } {
+                0 => Ok(pages),
+                _ => Err(io::Error::last_os_error()),
+            };
+        };
+        let flags = libc::MAP_SHARED | libc::MAP_FIXED;
         // SAFETY: the range that MAP_FIXED replaces lies inside the reservation made above.
-        let mapped = unsafe { libc::mmap(start, len, protection, flags | libc::MAP_FIXED, fd, 0) };
-        if mapped == libc::MAP_FAILED {
+        if unsafe { libc::mmap(start, len, protection, flags, file.as_raw_fd(), 0) }
+            == libc::MAP_FAILED
+        {
+            // A failed MAP_FIXED can leave a hole, which another thread may already have filled.
+            std::mem::forget(pages);
             return Err(io::Error::last_os_error());
         }
         Ok(pages)

@@ -34,6 +34,25 @@ impl Process {
     }
 }
 
+/// Runs a function when the library is loaded. A fork skips handlers that are registered while it
+/// is under way, so waiting for the first use could be too late.
+macro_rules! at_load {
+    ($function:expr) => {
+        const _: () = {
+            extern "C" fn run() {
+                let _unused = $function();
+            }
+            #[used]
+            // SAFETY: the section is a list of such functions, and this one needs no set-up.
+            #[unsafe(link_section = ".init_array")]
+            static RUN: extern "C" fn() = run;
+        };
+    };
+}
+pub(crate) use at_load;
+
+at_load!(Process::current);
+
 /// A value that only the process that made it can reach or drop.
 pub(crate) struct ProcessBound<T> {
     maker: Process,

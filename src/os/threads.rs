@@ -17,6 +17,7 @@ use crossbeam::utils::{Backoff, CachePadded};
 
 use super::fork::PerProcess;
 use super::{lock, number_from_env};
+use crate::error::warn_of_fallback;
 
 /// More threads than this add no memory bandwidth on any one host.
 const MOST_THREADS_BY_DEFAULT: usize = 64;
@@ -52,7 +53,7 @@ impl Pool {
             thread::Builder::new()
                 .name(format!("hostgather-{number}"))
                 .spawn(move || inbox.iter().for_each(|job| job.work()))
-                .inspect_err(|error| log::warn!("going on with {number} threads: {error}"))
+                .inspect_err(|error| warn_of_fallback!("going on with {number} threads: {error}"))
                 .ok()
         };
         let workers = (1..threads.min(MOST_THREADS)).map_while(spawn).count();
@@ -86,12 +87,20 @@ impl Job {
             // SAFETY: this task is not yet counted in `finished`, so the caller is still there.
             let run = unsafe { &*self.run };
             if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| run(task))) {
-                lock(&self.panic).get_or_insert(payload);
+                self.keep_first_panic(payload);
             }
             done += 1;
         }
         if done > 0 && self.finished.fetch_add(done, Ordering::Release) + done == self.tasks {
             self.caller.unpark();
+        }
+    }
+
+    fn keep_first_panic(&self, payload: Box<dyn Any + Send>) {
+        match &mut *lock(&self.panic) {
+            first @ None => *first = Some(payload),
+            // Dropping it could panic in turn.
+            Some(_) => std::mem::forget(payload),
         }
     }
 
@@ -105,7 +114,7 @@ impl Job {
                 let run = unsafe { &*poll };
                 // Workers still use the caller's closure, so a panic has to wait for them.
                 if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(run)) {
-                    lock(&self.panic).get_or_insert(payload);
+                    self.keep_first_panic(payload);
                 }
                 POLL.set(Some(poll));
                 if self.finished.load(Ordering::Acquire) < self.tasks {

@@ -11,7 +11,7 @@ use crate::{Error, Result, UnifiedTensor};
 ///
 /// Columns are chosen as in a file. One column of numbers or of even lists is used where it lies,
 /// read-only; several columns, or booleans, are copied. [`Residency::Map`] forbids the copy, and
-/// [`Residency::Load`] demands it.
+/// [`Residency::Load`] demands it. A buffer that is not aligned to its elements is always copied.
 ///
 /// # Safety
 /// `array` must point to a valid `ArrowArray`, and `schema` to the `ArrowSchema` that describes it.

@@ -13,7 +13,7 @@ use crate::format::{Container, Monitor, ReadOptions, Source, choose};
 use crate::os::fork::PerProcess;
 use crate::os::lock;
 use crate::{
-    Array, ArrayRef, DType, Error, GatherOptions, HostTensor, Quantization, Result, UnifiedTensor,
+    Array, ArrayRef, DType, Encoding, Error, GatherOptions, HostTensor, Result, UnifiedTensor,
 };
 
 /// Tables by name: a store's directory or, read-only, any file or data set that holds several.
@@ -145,10 +145,10 @@ impl FeatureStore {
 
     /// Like [`insert`](Self::insert), and a quantised table stays quantised.
     pub fn insert_table(&mut self, name: &str, table: &UnifiedTensor) -> Result<()> {
-        let Some((quantization, encoded)) = table.encoded() else {
+        let Some((encoding, encoded)) = table.encoded() else {
             return self.insert(name, table.host()?);
         };
-        let quantized = Some((quantization, table.layout().clone()));
+        let quantized = Some((encoding, table.layout().clone()));
         let rows = Source { quantized, ..Source::of_tensor(&self.path, encoded)? };
         self.commit(&[(name.into(), Some(NewEntry::table(rows)))])
     }
@@ -175,9 +175,9 @@ impl FeatureStore {
         name: &str,
         sources: &[impl AsRef<Path>],
         options: &OpenOptions,
-        quantization: Quantization,
+        encoding: Encoding,
     ) -> Result<()> {
-        self.import_as(name, sources, options, |rows| quantize::quantized(rows, quantization))
+        self.import_as(name, sources, options, |rows| quantize::quantized(rows, encoding))
     }
 
     fn import_as(

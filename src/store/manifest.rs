@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use crate::format::npy::Npy;
 use crate::format::{Checksum, Container, Input, ReadOptions, Source, choose};
-use crate::{DType, Error, Layout, Quantization, Result};
+use crate::{DType, Encoding, Error, Layout, Result};
 
 pub(super) const MANIFEST: &str = "hostgather.json";
 pub(super) const MOST_MANIFEST_BYTES: usize = 64 << 20;
@@ -229,7 +229,7 @@ impl Container for Snapshot {
         let (meaning, rows) = (self.meaning(name)?, self.array(name, ROWS)?);
         let declared =
             Layout::new(&meaning.shape, meaning.dtype).map_err(|error| self.refuse(name, error))?;
-        let quantization = encoding.parse::<Quantization>().ok();
+        let quantization = encoding.parse::<Encoding>().ok();
         let stored = match quantization {
             Some(quantization) if meaning.dtype == DType::F32 => {
                 quantization.encoded_layout(&meaning.shape).ok()
@@ -246,5 +246,5 @@ impl Container for Snapshot {
 
 /// Whether this release reads tables in that encoding.
 pub(super) fn is_known_encoding(encoding: &str) -> bool {
-    encoding == PLAIN || encoding.parse::<Quantization>().is_ok()
+    encoding == PLAIN || encoding.parse::<Encoding>().is_ok()
 }

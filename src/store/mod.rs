@@ -53,7 +53,7 @@ pub fn open_shards(paths: &[impl AsRef<Path>], options: &OpenOptions) -> Result<
 fn open_source(source: &Source, options: &OpenOptions) -> Result<UnifiedTensor> {
     let stored = residency::settle(source, options)?;
     match &source.quantized {
-        Some((quantization, layout)) => stored.decoded_as(*quantization, layout.row_shape()),
+        Some((encoding, layout)) => stored.decoded_as(*encoding, layout.row_shape()),
         None => Ok(stored),
     }
 }

@@ -7,19 +7,19 @@ use super::convert;
 use crate::format::{Decode, Sink, Source, Writer};
 use crate::os::lock;
 use crate::unified::encode_rows;
-use crate::{DType, Layout, Quantization, Result};
+use crate::{DType, Encoding, Layout, Result};
 
 /// The rows of `source`, encoded as they are decoded.
-pub(crate) fn quantized(source: Source, quantization: Quantization) -> Result<Source> {
-    if source.quantized.as_ref().is_some_and(|(already, _)| *already == quantization) {
+pub(crate) fn quantized(source: Source, encoding: Encoding) -> Result<Source> {
+    if source.quantized.as_ref().is_some_and(|(already, _)| *already == encoding) {
         return Ok(source);
     }
     let floats = convert::converted(source, DType::F32)?;
     let (path, layout) = (floats.path.clone(), floats.layout.clone());
-    let encoded = quantization.encoded_layout(layout.shape())?;
+    let encoded = encoding.encoded_layout(layout.shape())?;
     let decoder = Quantized { floats, encoded: encoded.clone() };
     let source = Source::encoded(&path, encoded, "it is quantised on the way", decoder);
-    Ok(Source { quantized: Some((quantization, layout)), ..source })
+    Ok(Source { quantized: Some((encoding, layout)), ..source })
 }
 
 struct Quantized {
@@ -33,11 +33,11 @@ impl Decode for Quantized {
             // No values will come, but each row still has its scale.
             return sink.fill(0, self.encoded.nbytes(), &mut |out| encode_rows(&[], 0, 0, out));
         }
-        self.floats.decode(&Encoding { table: self, sink, unfinished: Mutex::default() })
+        self.floats.decode(&Encoder { table: self, sink, unfinished: Mutex::default() })
     }
 }
 
-struct Encoding<'a> {
+struct Encoder<'a> {
     table: &'a Quantized,
     sink: &'a dyn Sink,
     /// A scale needs the whole row, and batches may end anywhere. For each row that has come only
@@ -45,7 +45,7 @@ struct Encoding<'a> {
     unfinished: Mutex<HashMap<usize, (Vec<f32>, usize)>>,
 }
 
-impl Encoding<'_> {
+impl Encoder<'_> {
     fn encode(&self, first_row: usize, values: &[f32]) -> Result<()> {
         let Quantized { floats, encoded } = self.table;
         let (elements, row_bytes) = (floats.layout.row_elements(), encoded.row_bytes());
@@ -67,7 +67,7 @@ impl Encoding<'_> {
     }
 }
 
-impl Sink for Encoding<'_> {
+impl Sink for Encoder<'_> {
     fn fill(&self, at: usize, len: usize, write: &mut Writer<'_>) -> Result<()> {
         let (first, elements) = (at / size_of::<f32>(), self.table.floats.layout.row_elements());
         let mut values = vec![0f32; len / size_of::<f32>()];

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use super::{OpenOptions, shared};
 use crate::disk::DiskTable;
-use crate::error::invalid;
+use crate::error::{invalid, warn_of_fallback};
 use crate::format::{Monitor, Source, fill_memory};
 use crate::os::limits::MemoryLimits;
 use crate::{Error, HostTensor, Result, UnifiedTensor};
@@ -84,7 +84,7 @@ pub(super) fn settle(source: &Source, options: &OpenOptions) -> Result<UnifiedTe
                 Some(table) => table,
                 None => {
                     let (path, len) = (source.path.display(), source.layout.nbytes());
-                    log::warn!(
+                    warn_of_fallback!(
                         "{path}: a table of {len} bytes does not fit in memory, so it stays on disk"
                     );
                     return leave_on_disk(source, options);
@@ -132,7 +132,10 @@ fn map(source: &Source, options: &OpenOptions) -> Result<HostTensor> {
         Some(mapped) => Ok(mapped),
         None if writable => Err(source.damaged("its file system cannot map it for writing")),
         None => {
-            log::warn!("{}: its file system cannot map it, so it is read", source.path.display());
+            warn_of_fallback!(
+                "{}: its file system cannot map it, so it is read",
+                source.path.display()
+            );
             load(source, options)
         }
     }

@@ -30,7 +30,7 @@ pub(crate) struct NewEntry {
 impl NewEntry {
     pub(crate) fn table(rows: Source) -> Self {
         let (encoding, layout) = match &rows.quantized {
-            Some((quantization, layout)) => (quantization.to_string(), layout),
+            Some((encoding, layout)) => (encoding.to_string(), layout),
             None => (PLAIN.into(), &rows.layout),
         };
         let (dtype, shape) = (layout.dtype(), layout.shape().into());

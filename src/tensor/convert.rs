@@ -10,7 +10,7 @@ use crate::{Error, Result};
 /// A narrow encoding of a table of floats. Such a table reports `float32` and is read-only.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Quantization {
+pub enum Encoding {
     /// `int8-rowwise`: a row is an `f32` scale, then one `i8` for each element, padded with zeros to
     /// a multiple of 4 bytes. An element is its `i8` times the scale, and is off by at most 1/253 of
     /// the row's largest magnitude (or 2^-126, if that is more). Zeros stay exact.
@@ -20,7 +20,7 @@ pub enum Quantization {
 /// The size of a quantised row's scale, and the unit that its length is padded to.
 pub(crate) const SCALE_BYTES: usize = size_of::<f32>();
 
-impl Quantization {
+impl Encoding {
     /// The rows of bytes that encode a table of this shape.
     pub(crate) fn encoded_layout(self, shape: &[usize]) -> Result<Layout> {
         let layout = Layout::new(shape, DType::F32)?;
@@ -29,7 +29,7 @@ impl Quantization {
     }
 }
 
-impl FromStr for Quantization {
+impl FromStr for Encoding {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -40,7 +40,7 @@ impl FromStr for Quantization {
     }
 }
 
-impl fmt::Display for Quantization {
+impl fmt::Display for Encoding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad("int8-rowwise")
     }
@@ -115,13 +115,13 @@ impl Conversion {
     #[inline]
     pub(crate) fn new(
         table: &Layout,
-        quantization: Option<Quantization>,
+        encoding: Option<Encoding>,
         wanted: DType,
     ) -> Result<Option<Self>> {
-        let from = match quantization {
+        let from = match encoding {
             None if wanted == table.dtype() => return Ok(None),
             None => Stored::of(table.dtype()),
-            Some(Quantization::Int8Rowwise) => Some(Stored::Int8Rowwise),
+            Some(Encoding::Int8Rowwise) => Some(Stored::Int8Rowwise),
         };
         match from.zip(Float::of(wanted)) {
             Some((from, to)) => Ok(Some(Self { from, to, elements: table.row_elements() })),

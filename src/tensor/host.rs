@@ -76,7 +76,8 @@ impl HostTensor {
     /// # Safety
     /// Until the library drops `owner`, which may happen on any thread, the bytes must stay where
     /// they are, initialised, readable, and writable if `writable`. Any access that does not go
-    /// through this library must not race with one that does, queued device work included.
+    /// through this library must not race with one that does, queued device work included. The
+    /// bytes are known by address alone, so access by another mapping of them counts as such.
     pub unsafe fn from_raw_parts(
         start: *mut u8,
         len: usize,

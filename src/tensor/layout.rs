@@ -99,12 +99,12 @@ impl Layout {
     }
 
     /// Whether nothing lies between the rows.
-    pub fn is_contiguous(&self) -> bool {
+    pub(crate) fn is_contiguous(&self) -> bool {
         self.row_stride == self.row_bytes
     }
 
     /// Bytes from the start of the first row to the end of the last.
-    pub(crate) fn extent(&self) -> usize {
+    pub fn extent(&self) -> usize {
         let before_last = self.rows().checked_sub(1);
         before_last.map_or(0, |rows| rows * self.row_stride + self.row_bytes)
     }

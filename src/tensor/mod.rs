@@ -1,12 +1,14 @@
 //! Giving bytes a type and a shape, and saying which rows ids name.
 
 mod convert;
+pub mod dlpack;
 mod dtype;
 mod host;
 mod ids;
 mod layout;
+pub(crate) mod number;
 
-pub use convert::Quantization;
+pub use convert::Encoding;
 pub(crate) use convert::{Conversion, Float, SCALE_BYTES, Stored};
 pub use dtype::{DType, Element};
 pub use host::HostTensor;

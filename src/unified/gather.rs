@@ -83,7 +83,7 @@ impl UnifiedTensor {
 
     #[inline]
     pub(super) fn conversion(&self, options: &GatherOptions) -> Result<Option<Conversion>> {
-        Conversion::new(&self.layout, self.quantization, options.dtype.unwrap_or(self.dtype()))
+        Conversion::new(&self.layout, self.encoding, options.dtype.unwrap_or(self.dtype()))
     }
 
     /// Of a result's row.

@@ -4,7 +4,7 @@ use super::{Route, UnifiedTensor};
 use crate::backend::{Device, Operation, Pinning};
 use crate::disk::{DiskInfo, DiskTable};
 use crate::memory::Backing;
-use crate::tensor::HostTensor;
+use crate::tensor::{Encoding, HostTensor};
 
 /// Where a table lives, and how each device reads it.
 #[derive(Clone, Debug)]
@@ -14,6 +14,8 @@ pub struct TableInfo {
     pub backing: Backing,
     /// Whether the table takes writes.
     pub writable: bool,
+    /// How the rows are stored, if they are quantised.
+    pub encoding: Option<Encoding>,
     /// How much of the storage was put on huge pages. Known only if the library allocated it.
     pub huge_page_bytes: Option<usize>,
     /// How a table on disk is read.
@@ -49,6 +51,7 @@ impl UnifiedTensor {
         TableInfo {
             backing: memory.map_or(Backing::Disk, HostTensor::backing),
             writable: self.is_writable(),
+            encoding: self.encoding,
             huge_page_bytes: memory.and_then(|table| table.buffer().huge_page_bytes()),
             disk: self.stored.on_disk().map(DiskTable::info),
             mappings: self.links().iter().filter_map(|link| link.info()).collect(),

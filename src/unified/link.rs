@@ -10,6 +10,7 @@ use super::stored::Stored;
 use super::{MappingInfo, Route, Stats, route};
 use crate::backend::runtime::{Context, InFlight, Queue};
 use crate::backend::{Device, Operation, Plan, Stream, registry};
+use crate::error::warn_of_fallback;
 use crate::{Error, Result};
 
 pub(super) struct Link {
@@ -83,7 +84,7 @@ impl Link {
         if let (Route::Staged, None, Stored::Memory(_)) = (route, demanded, &self.table) {
             self.warned.call_once(|| {
                 let (device, reason) = (self.device(), refusal().unwrap_or_default());
-                log::warn!("{device} cannot read the table in place, so its rows are staged through the CPU: {reason}");
+                warn_of_fallback!("{device} cannot read the table in place, so its rows are staged through the CPU: {reason}");
             });
         }
         match self.direct().filter(|_| route == Route::Direct) {
@@ -119,7 +120,7 @@ impl Link {
             } else {
                 "the CPU does it"
             };
-            log::warn!("{device} cannot do {operation}, as {why}, so {instead}");
+            warn_of_fallback!("{device} cannot do {operation}, as {why}, so {instead}");
         }
         Ok(())
     }

@@ -35,7 +35,7 @@ use crate::backend::{Device, Operation};
 use crate::error::invalid;
 use crate::os::fork::PerProcess;
 use crate::os::lock;
-use crate::tensor::{DType, HostTensor, Layout, Quantization};
+use crate::tensor::{DType, Encoding, HostTensor, Layout};
 
 /// A table in host memory whose rows can be gathered from the host and from any device.
 ///
@@ -64,7 +64,7 @@ pub struct UnifiedTensor {
     stored: Stored,
     /// Of the rows as they are read, which is that of `stored` unless they are quantised.
     layout: Layout,
-    quantization: Option<Quantization>,
+    encoding: Option<Encoding>,
     device: Device,
     links: Arc<PerProcess<Mutex<Vec<Arc<Link>>>>>,
 }
@@ -90,10 +90,10 @@ impl UnifiedTensor {
     fn unmapped(
         stored: Stored,
         layout: Layout,
-        quantization: Option<Quantization>,
+        encoding: Option<Encoding>,
         device: Device,
     ) -> Self {
-        Self { stored, layout, quantization, device, links: Arc::new(PerProcess::new()) }
+        Self { stored, layout, encoding, device, links: Arc::new(PerProcess::new()) }
     }
 
     fn mapped(self) -> Result<Self> {
@@ -106,7 +106,7 @@ impl UnifiedTensor {
     /// Another tensor over the same bytes and the same pin, mapped for `device`. It has its own
     /// caches, plans and statistics.
     pub fn to(&self, device: Device) -> Result<Self> {
-        Self::unmapped(self.stored.clone(), self.layout.clone(), self.quantization, device).mapped()
+        Self::unmapped(self.stored.clone(), self.layout.clone(), self.encoding, device).mapped()
     }
 
     /// Another handle on this very tensor, with its caches, plans and pending errors.
@@ -124,7 +124,7 @@ impl UnifiedTensor {
     /// # Errors
     /// A table whose rows are not in memory as they are read, being quantised or on disk, has none.
     pub fn host(&self) -> Result<&HostTensor> {
-        match self.quantization {
+        match self.encoding {
             None => self.stored.whole(),
             Some(encoding) => {
                 Err(invalid!("a table stored as {encoding} has no views; gather its rows"))
@@ -139,7 +139,7 @@ impl UnifiedTensor {
 
     /// Whether the table takes writes.
     pub fn is_writable(&self) -> bool {
-        self.stored.in_memory().is_some_and(HostTensor::is_writable) && self.quantization.is_none()
+        self.stored.in_memory().is_some_and(HostTensor::is_writable) && self.encoding.is_none()
     }
 
     /// The device that the tensor was made for. Rows go where their ids are, whatever this is.
@@ -175,6 +175,12 @@ impl UnifiedTensor {
         links.iter().try_for_each(|link| link.staged.wait())?;
         directs().try_for_each(|direct| direct.wait())?;
         directs().try_for_each(|direct| direct.raise_any())
+    }
+
+    /// Synchronises, and then waits until the writes to a writable file are on disk.
+    pub fn flush(&self) -> Result<()> {
+        self.synchronize()?;
+        self.stored.in_memory().map_or(Ok(()), HostTensor::flush)
     }
 
     /// Waits for queued work, gives up the pins, and raises a bad id that nobody has seen.

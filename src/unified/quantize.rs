@@ -4,7 +4,7 @@ use super::UnifiedTensor;
 use crate::backend::Device;
 use crate::error::invalid;
 use crate::os::threads;
-use crate::tensor::{DType, HostTensor, Layout, Quantization, SCALE_BYTES};
+use crate::tensor::{DType, Encoding, HostTensor, Layout, SCALE_BYTES};
 use crate::{GatherOptions, Numa, Result};
 
 /// Of `f32`, widened at a time.
@@ -19,8 +19,8 @@ impl UnifiedTensor {
     ///
     /// # Errors
     /// The table must hold floats, all finite and within the range of `float32`.
-    pub fn quantize(&self, quantization: Quantization) -> Result<Self> {
-        let encoded = quantization.encoded_layout(self.shape())?;
+    pub fn quantize(&self, encoding: Encoding) -> Result<Self> {
+        let encoded = encoding.encoded_layout(self.shape())?;
         let (elements, row_bytes) = (self.layout.row_elements(), encoded.row_bytes());
         let batch = (BATCH_BYTES / 4 / row_bytes).max(1);
         let as_f32 = GatherOptions::new().dtype(DType::F32);
@@ -33,41 +33,37 @@ impl UnifiedTensor {
             }
             Ok(())
         })?;
-        Self::from_encoded(stored, quantization, self.layout.row_shape(), self.device)
+        Self::from_encoded(stored, encoding, self.layout.row_shape(), self.device)
     }
 
     /// Wraps rows of bytes that are already encoded, as [`encoded`](Self::encoded) gives them.
     pub fn from_encoded(
         encoded: HostTensor,
-        quantization: Quantization,
+        encoding: Encoding,
         row_shape: &[usize],
         device: Device,
     ) -> Result<Self> {
-        Self { device, ..encoded.into() }.decoded_as(quantization, row_shape)?.mapped()
+        Self { device, ..encoded.into() }.decoded_as(encoding, row_shape)?.mapped()
     }
 
     /// This table of bytes, read as quantised rows.
-    pub(crate) fn decoded_as(
-        self,
-        quantization: Quantization,
-        row_shape: &[usize],
-    ) -> Result<Self> {
+    pub(crate) fn decoded_as(self, encoding: Encoding, row_shape: &[usize]) -> Result<Self> {
         let layout = Layout::new(&[&[self.len()], row_shape].concat(), DType::F32)?;
-        let expected = quantization.encoded_layout(layout.shape())?;
+        let expected = encoding.encoded_layout(layout.shape())?;
         if (self.dtype(), self.shape()) != (DType::U8, expected.shape()) {
             return Err(invalid!(
-                "{quantization} rows of shape {row_shape:?} are stored as uint8 {:?}, not {} {:?}",
+                "{encoding} rows of shape {row_shape:?} are stored as uint8 {:?}, not {} {:?}",
                 expected.shape(),
                 self.dtype(),
                 self.shape()
             ));
         }
-        Ok(Self { layout, quantization: Some(quantization), ..self })
+        Ok(Self { layout, encoding: Some(encoding), ..self })
     }
 
     /// A quantised table's encoding, and its rows as they are stored.
-    pub fn encoded(&self) -> Option<(Quantization, &HostTensor)> {
-        self.quantization.zip(self.stored.in_memory())
+    pub fn encoded(&self) -> Option<(Encoding, &HostTensor)> {
+        self.encoding.zip(self.stored.in_memory())
     }
 }
 

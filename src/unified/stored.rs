@@ -99,7 +99,8 @@ impl UnifiedTensor {
 
     /// The descriptor and the offset of the rows of a table on disk, with which another process can
     /// open the same file whatever has become of its name. A quantised table has none.
+    #[doc(hidden)]
     pub fn disk_fd(&self) -> Option<(BorrowedFd<'_>, u64)> {
-        self.stored.on_disk().filter(|_| self.quantization.is_none()).map(DiskTable::fd)
+        self.stored.on_disk().filter(|_| self.encoding.is_none()).map(DiskTable::fd)
     }
 }

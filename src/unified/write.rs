@@ -60,7 +60,7 @@ impl UnifiedTensor {
     /// Adds `rows` to the rows that `ids` name, as [`write`](Self::write) sets them. All of a
     /// repeated id's rows are added.
     ///
-    /// Integers wrap. The CPU adds floats one by one in the ids' order, as PyTorch's does. A device
+    /// Integers wrap. The CPU adds floats one by one in the ids' order, rounding each time. A device
     /// first sums an id's repeats, in no fixed order and in at least `float32`, so where ids repeat
     /// the last bits may differ. It may also lose subnormal addends and the sign of a zero.
     pub fn index_add<'a, 'b>(

@@ -6,11 +6,12 @@ mod arrow;
 mod fuzz;
 
 use std::ops::ControlFlow;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::thread;
 
 use hostgather::{
-    Backing, DType, Error, FeatureStore, HostTensor, OpenOptions, Quantization, Residency,
+    Backing, DType, Encoding, Error, FeatureStore, HostTensor, OpenOptions, Residency,
     UnifiedTensor,
 };
 
@@ -33,10 +34,7 @@ fn a_version_1_store_still_opens() {
     assert_eq!(rows[2].dtype(), DType::BF16);
     assert_eq!(rows[2].as_bytes().unwrap(), [0x80, 0x40, 0xa0, 0x40]);
     let small = store.get("small").unwrap();
-    assert_eq!(
-        (small.shape(), small.encoded().unwrap().0),
-        (&[2, 3][..], Quantization::Int8Rowwise)
-    );
+    assert_eq!((small.shape(), small.encoded().unwrap().0), (&[2, 3][..], Encoding::Int8Rowwise));
     assert_eq!(
         small.gather(&[1, 0]).unwrap().to_vec::<f32>().unwrap(),
         [-63.5, 0.0, 1.0, 127.0, 2.0, -3.0]
@@ -46,7 +44,7 @@ fn a_version_1_store_still_opens() {
 #[test]
 fn a_table_is_quantised_alike_in_memory_and_on_import_and_stays_so() {
     let (folder, options, int8) =
-        (tempfile::tempdir().unwrap(), OpenOptions::new(), Quantization::Int8Rowwise);
+        (tempfile::tempdir().unwrap(), OpenOptions::new(), Encoding::Int8Rowwise);
     let mut store = FeatureStore::create(folder.path().join("a"), &options).unwrap();
     // Rows that straddle the readers' batches, rows larger than a batch, and rows of nothing.
     for (rows, elements) in [(3000, 101), (2, 300_001), (3, 0)] {
@@ -111,7 +109,10 @@ fn only_writable_tables_change_their_files() {
     write(raw.clone().residency(Residency::Load)).unwrap();
     assert!(write(raw.clone().residency(Residency::Load).writable(true)).is_err());
     assert_eq!(std::fs::read(&file).unwrap(), [1, 2, 3]);
-    write(raw.writable(true)).unwrap();
+    write(raw.clone().writable(true)).unwrap();
+    // Even for root, since a store's files are kept from change in this way.
+    std::fs::set_permissions(&file, PermissionsExt::from_mode(0o444)).unwrap();
+    assert!(write(raw.writable(true)).is_err());
     assert_eq!(std::fs::read(&file).unwrap(), [1, 9, 3]);
     let entry = OpenOptions::new().key("x").writable(true);
     assert!(hostgather::open(fixture("store-v1"), &entry).is_err());

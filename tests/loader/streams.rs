@@ -91,3 +91,22 @@ fn another_streams_bad_id_does_not_reach_the_loader() {
         assert_refused(x.synchronize(), "id 999");
     });
 }
+
+#[test]
+fn only_the_consumer_waits_for_the_whole_device() {
+    simulated("", || {
+        let (loader, own) =
+            (loader(&LoaderOptions::new(1).device(GPU).prefetch(1)), Stream::new(GPU).unwrap());
+        // SAFETY: `own` outlives every use.
+        let foreign = unsafe { Stream::from_raw(GPU, own.handle()) };
+        let held: Vec<_> = loader.epoch(0).unwrap().map(Result::unwrap).collect();
+        held.iter().for_each(|batch| batch.use_on(&foreign).unwrap());
+        drop(held);
+
+        let (waits, mut batches) = (counter("cuCtxSynchronize"), loader.epoch(1).unwrap());
+        assert!(batches.wait(Duration::from_secs(60)));
+        assert_eq!(counter("cuCtxSynchronize"), waits);
+        batches.next().unwrap().unwrap();
+        assert_eq!(counter("cuCtxSynchronize"), waits + 1);
+    });
+}

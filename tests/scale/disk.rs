@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hostgather::{
-    Backing, Bounds, DType, Device, DiskInfo, Error, FeatureStore, GatherOptions, HostTensor,
-    Loader, LoaderOptions, OpenOptions, Quantization, Residency, Route, UnifiedTensor,
+    Backing, Bounds, DType, Device, DiskInfo, Encoding, Error, FeatureStore, GatherOptions,
+    HostTensor, Loader, LoaderOptions, OpenOptions, Residency, Route, UnifiedTensor,
 };
 
 use crate::Table;
@@ -267,7 +267,7 @@ fn a_loader_reads_from_disk() {
 fn a_stores_quantised_table_reads_the_same_from_disk_and_when_shared() {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let floats = HostTensor::from_vec((0..4700).map(|x| x as f32).collect(), &[100, 47]).unwrap();
-    let small = UnifiedTensor::from(floats).quantize(Quantization::Int8Rowwise).unwrap();
+    let small = UnifiedTensor::from(floats).quantize(Encoding::Int8Rowwise).unwrap();
     let mut store = FeatureStore::create(folder.path(), &OpenOptions::new()).unwrap();
     store.insert_table("x", &small).unwrap();
     let expected = bytes_of(&small.gather(&[99, 0, 50]).unwrap());

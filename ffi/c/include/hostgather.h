@@ -3,8 +3,8 @@
 //
 // These terms hold wherever a comment does not say otherwise.
 //
-// Failure    A call returns HG_OK or a status, and hg_last_error() says more. Results are written
-//            only on success. A null pointer is a status; a dangling one cannot be detected.
+// Failure    A call returns HG_OK or a status, and hg_last_error() says more. Handles and structs are
+//            written only on success. A null pointer is a status; a dangling one cannot be detected.
 // Structs    Zero a struct and set its `size` to its sizeof, whether the library is to read it or
 //            to fill it. Zero is every field's default, and NULL options are all defaults.
 // Ownership  Arguments are borrowed for the call. A handle belongs to the caller, who closes or

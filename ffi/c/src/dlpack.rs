@@ -1,41 +1,17 @@
-//! DLPack tensors as views and as tables. The structs are `dlpack.h`'s.
+//! DLPack tensors as views and as tables.
 
 use std::ffi::{c_char, c_void};
 use std::ptr::{self, NonNull};
 
-use hostgather::{DType, Device, Layout};
+use hostgather::dlpack::{self, READ_ONLY, Tensor, Versioned};
+use hostgather::{Device, Layout};
 
 use crate::arguments::{self, borrow, fill, give_handle, present, static_name};
 use crate::codes;
 use crate::open::wrap;
 use crate::status::{Failure, HG_WRONG_DTYPE, Outcome, call, hg_status};
 use crate::table::hg_table;
-use crate::view::{extent, hg_view};
-
-const READ_ONLY: u64 = 1;
-
-#[repr(C)]
-struct DLTensor {
-    data: *mut c_void,
-    device_type: i32,
-    device_id: u32,
-    ndim: u32,
-    code: u8,
-    bits: u8,
-    lanes: u16,
-    shape: *const i64,
-    strides: *const i64,
-    byte_offset: usize,
-}
-
-#[repr(C)]
-struct Versioned {
-    version: [u32; 2],
-    context: *mut c_void,
-    deleter: Option<unsafe extern "C" fn(*mut Self)>,
-    flags: u64,
-    tensor: DLTensor,
-}
+use crate::view::hg_view;
 
 /// As dlpack.h defines it.
 pub struct DLManagedTensorVersioned;
@@ -56,81 +32,58 @@ impl Drop for Imported {
     }
 }
 
-impl DLTensor {
-    fn dtype(&self) -> Outcome<DType> {
-        use DType::*;
-        let Self { code, bits, lanes, .. } = *self;
-        let family: &[DType] = match code {
-            0 => &[I8, I16, I32, I64],
-            1 => &[U8, U16, U32, U64],
-            2 => &[F16, F32, F64],
-            4 => &[BF16],
-            5 => &[Complex64, Complex128],
-            6 => &[Bool],
-            10 => &[F8E4M3Fn],
-            12 => &[F8E5M2],
-            _ => &[],
-        };
-        let found = family.iter().find(|dtype| dtype.size() * 8 == usize::from(bits) && lanes == 1);
-        found.copied().ok_or_else(|| {
-            let message = format!("DLPack type {code} of {bits} bits x {lanes} is not supported");
-            Failure::new(HG_WRONG_DTYPE, message)
-        })
+fn device_of(tensor: &Tensor) -> Outcome<*const c_char> {
+    let index = tensor.device_id as u32;
+    match tensor.device_type {
+        dlpack::CPU | dlpack::CUDA_HOST | dlpack::ROCM_HOST => Ok(ptr::null()),
+        dlpack::CUDA | dlpack::CUDA_MANAGED => Ok(static_name(Device::cuda(index))),
+        dlpack::OPENCL => Ok(static_name(Device::opencl(index))),
+        other => Err(Failure::invalid(format!("DLPack device type {other} is not supported"))),
     }
+}
 
-    fn device(&self) -> Outcome<*const c_char> {
-        match self.device_type {
-            // kDLCPU, and memory that CUDA or ROCm has pinned.
-            1 | 3 | 11 => Ok(ptr::null()),
-            // kDLCUDA and kDLCUDAManaged.
-            2 | 13 => Ok(static_name(Device::cuda(self.device_id))),
-            4 => Ok(static_name(Device::opencl(self.device_id))),
-            other => Err(Failure::invalid(format!("DLPack device type {other} is not supported"))),
+/// # Safety
+/// The shape and the strides must be as `dlpack.h` says.
+unsafe fn view_of(tensor: &Tensor) -> Outcome<hg_view> {
+    let dtype = tensor.dtype().map_err(|why| Failure::new(HG_WRONG_DTYPE, why))?;
+    let ndim = tensor.ndim as u32 as usize;
+    // SAFETY: the caller vouches for both. Strides may be null, for no gaps.
+    let (axes, strides) = unsafe {
+        let strides = (!tensor.strides.is_null()).then(|| arguments::axes(tensor.strides, ndim));
+        (arguments::axes(tensor.shape, ndim)?, strides.transpose()?)
+    };
+    let shape = arguments::shape(axes)?;
+    let mut layout = Layout::new(if ndim == 0 { &[1] } else { &shape }, dtype)?;
+    if let Some(strides) = strides.filter(|_| ndim > 0 && layout.nbytes() > 0) {
+        let refused = || {
+            Failure::invalid(format!(
+                "shape {axes:?} with strides {strides:?} is not contiguous rows in order"
+            ))
+        };
+        // The stride of an axis of length 1 means nothing, and producers put anything there.
+        let packed = |axis: usize| axes[axis + 1..].iter().product::<i64>();
+        if (1..ndim).any(|axis| axes[axis] > 1 && strides[axis] != packed(axis)) {
+            return Err(refused());
+        }
+        if axes[0] > 1 {
+            let stride = usize::try_from(strides[0]).map_err(|_| refused())?;
+            layout = layout.with_row_stride(stride.saturating_mul(dtype.size()))?;
         }
     }
-
-    /// # Safety
-    /// The shape and the strides must be as `dlpack.h` says.
-    unsafe fn view(&self) -> Outcome<hg_view> {
-        let (dtype, ndim) = (self.dtype()?, self.ndim as usize);
-        // SAFETY: the caller vouches for both. Strides may be null, for no gaps.
-        let (axes, strides) = unsafe {
-            let strides = (!self.strides.is_null()).then(|| arguments::axes(self.strides, ndim));
-            (arguments::axes(self.shape, ndim)?, strides.transpose()?)
-        };
-        let shape = arguments::shape(axes)?;
-        let mut layout = Layout::new(if ndim == 0 { &[1] } else { &shape }, dtype)?;
-        if let Some(strides) = strides.filter(|_| ndim > 0 && layout.nbytes() > 0) {
-            let refused = || {
-                Failure::invalid(format!(
-                    "shape {axes:?} with strides {strides:?} is not contiguous rows in order"
-                ))
-            };
-            // The stride of an axis of length 1 means nothing, and producers put anything there.
-            let packed = |axis: usize| axes[axis + 1..].iter().product::<i64>();
-            if (1..ndim).any(|axis| axes[axis] > 1 && strides[axis] != packed(axis)) {
-                return Err(refused());
-            }
-            if axes[0] > 1 {
-                let stride = usize::try_from(strides[0]).map_err(|_| refused())?;
-                layout = layout.with_row_stride(stride.saturating_mul(dtype.size()))?;
-            }
-        }
-        let offset = if layout.nbytes() == 0 { 0 } else { self.byte_offset };
-        Ok(hg_view {
-            size: 0,
-            data: self.data,
-            bytes: offset.saturating_add(extent(&layout)),
-            offset,
-            device: self.device()?,
-            dtype: codes::of_dtype(dtype),
-            ndim: self.ndim,
-            // Not null even for a scalar, since that would mean a flat view.
-            shape: axes.as_ptr(),
-            row_stride: layout.row_stride(),
-            array: ptr::null_mut(),
-        })
-    }
+    let offset = if layout.nbytes() == 0 { 0 } else { tensor.byte_offset as usize };
+    Ok(hg_view {
+        size: 0,
+        data: tensor.data.cast(),
+        bytes: offset.saturating_add(layout.extent()),
+        offset,
+        device: device_of(tensor)?,
+        dtype: codes::of_dtype(dtype),
+        ndim: ndim as u32,
+        // Not null even for a scalar, since that would mean a flat view.
+        shape: axes.as_ptr(),
+        row_stride: layout.row_stride(),
+        array: ptr::null_mut(),
+    })
 }
 
 /// Describes `tensor`, a `const DLTensor *`, as a view, for ids, rows, an output or a table. The
@@ -142,7 +95,7 @@ pub unsafe extern "C" fn hg_view_from_dlpack(
     view: *mut hg_view,
 ) -> hg_status {
     // SAFETY: the caller keeps the header's terms.
-    call(|| unsafe { fill(view, || borrow(tensor.cast::<DLTensor>(), "tensor")?.view()) })
+    call(|| unsafe { fill(view, || view_of(borrow(tensor.cast(), "tensor")?)) })
 }
 
 /// Like hg_table_wrap, for a host tensor. The table is read-only if the tensor's flags say so.
@@ -156,12 +109,12 @@ pub unsafe extern "C" fn hg_table_from_dlpack(
     // SAFETY: the caller keeps the header's terms. Only the version is read until it is known.
     call(|| unsafe {
         let owner = Imported(present(tensor.cast::<Versioned>(), "tensor")?);
-        let [major, _] = (*owner.0.as_ptr()).version;
+        let major = (*owner.0.as_ptr()).major;
         if major != 1 {
             return Err(Failure::invalid(format!("DLPack {major}.x is not supported")));
         }
         let Versioned { flags, tensor, .. } = owner.0.as_ref();
-        let (view, writable) = (tensor.view()?, flags & READ_ONLY == 0);
+        let (view, writable) = (view_of(tensor)?, flags & READ_ONLY == 0);
         give_handle(table, || wrap(&view, writable, owner, device))
     })
 }

@@ -158,9 +158,7 @@ pub unsafe extern "C" fn hg_table_synchronize(table: *const hg_table) -> hg_stat
 pub unsafe extern "C" fn hg_table_flush(table: *const hg_table) -> hg_status {
     call(|| {
         // SAFETY: the caller keeps the header's terms.
-        let tensor = &unsafe { borrow(table, "table") }?.tensor;
-        tensor.synchronize()?;
-        Ok(tensor.host().map_or(Ok(()), |host| host.flush())?)
+        Ok(unsafe { borrow(table, "table") }?.tensor.flush()?)
     })
 }
 

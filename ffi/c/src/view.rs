@@ -77,7 +77,7 @@ impl hg_view {
             0 => layout,
             stride => layout.with_row_stride(stride)?,
         };
-        match self.offset.saturating_add(extent(&layout)) {
+        match self.offset.saturating_add(layout.extent()) {
             needed if needed > self.bytes => Err(Failure::new(
                 HG_BUFFER_TOO_SMALL,
                 format!(
@@ -143,9 +143,4 @@ pub(crate) struct Input<'a> {
 pub(crate) unsafe fn input<'a>(view: *const hg_view, name: &str) -> Outcome<Input<'a>> {
     // SAFETY: the caller vouches for it.
     unsafe { hg_view::read(view, name)?.input(name) }
-}
-
-/// Bytes from the start of the first row to the end of the last.
-pub(crate) fn extent(layout: &Layout) -> usize {
-    layout.rows().checked_sub(1).map_or(0, |rows| rows * layout.row_stride() + layout.row_bytes())
 }

@@ -140,6 +140,21 @@ class Torch(Case):
         for batch in (5, 9, 17):
             assert_array_equal(step(self.ids[:batch]).cpu(), 2 * X[IDS[:batch]])
 
+    def test_compile_with_cuda_graphs(self):
+        feats, ids = self.feats, self.ids.int()
+        step = self.torch.compile(lambda ids: feats[ids.long()] * 2, mode="reduce-overhead")
+        for _ in range(3):
+            assert_array_equal(step(ids).cpu(), 2 * X[IDS])
+
+    def test_strided_ids_that_another_stream_is_still_making(self):
+        torch, side = self.torch, self.torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(100_000_000)
+            ids = self.ids.clone()
+        rows = self.feats.gather(ids[::2], stream=side, check=True)
+        assert_array_equal(rows.cpu(), X[IDS[::2]])
+
     def test_a_bad_id_and_then_a_good_one(self):
         self.check_bad_then_good(lambda ids: self.torch.tensor(ids).cuda(), lambda rows: rows.cpu())
 

@@ -82,7 +82,7 @@ impl Array {
     }
 
     /// Whether the axes from `first` on leave no gaps. An axis of one element may have any stride.
-    fn is_compact_from(&self, first: usize) -> bool {
+    pub fn is_compact_from(&self, first: usize) -> bool {
         let compact = compact_strides(&self.shape, self.dtype);
         let fits = |axis: usize| self.shape[axis] == 1 || self.strides[axis] == compact[axis];
         self.shape.contains(&0) || (first..self.shape.len()).all(fits)
@@ -102,7 +102,7 @@ impl Array {
             )));
         }
         let layout = compact.with_row_stride(self.strides[0] as usize).map_err(exception)?;
-        let extent = (layout.rows() - 1) * layout.row_stride() + layout.row_bytes();
+        let extent = layout.extent();
         Ok((layout, extent))
     }
 

@@ -39,10 +39,15 @@ pub fn parse<T: FromStr<Err = Error>>(text: &str) -> PyResult<T> {
     text.parse().map_err(exception)
 }
 
+struct Warning {
+    message: String,
+    is_fallback: bool,
+}
+
 thread_local! {
     /// What the crate has logged during this thread's call, if it is in one. It logs under its own
     /// locks, where running Python code could deadlock, so the warnings wait for the call to end.
-    static WARNINGS: RefCell<Option<Vec<String>>> = const { RefCell::new(None) };
+    static WARNINGS: RefCell<Option<Vec<Warning>>> = const { RefCell::new(None) };
     /// What a signal's handler has raised during this thread's call.
     static SIGNALLED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
 }
@@ -67,8 +72,12 @@ impl log::Log for Collector {
 
     fn log(&self, record: &log::Record<'_>) {
         let message = record.args().to_string();
+        let is_fallback = record.target() == "hostgather::fallback";
         let keep = |warnings: &RefCell<Option<Vec<_>>>| {
-            warnings.borrow_mut().as_mut().map(|warnings| warnings.push(message.clone()))
+            warnings
+                .borrow_mut()
+                .as_mut()
+                .map(|warnings| warnings.push(Warning { message: message.clone(), is_fallback }))
         };
         if WARNINGS.try_with(keep).ok().flatten().is_none() {
             let _ = writeln!(io::stderr(), "warning: {message}");
@@ -84,8 +93,8 @@ pub fn collect_warnings() {
     }
 }
 
-/// Runs `work` without the GIL, and gives what it logged to the function `warn` of `_errors`.
-fn reporting<T: Send>(py: Python<'_>, warn: &str, work: impl FnOnce() -> T + Send) -> PyResult<T> {
+/// Runs `work` without the GIL, and turns what it logged into warnings.
+fn reporting<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> PyResult<T> {
     let (outcome, warnings) = py.detach(|| {
         let outer = WARNINGS.replace(Some(Vec::new()));
         (work(), WARNINGS.replace(outer))
@@ -93,18 +102,19 @@ fn reporting<T: Send>(py: Python<'_>, warn: &str, work: impl FnOnce() -> T + Sen
     if let Some(raised) = SIGNALLED.take() {
         return Err(raised);
     }
-    for message in warnings.into_iter().flatten() {
+    for Warning { message, is_fallback } in warnings.into_iter().flatten() {
+        let warn = if is_fallback { "warn_of_fallback" } else { "warn" };
         py.import("hostgather._errors")?.call_method1(warn, (message,))?;
     }
     Ok(outcome)
 }
 
-/// Runs `work` without the GIL. What the crate logs in a call is a fall-back.
+/// Runs `work` without the GIL.
 pub fn detached<T: Send>(
     py: Python<'_>,
     work: impl FnOnce() -> hostgather::Result<T> + Send,
 ) -> PyResult<T> {
-    reporting(py, "warn_of_fallback", work)?.map_err(exception)
+    reporting(py, work)?.map_err(exception)
 }
 
 /// Drops `value`, which may wait for a device, without the GIL.
@@ -112,7 +122,7 @@ pub fn dispose(value: impl Send) {
     Python::try_attach(|py| {
         // A finaliser may run while an exception is on its way up.
         let raised = PyErr::take(py);
-        if let Err(error) = reporting(py, "warn_at_drop", || drop(value)) {
+        if let Err(error) = reporting(py, || drop(value)) {
             error.write_unraisable(py, None);
         }
         if let Some(raised) = raised {

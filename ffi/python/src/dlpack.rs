@@ -1,56 +1,19 @@
-//! DLPack capsules, legacy and versioned, in both directions. The structs are `dlpack.h`'s.
+//! DLPack capsules, legacy and versioned, in both directions.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_void};
+use std::ffi::CStr;
 use std::ptr::{NonNull, null_mut};
 
-use hostgather::{DType, Device};
+use hostgather::Device;
+use hostgather::dlpack::{CPU, CUDA, CUDA_HOST, CUDA_MANAGED, IS_COPIED, READ_ONLY, ROCM_HOST};
+use hostgather::dlpack::{Legacy, Tensor, Versioned, type_code};
 use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::array::{Array, Owner, Shape, compact_strides};
 
-const CPU: i32 = 1;
-const CUDA: i32 = 2;
-const CUDA_HOST: i32 = 3;
-const CUDA_MANAGED: i32 = 13;
 pub const HOST: (i32, i32) = (CPU, 0);
-
-const READ_ONLY: u64 = 1;
-const IS_COPIED: u64 = 2;
-
-#[repr(C)]
-struct Tensor {
-    data: *mut u8,
-    device_type: i32,
-    device_id: i32,
-    ndim: i32,
-    code: u8,
-    bits: u8,
-    lanes: u16,
-    shape: *const i64,
-    /// In elements. Null means compact.
-    strides: *const i64,
-    byte_offset: u64,
-}
-
-#[repr(C)]
-struct Legacy {
-    tensor: Tensor,
-    context: *mut c_void,
-    deleter: Option<unsafe extern "C" fn(*mut Self)>,
-}
-
-#[repr(C)]
-struct Versioned {
-    major: u32,
-    minor: u32,
-    context: *mut c_void,
-    deleter: Option<unsafe extern "C" fn(*mut Self)>,
-    flags: u64,
-    tensor: Tensor,
-}
 
 /// What the two kinds of managed tensor have in common.
 trait Managed: Sized {
@@ -97,20 +60,6 @@ impl Managed for Versioned {
         // SAFETY: the caller vouches for `this`, and every major version has the deleter here.
         unsafe { (*this).deleter.inspect(|delete| delete(this)) };
     }
-}
-
-fn type_code(dtype: DType) -> Option<u8> {
-    Some(match dtype {
-        DType::I8 | DType::I16 | DType::I32 | DType::I64 => 0,
-        DType::U8 | DType::U16 | DType::U32 | DType::U64 => 1,
-        DType::F16 | DType::F32 | DType::F64 => 2,
-        DType::BF16 => 4,
-        DType::Complex64 | DType::Complex128 => 5,
-        DType::Bool => 6,
-        DType::F8E4M3Fn => 10,
-        DType::F8E5M2 => 12,
-        _ => return None,
-    })
 }
 
 pub fn device_code(device: Device) -> PyResult<(i32, i32)> {
@@ -185,15 +134,9 @@ pub fn import(capsule: &Bound<'_, PyAny>) -> PyResult<Array> {
 unsafe fn describe(tensor: *const Tensor, writable: bool, owner: Imported) -> PyResult<Array> {
     // SAFETY: the caller vouches for it. It is copied, since an error drops `owner`.
     let tensor = unsafe { tensor.read() };
-    let Tensor { code, bits, lanes, .. } = tensor;
-    let matches = |dtype: &DType| {
-        type_code(*dtype) == Some(code) && dtype.size() * 8 == bits as usize && lanes == 1
-    };
-    let dtype = DType::ALL.iter().copied().find(matches).ok_or_else(|| {
-        PyTypeError::new_err(format!("unsupported DLPack type {code} of {bits} bits x {lanes}"))
-    })?;
+    let dtype = tensor.dtype().map_err(PyTypeError::new_err)?;
     let device = match (tensor.device_type, u32::try_from(tensor.device_id)) {
-        (CPU | CUDA_HOST, _) => Device::CPU,
+        (CPU | CUDA_HOST | ROCM_HOST, _) => Device::CPU,
         (CUDA | CUDA_MANAGED, Ok(index)) => Device::cuda(index),
         (kind, _) => {
             return Err(PyBufferError::new_err(format!("unsupported DLPack device {kind}")));
@@ -267,10 +210,11 @@ fn capsule_of<M: Managed>(array: Bound<'_, Array>, flags: u64) -> PyResult<Bound
     let (dtype, data, ndim) = (fields.dtype, fields.start, fields.shape.len());
     let size = dtype.size() as isize;
     let (device_type, device_id) = device_code(fields.device)?;
-    let whole_strides = fields.strides.iter().all(|stride| stride % size == 0);
-    let code = type_code(dtype).filter(|_| whole_strides).ok_or_else(|| {
-        PyBufferError::new_err(format!("DLPack cannot describe this array of {dtype}"))
-    })?;
+    if fields.strides.iter().any(|stride| stride % size != 0) {
+        return Err(PyBufferError::new_err(format!(
+            "DLPack cannot describe this array of {dtype}"
+        )));
+    }
     let strides = fields.strides.iter().map(|stride| (stride / size) as i64);
     let axes: Vec<i64> = fields.shape.iter().map(|&length| length as i64).chain(strides).collect();
     let tensor = Tensor {
@@ -278,7 +222,7 @@ fn capsule_of<M: Managed>(array: Bound<'_, Array>, flags: u64) -> PyResult<Bound
         device_type,
         device_id,
         ndim: ndim as i32,
-        code,
+        code: type_code(dtype),
         bits: size as u8 * 8,
         lanes: 1,
         shape: axes.as_ptr(),

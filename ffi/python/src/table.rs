@@ -4,7 +4,7 @@
 use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex};
 
-use hostgather::{DiskInfo, GatherOptions, HostTensor, UnifiedTensor};
+use hostgather::{ArrayRef, DiskInfo, GatherOptions, HostTensor, UnifiedTensor};
 use numpy::{PyArrayDescr, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -13,8 +13,8 @@ use pyo3::types::PyDict;
 use crate::array::Array;
 use crate::call::{detached, dispose, exception, parse};
 use crate::lent::{Loans, lock};
-use crate::ndarray;
 use crate::request::Request;
+use crate::{dlpack, ndarray};
 
 /// A smaller gather is over before another thread could make use of the GIL.
 const BYTES_WORTH_DETACHING: usize = 32 << 10;
@@ -45,6 +45,22 @@ impl Table {
     #[inline]
     pub fn tensor(&self, py: Python<'_>) -> PyResult<Arc<UnifiedTensor>> {
         lock(py, &self.tensor).clone().ok_or_else(|| PyValueError::new_err("the table is closed"))
+    }
+
+    #[inline]
+    fn rows_on_host<'py>(
+        &self,
+        py: Python<'py>,
+        ids: ArrayRef<'_>,
+        count: usize,
+    ) -> PyResult<Bound<'py, Array>> {
+        let tensor = self.tensor(py)?;
+        let cost = count.saturating_mul(tensor.layout().row_bytes().max(CACHE_LINE));
+        let rows = match cost < BYTES_WORTH_DETACHING && !self.on_disk {
+            true => tensor.gather(ids).map_err(exception),
+            false => detached(py, || tensor.gather(ids)),
+        };
+        Bound::new(py, Array::from(rows?))
     }
 }
 
@@ -78,13 +94,20 @@ impl Table {
     ) -> PyResult<Option<Bound<'py, PyAny>>> {
         let py = key.py();
         let Some(ids) = ndarray::as_plain_ids(key) else { return Ok(None) };
-        let tensor = self.tensor(py)?;
-        let cost = key.len().saturating_mul(tensor.layout().row_bytes().max(CACHE_LINE));
-        let rows = match cost < BYTES_WORTH_DETACHING && !self.on_disk {
-            true => tensor.gather(ids).map_err(exception),
-            false => detached(py, || tensor.gather(ids)),
-        };
-        ndarray::export(Bound::new(py, Array::from(rows?))?, dtype).map(Some)
+        ndarray::export(self.rows_on_host(py, ids, key.len())?, dtype).map(Some)
+    }
+
+    /// The same from one DLPack capsule to another. `None` unless the ids are contiguous, on the
+    /// host, and have an axis.
+    fn take_capsule<'py>(&self, key: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let (py, key) = (key.py(), dlpack::import(key)?);
+        if !key.device.is_cpu() || key.shape.is_empty() || !key.is_compact_from(0) {
+            return Ok(None);
+        }
+        // SAFETY: they are on the host.
+        let ids = unsafe { key.as_input()? };
+        dlpack::export(self.rows_on_host(py, ids, key.shape.iter().product())?, false, false)
+            .map(Some)
     }
 
     /// Returns the rows unless they went to `out`. `out_is_new` says that it was allocated on
@@ -181,7 +204,7 @@ impl Table {
         entries.set_item("backing", info.backing.to_string())?;
         entries.set_item("writable", self.writable)?;
         entries.set_item("huge_page_bytes", info.huge_page_bytes)?;
-        entries.set_item("encoding", tensor.encoded().map(|(encoding, _)| encoding.to_string()))?;
+        entries.set_item("encoding", info.encoding.map(|encoding| encoding.to_string()))?;
         entries.set_item("disk", info.disk.map(|disk| describe_disk(py, disk)).transpose()?)?;
         entries.set_item("mappings", mappings)?;
         Ok(entries)
@@ -189,7 +212,7 @@ impl Table {
 
     fn flush(&self, py: Python<'_>) -> PyResult<()> {
         let tensor = self.tensor(py)?;
-        detached(py, || tensor.host().map_or(Ok(()), HostTensor::flush))
+        detached(py, || tensor.flush())
     }
 
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {

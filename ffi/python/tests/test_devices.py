@@ -142,7 +142,8 @@ def test_pins_follow_torchs_moves(cuda):
     feats, idle = hg.UnifiedTensor(tensor, "cuda:0"), hg.UnifiedTensor(tensor, "cuda:1")
     assert feats.device == torch.device("cuda:0")
     tensor.resize_(16, 3).fill_(4).share_memory_()
-    assert_array_equal(cuda.read(feats[cuda.array([15])]), np.full((1, 3), 4))
+    with pytest.warns(RuntimeWarning, match="while it was pinned"):
+        assert_array_equal(cuda.read(feats[cuda.array([15])]), np.full((1, 3), 4))
     assert cuda.count("registered_bytes") == before + tensor.nbytes
     assert len(idle) == 16
 

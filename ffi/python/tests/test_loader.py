@@ -96,7 +96,7 @@ def test_a_store_holds_the_graph_beside_the_tables(tmp_path, sampler):
     store["x"] = X
     sampler.graph.save(store, "cites")
     store = hg.FeatureStore.open(tmp_path)
-    assert hg.Graph.names(store) == ["cites"]
+    assert hg.Graph.names(store) == ["cites"] and list(dict(store)) == ["x"] and len(store) == 1
     stored = hg.NeighborSampler(hg.Graph.load(store, "cites"), [-1])
     (batch,) = hg.Loader(store, [7], batch_size=1, sampler=stored)
     assert list(batch) == ["x"] and np.array_equal(batch["x"], X[batch.ids])

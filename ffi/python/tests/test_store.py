@@ -97,3 +97,25 @@ def test_workers_share_a_loaded_table(store, method):
     loader = DataLoader(Rows(store), batch_size=None, num_workers=1, multiprocessing_context=method)
     _, second = loader
     assert (second["x"].tolist(), second["y"].tolist()) == ([[5] * 7], [1])
+
+
+@pytest.mark.parametrize("name", ["i8", "u8"])
+def test_a_type_that_numpy_reads_differently_is_refused(name, store, tmp_path):
+    np.save(tmp_path / "y.npy", Y)
+    with pytest.raises(ValueError, match="int64 to NumPy"):
+        hg.zeros(3, name)
+    with pytest.raises(ValueError, match="int64 to NumPy"):
+        store.import_("z", tmp_path / "y.npy", convert_to=name)
+
+
+def test_skipped_rows_are_a_warning_but_no_fall_back(tmp_path):
+    (tmp_path / "x.csv").write_text("a,b\n1,2\n3,4\n,\n")
+    with pytest.warns(RuntimeWarning, match="skipped") as caught:
+        hg.open(tmp_path / "x.csv")
+    assert [warning.category for warning in caught] == [RuntimeWarning]
+
+
+def test_a_quantised_table_on_disk_reports_its_encoding(store):
+    store["small"] = store["x"].quantize()
+    on_disk = hg.FeatureStore.open(store.path, residency="disk")["small"]
+    assert on_disk.info()["encoding"] == "int8-rowwise"

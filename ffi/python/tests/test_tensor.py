@@ -186,5 +186,5 @@ def test_jax_does_not_narrow_values_in_silence():
     assert hg.UnifiedTensor(np.array([7, -5]))[ids].tolist() == [-5, 7]
     with pytest.raises(OverflowError, match="jax_enable_x64"):
         hg.UnifiedTensor(np.array([2**40 + 7, 5]))[ids]
-    with pytest.warns(hg.FallbackWarning, match="jax_enable_x64"):
+    with pytest.warns(RuntimeWarning, match="jax_enable_x64"):
         hg.UnifiedTensor(np.array([1e300, 5]))[ids]

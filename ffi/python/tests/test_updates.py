@@ -138,7 +138,8 @@ def test_the_cache_and_the_plan_follow_torchs_moves(cuda):
     feats.cache(500, scores=ALL)
     feats.set_plan("sms=2")
     tensor.share_memory_()
-    assert_array_equal(cuda.read(feats[cuda.array([49])]), tensor[[49]])
+    with pytest.warns(RuntimeWarning, match="while it was pinned"):
+        assert_array_equal(cuda.read(feats[cuda.array([49])]), tensor[[49]])
     assert (feats.stats()["cache_hits"], feats.plan()) == (1, "sms=2")
     tensor.resize_(40, 8)
     with pytest.warns(hg.FallbackWarning, match="cache on cuda:0 is gone"):

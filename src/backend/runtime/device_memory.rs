@@ -1,5 +1,6 @@
 //! Device memory for results and ids, reused so that a steady stream of calls allocates nothing.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -14,6 +15,26 @@ const SMALLEST_BLOCK: usize = 512;
 /// How much may sit in quarantine before one wait for the whole device frees it all.
 const QUARANTINE_BLOCKS: usize = 32;
 const QUARANTINE_BYTES: usize = 256 << 20;
+
+thread_local! {
+    static IS_IN_BACKGROUND: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Keeps this thread from waiting for a whole device unless memory runs out, since that breaks any
+/// capture that another thread has under way. That other thread calls [`Context::reclaim`] instead.
+pub(crate) fn run_in_background() {
+    IS_IN_BACKGROUND.set(true);
+}
+
+impl Context {
+    /// Frees the quarantine if it is full.
+    pub(crate) fn reclaim(&self) -> Result<()> {
+        match self.pool.quarantine_is_full() {
+            true => self.pool.empty_quarantine(self.accelerator),
+            false => Ok(()),
+        }
+    }
+}
 
 struct Block {
     accelerator: &'static dyn Accelerator,
@@ -47,8 +68,8 @@ impl DevicePool {
 
     fn take(&self, queue: &Queue<'_>, bytes: usize) -> Result<Block> {
         let (accelerator, stream) = (queue.context().accelerator, queue.key());
-        if self.quarantine_is_full() {
-            self.empty_quarantine(accelerator)?;
+        if !IS_IN_BACKGROUND.get() {
+            queue.context().reclaim()?;
         }
         // Reusing a block that another stream still has would make this one wait for it.
         let ready = |block: &Block| block.in_flight.has_passed(|other| other != stream);

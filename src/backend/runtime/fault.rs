@@ -97,7 +97,7 @@ impl Faults {
         }
         let record = self.record(index).as_ptr();
         // SAFETY: the record is live and aligned, its kernels have run, and `&mut self` keeps new
-        // ones from being queued.
+        // ones from being queued. `Stream::from_raw` has the caller keep a graph's replays away.
         let FaultRecord { position, id, id_is_signed } = unsafe { record.read_volatile() };
         // SAFETY: as above.
         unsafe { (&raw mut (*record).position).write_volatile(NO_FAULT) };

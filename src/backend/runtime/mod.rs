@@ -14,7 +14,7 @@ mod ring;
 
 use std::sync::Arc;
 
-pub(crate) use device_memory::DeviceMemory;
+pub(crate) use device_memory::{DeviceMemory, run_in_background};
 pub(crate) use fault::Faults;
 pub(crate) use fence::{Fence, InFlight};
 use parking_lot::Mutex;

@@ -17,6 +17,7 @@ use crate::{Error, Result};
 
 /// Which way the edges of a [`knn_graph`] point.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Flow {
     /// From each neighbour to the point that it is near, as messages travel.
     #[default]

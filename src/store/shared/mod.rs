@@ -16,6 +16,7 @@ use self::door::Door;
 use self::rendezvous::{Meeting, meet};
 use self::socket::Socket;
 use super::{OpenOptions, residency};
+use crate::error::warn_of_fallback;
 use crate::format::{Monitor, Source, Stamp};
 use crate::os::fork::ProcessBound;
 use crate::{Error, HostTensor, Result};
@@ -37,7 +38,7 @@ pub(super) fn open(source: &Source, options: &OpenOptions) -> Result<HostTensor>
         }),
         Meeting::Failed(reason) => {
             let path = source.path.display();
-            log::warn!("{path}: this process loads a copy of its own, since {reason}");
+            warn_of_fallback!("{path}: this process loads a copy of its own, since {reason}");
             HostTensor::attach(load()?, source.layout.clone(), None)
         }
     }

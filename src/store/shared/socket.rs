@@ -19,6 +19,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
+use crate::os::fork::{Process, at_load};
 use crate::os::lock;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -26,8 +27,11 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// Every live [`Socket`]. Held across a fork, and while one is made or closed.
 static OPEN: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
 
-/// No call on it blocks. Its owner must not use or drop it in a forked child.
-pub(super) struct Socket(Option<OwnedFd>);
+/// No call on it blocks. In a forked child it is already closed, and using it panics.
+pub(super) struct Socket {
+    descriptor: Option<OwnedFd>,
+    maker: Process,
+}
 
 /// What one process says to another that has connected.
 pub(super) enum Message<Memory, Listener> {
@@ -67,7 +71,7 @@ impl Socket {
 
     fn enlist(open: &mut Vec<RawFd>, socket: OwnedFd) -> Self {
         open.push(socket.as_raw_fd());
-        Self(Some(socket))
+        Self { descriptor: Some(socket), maker: Process::current() }
     }
 
     /// Whether the kernel vouches that the other end is this user's.
@@ -126,15 +130,19 @@ impl Socket {
 
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_ref().expect("taken only on drop").as_fd()
+        assert!(self.maker == Process::current(), "a progress callback returned in a forked child");
+        self.descriptor.as_ref().expect("taken only on drop").as_fd()
     }
 }
 
 impl Drop for Socket {
     fn drop(&mut self) {
+        if self.maker != Process::current() {
+            return std::mem::forget(self.descriptor.take());
+        }
         let mut open = lock(&OPEN);
         open.retain(|&socket| socket != self.as_fd().as_raw_fd());
-        self.0 = None;
+        self.descriptor = None;
     }
 }
 
@@ -148,6 +156,8 @@ pub(super) fn wait_for<const N: usize>(sources: [BorrowedFd<'_>; N], most: Optio
     let most = most.and_then(|most| Timespec::try_from(most).ok());
     let _ = poll(&mut sources, most.as_ref());
 }
+
+at_load!(open_sockets);
 
 fn open_sockets() -> MutexGuard<'static, Vec<RawFd>> {
     static WATCHING: AtomicBool = AtomicBool::new(false);
@@ -163,8 +173,7 @@ fn open_sockets() -> MutexGuard<'static, Vec<RawFd>> {
     }
     extern "C" fn in_child() {
         if let Ok(Some(mut open)) = HELD.try_with(RefCell::take) {
-            // SAFETY: the sockets' owners are threads that the child lacks, or are bound to the
-            // parent, so nothing here uses or closes these numbers again.
+            // SAFETY: no inherited `Socket` lends or closes its descriptor.
             open.drain(..).for_each(|socket| _ = unsafe { libc::close(socket) });
         }
     }

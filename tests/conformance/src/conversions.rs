@@ -1,9 +1,7 @@
 //! Converting and decoding in the gather.
 
 use half::{bf16, f16};
-use hostgather::{
-    ArrayMut, Bounds, DType, Error, HostTensor, Operation, Quantization, UnifiedTensor,
-};
+use hostgather::{ArrayMut, Bounds, DType, Encoding, Error, HostTensor, Operation, UnifiedTensor};
 
 use crate::oracle::{GUARD, Path, table_at};
 use crate::support::{assert_refused, bytes_of, counting_table, layout, on};
@@ -182,7 +180,7 @@ pub(crate) fn quantised_rows_decode_within_the_stated_error_at_any_alignment() {
         values.last_mut().into_iter().for_each(|last| *last = f32::MAX);
         let table =
             UnifiedTensor::from(HostTensor::from_vec(values.clone(), &[6, elements]).unwrap());
-        let small = table.quantize(Quantization::Int8Rowwise).unwrap();
+        let small = table.quantize(Encoding::Int8Rowwise).unwrap();
         assert_eq!((small.dtype(), small.shape()), (DType::F32, table.shape()));
 
         let decoded: Vec<f64> = small
@@ -228,10 +226,10 @@ pub(crate) fn what_cannot_be_converted_or_quantised_is_refused() {
         integers.gather_with(&[0], &Path::all()[0].options().dtype(DType::F32)),
         "cannot convert uint32 to float32",
     );
-    assert_refused(integers.quantize(Quantization::Int8Rowwise), "only floats");
+    assert_refused(integers.quantize(Encoding::Int8Rowwise), "only floats");
     let quantize = |values: Vec<f64>| {
         UnifiedTensor::from(HostTensor::from_vec(values, &[2, 2]).unwrap())
-            .quantize(Quantization::Int8Rowwise)
+            .quantize(Encoding::Int8Rowwise)
     };
     assert_refused(quantize(vec![0.0, 0.0, 0.0, 1e300]), "element 1 of row 1");
     let small = quantize(vec![1.0; 4]).unwrap();

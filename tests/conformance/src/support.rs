@@ -44,7 +44,7 @@ pub fn layout(shape: &[usize], dtype: DType) -> Layout {
 #[track_caller]
 pub fn bad_id<T>(outcome: hostgather::Result<T>) -> (i128, usize, usize) {
     match outcome.map(drop) {
-        Err(Error::IdOutOfRange { id, position, rows }) => (id, position, rows),
+        Err(Error::IdOutOfRange { id, position, rows, .. }) => (id, position, rows),
         other => panic!("expected a bad id, got {other:?}"),
     }
 }

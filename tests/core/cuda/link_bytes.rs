@@ -1,8 +1,8 @@
 //! Moving fewer bytes: ordering, the cache, narrow rows and tuning, as the simulator counts them.
 
 use hostgather::{
-    DType, FeatureStore, GatherOptions, HostTensor, OpenOptions, Operation, Quantization,
-    Residency, Route, UnifiedTensor, WriteOptions,
+    DType, Encoding, FeatureStore, GatherOptions, HostTensor, OpenOptions, Operation, Residency,
+    Route, UnifiedTensor, WriteOptions,
 };
 
 use super::{GPU, assert_gathers, mapping};
@@ -145,7 +145,7 @@ fn narrow_rows_cross_the_link_as_they_are_stored() {
             halves.gather_with(&ids, &GatherOptions::new().dtype(DType::F32))
         });
         assert_eq!(widened, modelled_bytes(&halves, || halves.gather(&ids)));
-        let small = halves.quantize(Quantization::Int8Rowwise).unwrap();
+        let small = halves.quantize(Encoding::Int8Rowwise).unwrap();
         assert_eq!(
             modelled_bytes(&small, || small.gather(&ids)),
             3 * 1024,

@@ -7,6 +7,8 @@ from typing import Any
 class Batch(Mapping[str, Any]):
     """Each table's rows by name, with the nodes and the edges that they belong to.
 
+    Loaders and samplers make batches; the constructor is not public.
+
     Attributes:
         ids: The seeds, then every other sampled node once, in order of hop.
         batch_size: The number of seeds.

@@ -7,8 +7,13 @@ import torch
 
 from . import _tensor
 
+# The op holds its ids past its return, and a capture would stop host writes from waiting for it.
+_NO_CAPTURE: dict[str, Any] = (
+    {"tags": [torch.Tag.cudagraph_unsafe]} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+)
 
-@torch.library.custom_op("hostgather::gather", mutates_args=())
+
+@torch.library.custom_op("hostgather::gather", mutates_args=(), **_NO_CAPTURE)
 def _gather(
     ids: torch.Tensor, table: int, row_shape: Sequence[int], dtype: torch.dtype, bounds: str
 ) -> torch.Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from . import _arrow, _devices, _frameworks, _native, _options, _source
+from . import _arrow, _borrowing, _devices, _frameworks, _native, _options, _wrapping
 from ._frameworks import NUMPY
 from ._options import Path, as_shape, dtype_name, is_torchs
 from ._source import Source
@@ -26,7 +26,7 @@ def zeros(
         numa: The NUMA node to put it on. By default it is spread over all of them.
     """
     name = _devices.name_of(device)
-    table = _source.allocate(as_shape(shape), dtype_name(dtype), numa)
+    table = _wrapping.allocate(as_shape(shape), dtype_name(dtype), numa)
     framework = _frameworks.named("torch") if is_torchs(dtype) else NUMPY
     return UnifiedTensor._over(Source(table, framework, "cpu").to(name))
 
@@ -94,7 +94,7 @@ def open(
         disk_cache_bytes=disk_cache_bytes,
         numa=numa,
     )
-    _source.release_stale_pins()
+    _borrowing.release_stale_pins()
     if _arrow.is_arrow(path):
         table = _arrow.table_of(path, options)
     else:

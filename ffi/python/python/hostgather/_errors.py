@@ -22,14 +22,13 @@ class FallbackWarning(RuntimeWarning):
     __module__ = "hostgather"
 
 
-def warn_of_fallback(message: str) -> None:
+def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
     """Warns at the line that called into the package."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith("hostgather."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, FallbackWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
-def warn_at_drop(message: str) -> None:
-    """Reports what a table found while it was being collected."""
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+def warn_of_fallback(message: str) -> None:
+    warn(message, FallbackWarning)

@@ -104,9 +104,7 @@ class Call:
             handle = target.current_stream(where)
         elif ids_stay and ids_device != "cpu":
             handle = origin.current_stream(ids_device)
-        self.ids = (
-            origin.borrow(origin.contiguous(ids), handle) if ids_stay else origin.to_host(ids)
-        )
+        self.ids = origin.lend(ids, handle) if ids_stay else origin.to_host(ids)
         self.stream = handle
         self.request = where, bounds, self.dtype, route, max_sms, handle, bool(check)
 

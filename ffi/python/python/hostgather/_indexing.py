@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from . import _frameworks
+from ._borrowing import TorchSource
 from ._devices import TorchOnly
 from ._frameworks import NUMPY, Framework
 from ._frameworks.numpy import as_array, as_bits, from_bits
 from ._gather import gather, note_staging, plain_ids
 from ._native import Array
-from ._source import Source, TorchSource, pieces_of
+from ._source import Source, pieces_of
 
 
 def _is_basic(part: Any) -> bool:
@@ -115,7 +116,11 @@ def _read_through_view(source: Source, key: Any) -> Any:
 
 def read(source: Source, key: Any) -> Any:
     """`feats[key]`."""
-    source.table()
+    table = source.table()
+    if 0 not in source.shape:
+        rows = _frameworks.of(key).take(table, source.dtype, key)
+        if rows is not None:
+            return rows
     first, rest = (key[0], key[1:]) if isinstance(key, tuple) and key else (key, ())
     ids = row_ids(source, first) if all(map(_is_basic, rest)) else None
     if ids is None:
@@ -125,8 +130,8 @@ def read(source: Source, key: Any) -> Any:
     columns = None
     if type(rest[0]) is slice and rest[0].step in (None, 1) and len(source.shape) > 1:
         start, stop, _ = rest[0].indices(source.shape[1])
-        if start < stop and (table := source.columns(start, stop)) is not None:
-            columns, rest = (table, stop - start), (slice(None), *rest[1:])
+        if start < stop and (view := source.columns(start, stop)) is not None:
+            columns, rest = (view, stop - start), (slice(None), *rest[1:])
     if columns and len(rest) == 1:
         return gather(source, ids, columns=columns)
     origin = _frameworks.of(ids)

@@ -13,9 +13,8 @@ from ._batch import Batch
 from ._devices import TorchOnly
 from ._frameworks import NUMPY, Framework
 from ._gather import _destination, note_staging
-from ._graph import Graph, NeighborSampler
+from ._graph import NeighborSampler
 from ._source import Source
-from ._store import FeatureStore
 from ._tensor import UnifiedTensor
 
 
@@ -149,9 +148,6 @@ def _sources(tables: Tables, names: Iterable[str] | None) -> dict[str, Source]:
         raise TypeError(
             f"a loader takes tables by name, as in {{'x': table}}, not {type(tables).__name__}"
         )
-    if names is None and isinstance(tables, FeatureStore):
-        graphs = Graph.names(tables)
-        names = [name for name in tables if name not in graphs]
     sources = {}
     for name in tables.keys() if names is None else names:
         table = tables[name]

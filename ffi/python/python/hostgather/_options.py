@@ -19,6 +19,11 @@ def is_torchs(dtype: Any) -> bool:
 
 def dtype_name(dtype: Any) -> str:
     """Our name for a type that is given as text, or as NumPy's or torch's object."""
+    if isinstance(dtype, str) and dtype in ("i8", "u8"):
+        raise ValueError(
+            f"{dtype!r} is {np.dtype(dtype)} to NumPy and {_native.dtype_name(dtype)} to the "
+            "hostgather command; give one of those names"
+        )
     if isinstance(dtype, str) or is_torchs(dtype):
         return _native.dtype_name(str(dtype).removeprefix("torch."))
     if not np.dtype(dtype).isnative:

@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from . import _frameworks, _native, _source
+from . import _borrowing, _frameworks, _native, _source, _wrapping
+from ._borrowing import TorchSource
 from ._errors import warn_of_fallback
 from ._frameworks import NUMPY
 from ._frameworks.numpy import as_bits
-from ._source import Source, TorchSource
+from ._source import Source
 
 
 def by_value(source: Source, for_file: bool = True) -> tuple[Any, ...]:
@@ -40,7 +41,7 @@ def by_value(source: Source, for_file: bool = True) -> tuple[Any, ...]:
 def from_values(
     pieces: list[Any], shape: tuple[int, ...], dtype: str, framework: str, device: str
 ) -> Source:
-    table = _source.allocate(shape, dtype, None)
+    table = _wrapping.allocate(shape, dtype, None)
     rest = as_bits(table.memory()).reshape(-1).view(np.uint8)
     for piece in pieces:
         rest[: len(piece)] = as_bits(_frameworks.of(piece).to_host(piece))
@@ -99,7 +100,7 @@ def by_handle(source: Source) -> tuple[Any, ...]:
     if source.encoding:
         return _by_encoded_rows(source)
     if isinstance(source, TorchSource) and source.tensor is not None:
-        if _source.share(source.tensor):
+        if _borrowing.share(source.tensor):
             return from_tensor, (source.tensor.detach(), source.device)
         warn_of_fallback(
             "the wrapped tensor cannot move to shared memory while a loader or an "
@@ -137,7 +138,7 @@ def from_tensor(tensor: Any, device: str) -> Source:
 
 
 def from_descriptor(descriptor: _Descriptor, layout: Any, framework: str, device: str) -> Source:
-    _source.release_stale_pins()
+    _borrowing.release_stale_pins()
     table = _native.map_descriptor(descriptor.number, *layout)
     return Source(table, _frameworks.named(framework), device)
 

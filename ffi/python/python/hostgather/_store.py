@@ -8,7 +8,16 @@ from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from multiprocessing import reduction
 from typing import Any
 
-from . import _arrow, _devices, _frameworks, _gather, _native, _options, _sharing, _source
+from . import (
+    _arrow,
+    _borrowing,
+    _devices,
+    _frameworks,
+    _gather,
+    _native,
+    _options,
+    _sharing,
+)
 from ._devices import TorchOnly
 from ._frameworks import NUMPY
 from ._options import Path
@@ -117,10 +126,13 @@ class FeatureStore(MutableMapping[str, UnifiedTensor]):
         return self._path
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._native.keys())
+        """The tables' names. `Graph.names` lists the graphs."""
+        graphs = _native.Graph.names(self._native)
+        entries = self._native.keys()
+        return (name for name in entries if name not in graphs)
 
     def __len__(self) -> int:
-        return len(self._native.keys())
+        return sum(1 for _ in self)
 
     def __contains__(self, name: object) -> bool:
         return name in list(self)
@@ -133,7 +145,7 @@ class FeatureStore(MutableMapping[str, UnifiedTensor]):
         native, tables = self._native, self._tables
         table = tables.get(name)
         if table is None or table._source.native.is_closed():
-            _source.release_stale_pins()
+            _borrowing.release_stale_pins()
             table = UnifiedTensor._over(Source(native.get(_checked(name)), NUMPY, self._device))
             tables[name] = table
             self._received.discard(name)
@@ -154,8 +166,9 @@ class FeatureStore(MutableMapping[str, UnifiedTensor]):
         self._native.remove(_checked(name))
 
     def clear(self) -> None:
-        """Deletes every entry, one after another."""
-        for name in list(self):
+        """Deletes every table and graph, one after another."""
+        entries = self._native.keys()
+        for name in entries:
             del self[name]
 
     def gather(
@@ -231,13 +244,15 @@ class FeatureStore(MutableMapping[str, UnifiedTensor]):
             skip_lines=skip_lines,
             skip_empty_rows=skip_empty_rows,
         )
-        is_named = convert_to is None or isinstance(convert_to, str)
-        target = convert_to if is_named else _options.dtype_name(convert_to)
+        is_encoding = isinstance(convert_to, str) and "-" in convert_to
+        target = (
+            convert_to if convert_to is None or is_encoding else _options.dtype_name(convert_to)
+        )
         self._native.import_(_checked(name), _options.as_paths(source), options, target)
 
     def verify(self, name: str | None = None) -> None:
         """Reads an entry, or all of them, and raises `FormatError` if a checksum is wrong."""
-        for each in self if name is None else [name]:
+        for each in self._native.keys() if name is None else [name]:
             self._native.verify(_checked(each))
 
     def synchronize(self) -> None:

@@ -14,13 +14,14 @@ from numpy.typing import DTypeLike, NDArray
 
 from . import (
     _arrow,
+    _borrowing,
     _devices,
     _frameworks,
     _gather,
     _indexing,
     _native,
     _sharing,
-    _source,
+    _wrapping,
     _writing,
 )
 from ._arrays import integers
@@ -53,8 +54,9 @@ class UnifiedTensor:
 
     Args:
         input: A torch, NumPy, JAX or DLPack array on the CPU whose rows are contiguous. It is
-            pinned in place, and writes go through to it. Or Arrow data, which is read-only, and is
-            copied unless it is one column in one chunk.
+            pinned in place, and writes go through to it; call torch's `share_memory_()` first, if
+            at all. Or Arrow data, which is read-only, and is copied unless it is one column in one
+            chunk.
         device: The device to map the table for now. Others get it when they first need it.
         copy: Copy the input, whatever its layout, into huge pages that the library owns and can
             hand to child processes.
@@ -70,7 +72,7 @@ class UnifiedTensor:
     def __init__(
         self, input: Any, device: Any = None, *, copy: bool = False, numa: int | None = None
     ) -> None:
-        self.__setstate__(_source.wrap(input, _devices.name_of(device), copy, numa))
+        self.__setstate__(_wrapping.wrap(input, _devices.name_of(device), copy, numa))
 
     @classmethod
     def _over(cls, source: Source) -> UnifiedTensor:
@@ -255,7 +257,7 @@ class UnifiedTensor:
         It reports float32 and gathers as any float. It takes no writes and has no views.
         """
         source = self._source
-        _source.release_stale_pins()
+        _borrowing.release_stale_pins()
         table = _native.quantize(source.table(), encoding)
         return self._over(Source(table, source.framework, source.device))
 
@@ -381,7 +383,7 @@ class UnifiedTensor:
         self._source.synchronize()
 
     def flush(self) -> None:
-        """Waits until the writes to a file opened with `writable=True` are on disk."""
+        """Synchronises, and waits until the writes to a file opened with `writable=True` are on disk."""
         self._source.table().flush()
 
     def close(self) -> None:

@@ -37,7 +37,7 @@ def _lend(ids: Any, rows: Any, stream: Any) -> tuple[Array, Array | None, int]:
     def memory_of(array: Any) -> Array:
         framework = _frameworks.of(array)
         if _device_of(array) == where != "cpu":
-            return framework.borrow(framework.contiguous(array), handle)
+            return framework.lend(array, handle)
         return framework.to_host(array)
 
     return memory_of(ids), memory_of(rows) if _is_array(rows) else None, handle

@@ -28,11 +28,11 @@ def as_tensor(table: UnifiedTensor, *, device: Any = None) -> torch.Tensor:
     """
     if not isinstance(table, UnifiedTensor):
         raise TypeError(f"as_tensor takes a UnifiedTensor, not {type(table).__name__}")
-    return TableTensor(table, torch_device(device) or torch.device("cpu"))
+    return _TableTensor(table, torch_device(device) or torch.device("cpu"))
 
 
 @final
-class TableTensor(torch.Tensor):
+class _TableTensor(torch.Tensor):
     """What `as_tensor` returns."""
 
     _table: UnifiedTensor
@@ -40,7 +40,7 @@ class TableTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, table: UnifiedTensor, device: torch.device) -> TableTensor:
+    def __new__(cls, table: UnifiedTensor, device: torch.device) -> _TableTensor:
         tensor = torch.Tensor._make_wrapper_subclass(
             cls, tuple(table.shape), dtype=getattr(torch, table._source.dtype), device=device
         )
@@ -95,7 +95,7 @@ class TableTensor(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return type(self), (self._table, self.device)
 
-    def __deepcopy__(self, memo: Any) -> TableTensor:
+    def __deepcopy__(self, memo: Any) -> _TableTensor:
         return type(self)(copy.deepcopy(self._table, memo), self.device)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]

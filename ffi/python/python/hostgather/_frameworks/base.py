@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from .._native import Array
+from .._native import Array, Table
 
-_HOST_TYPES, _CUDA_TYPES = (1, 3), (2, 13)
+_HOST_TYPES, _CUDA_TYPES = (1, 3, 11), (2, 13)
 
 
 def import_dlpack(array: Any, stream: int | None) -> Array:
@@ -49,6 +49,10 @@ class Framework:
         """`array` without gaps, where the framework can make it so."""
         return array
 
+    def lend(self, array: Any, stream: int) -> Array:
+        """The values of `array` without gaps, for queued work on `stream` to read."""
+        return self.borrow(self.contiguous(array), stream)
+
     def to_host(self, array: Any) -> Array:
         """The values of `array` in host memory, once they are ready."""
         memory = self.borrow(self.contiguous(array))
@@ -65,6 +69,10 @@ class Framework:
     def send(self, memory: Array, device: str) -> Any:
         """Contiguous host `memory` as one of the framework's arrays on `device`."""
         return self.adopt(memory if device == "cpu" else memory.copy_to(device))
+
+    def take(self, table: Table, dtype: str, key: Any) -> Any:
+        """The rows for plain ids on the host, by a short cut; or None if `key` has none."""
+        return None
 
     def as_ids(self, key: Any) -> Any:
         """The ids that `key` stands for in `[]`, or None if it must be read on the host."""

@@ -29,6 +29,14 @@ class CuPy(Framework):
         with array.device:
             return cupy.asarray(array, order="C")
 
+    def lend(self, array: Any, stream: int) -> Array:
+        with array.device:
+            # The copy goes on the current stream, and `stream` may still be making the values.
+            current = cupy.cuda.get_current_stream()
+            if not array.flags.c_contiguous and stream != current.ptr:
+                current.wait_event(cupy.cuda.ExternalStream(stream).record())
+        return super().lend(array, stream)
+
     def empty(self, shape: tuple[int, ...], dtype: str, device: str) -> Any:
         with _device(device):
             return cupy.empty(shape, dtype_named(dtype))

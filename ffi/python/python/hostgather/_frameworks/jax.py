@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from .._errors import warn_of_fallback
+from .._errors import warn
 from .._native import Array
 from . import NUMPY
 from .base import Framework
@@ -17,7 +17,7 @@ def _check_narrowing(memory: Array) -> None:
     """JAX halves 64-bit types without a word. Only integers that are seen to fit pass in silence."""
     problem = f"JAX narrows {memory.dtype} to half its width; set jax_enable_x64 to keep the values"
     if memory.device != "cpu" or "int" not in memory.dtype:
-        warn_of_fallback(problem)
+        warn(problem)
         return
     values = NUMPY.adopt(memory)
     if (values.astype(memory.dtype.replace("64", "32")) != values).any():
@@ -37,6 +37,11 @@ class Jax(Framework):
                 "a table cannot be indexed under jax.jit; gather first and pass the rows"
             )
         return super().device_of(array)
+
+    def lend(self, array: Any, stream: int) -> Array:
+        # We hold a device array past the call, and JAX cannot donate one that is held.
+        is_held = self.device_of(array) != "cpu"
+        return self.borrow(jax.numpy.copy(array) if is_held else array, stream)
 
     def adopt(self, memory: Array) -> Any:
         if memory.dtype in _NARROWED and not jax.config.read("jax_enable_x64"):

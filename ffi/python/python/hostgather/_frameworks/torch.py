@@ -6,12 +6,20 @@ import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from .. import _devices
-from .._native import Array
+from .._native import Array, Table
 from .base import Framework
 from .numpy import as_bits, from_bits
 
 # Older releases hold these types but cannot pass them by DLPack, so they cross as bytes.
 _FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+_ID_TYPES = (torch.int64, torch.int32)
+# What `from_dlpack` calls for a capsule, after checks that take as long as a small gather.
+_from_capsule = getattr(torch._C, "_from_dlpack", from_dlpack)
+
+
+def _stream(handle: int, device: Any) -> Any:
+    external: Any = torch.cuda.ExternalStream
+    return external(handle, device) if handle else torch.cuda.default_stream(device)
 
 
 class Torch(Framework):
@@ -36,11 +44,7 @@ class Torch(Framework):
             array.is_cuda
             and stream != (current := torch.cuda.current_stream(array.device)).cuda_stream
         ):
-            other: Any = torch.cuda.ExternalStream
-            waiter = (
-                other(stream, array.device) if stream else torch.cuda.default_stream(array.device)
-            )
-            waiter.wait_stream(current)
+            _stream(stream, array.device).wait_stream(current)
         # Unlike `__dlpack__`, `to_dlpack` takes a tensor that is not on the current device.
         if (
             array.element_size() == 1
@@ -53,6 +57,14 @@ class Torch(Framework):
         if array.is_conj() or array.is_neg():
             array = array.resolve_conj().resolve_neg()
         return array.contiguous()
+
+    def lend(self, array: Any, stream: int) -> Array:
+        if array.is_cuda and (not array.is_contiguous() or array.is_conj() or array.is_neg()):
+            # The copy goes on the current stream, and `stream` may still be making the values.
+            current = torch.cuda.current_stream(array.device)
+            if stream != current.cuda_stream:
+                current.wait_stream(_stream(stream, array.device))
+        return super().lend(array, stream)
 
     def to_host(self, array: Any) -> Array:
         return self.borrow(self.contiguous(array.detach().cpu()))
@@ -70,8 +82,15 @@ class Torch(Framework):
     def send(self, memory: Array, device: str) -> Any:
         return self.adopt(memory).to(self.device(device))
 
+    def take(self, table: Table, dtype: str, key: Any) -> Any:
+        is_plain = type(key) is torch.Tensor and key.is_cpu and key.layout is torch.strided
+        if not is_plain or key.dtype not in _ID_TYPES or key.is_neg() or dtype in _FLOAT8:
+            return None
+        rows = table.take_capsule(to_dlpack(key))
+        return None if rows is None else _from_capsule(rows)
+
     def as_ids(self, key: Any) -> Any:
-        return key if key.dtype in (torch.int64, torch.int32) else None
+        return key if key.dtype in _ID_TYPES else None
 
 
 TORCH = Torch()

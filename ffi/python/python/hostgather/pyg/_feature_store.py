@@ -10,8 +10,6 @@ import torch
 from torch_geometric import data as pyg
 from torch_geometric.data.feature_store import _FieldStatus
 
-from .._graph import Graph
-from .._store import FeatureStore as Store
 from .._tensor import UnifiedTensor
 from .._torch_rows import as_table, rows_of, to_torch, torch_device
 
@@ -52,8 +50,7 @@ class FeatureStore(pyg.FeatureStore):  # type: ignore[misc]
         self._device = torch_device(device)
         self._tables: dict[_Key, UnifiedTensor] = {}
         tables = {} if tables is None else tables
-        graphs = Graph.names(tables) if isinstance(tables, Store) else []
-        for key in (key for key in tables if key not in graphs):
+        for key in tables:
             group, name = key if isinstance(key, tuple) else (None, key)
             self.put_tensor(tables[key], group, name, None)
 

@@ -15,7 +15,7 @@ from .._graph import Graph, NeighborSampler
 from .._loader import Loader
 from .._tensor import UnifiedTensor
 from .._torch_rows import as_table, to_torch, torch_device
-from ..torch import TableTensor, as_tensor
+from ..torch import _TableTensor, as_tensor
 
 
 class NeighborLoader:
@@ -128,7 +128,7 @@ class NeighborLoader:
         def is_table(key: str, value: Any) -> bool:
             if isinstance(value, np.ndarray):
                 return value.flags.c_contiguous and value.dtype.kind in "biufc"
-            return isinstance(value, TableTensor) or (
+            return isinstance(value, _TableTensor) or (
                 isinstance(value, torch.Tensor)
                 and value.is_cpu
                 and value.layout == torch.strided

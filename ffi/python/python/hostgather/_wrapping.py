@@ -1,0 +1,73 @@
+"""Making a source from an input: in place, or as a copy that the library owns."""
+
+from typing import Any
+
+import numpy as np
+
+from . import _arrow, _devices, _frameworks, _native, _options
+from ._borrowing import REMEDY, TorchSource, borrow, release_stale_pins
+from ._frameworks import NUMPY, Framework
+from ._frameworks.numpy import as_array, as_bits, name_of
+from ._native import Array, Table
+from ._source import Source, pieces_of
+
+
+def _storage_of(array: Any) -> Array:
+    """The widest array known to contain `array`. A pin on less would break copies of the rest."""
+    widest = base = array
+    while isinstance(base := base.base, np.ndarray):
+        if base.flags.forc and not base.dtype.hasobject:
+            widest = base
+    if widest.flags.forc:
+        widest = np.asarray(widest).ravel(order="K").view(np.uint8)
+    return NUMPY.borrow(widest)
+
+
+def wrap(input: Any, device: str, copy: bool, numa: int | None) -> Source:
+    """A source over `input` itself, or over a copy that the library owns."""
+    if numa is not None and not copy:
+        raise ValueError("numa= places new memory, so it needs copy=True")
+    if _arrow.is_only_arrow(input):
+        residency = "load" if copy else "auto"
+        options = _options.for_opening(_devices.mapped_for(device), residency=residency, numa=numa)
+        release_stale_pins()
+        return Source(_arrow.table_of(input, options), NUMPY, device)
+    framework = _frameworks.of(input)
+    if framework is NUMPY and not copy and isinstance(input, list | tuple | range):
+        raise TypeError(f"a {type(input).__name__} cannot be wrapped in place; {REMEDY}")
+    if (where := framework.device_of(input)) != "cpu":
+        raise ValueError(f"the input must be on the CPU, not on {where}")
+    if framework is NUMPY:
+        input = as_array(input)
+    if copy:
+        return Source(copy_of(input, framework, numa), framework, "cpu").to(device)
+    if framework.name == "torch":
+        if input.is_conj() or input.is_neg():
+            raise ValueError(f"the input is a conjugate or negated view; {REMEDY}")
+        return TorchSource(input, device)
+    if framework is NUMPY and not input.dtype.isnative:
+        raise ValueError(f"the input is not in the host's byte order; {REMEDY}")
+    array = framework.borrow(input)
+    storage = _storage_of(input) if framework is NUMPY else array
+    array = array.reinterpret(array.dtype, framework.has_mutable_arrays)
+    return Source(borrow(array, storage, device), framework, device)
+
+
+def allocate(shape: tuple[int, ...], dtype: str, numa: int | None) -> Table:
+    """A table of zeros that the library owns."""
+    if any(length < 0 for length in shape):
+        raise ValueError(f"the shape {shape} has a negative length")
+    release_stale_pins()
+    return _native.zeros(shape, dtype, numa)
+
+
+def copy_of(input: Any, framework: Framework, numa: int | None) -> Table:
+    """A contiguous copy that the library owns, made a piece at a time."""
+    if input.ndim == 0:
+        raise ValueError("a table needs at least one axis, to count its rows")
+    dtype = name_of(input.dtype) if framework is NUMPY else framework.to_host(input[:0]).dtype
+    table = allocate(tuple(input.shape), dtype, numa)
+    rows = as_bits(table.memory())
+    for piece in pieces_of(len(rows), rows[:1].nbytes):
+        rows[piece] = as_bits(framework.to_host(input[piece]))
+    return table
