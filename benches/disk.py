@@ -1,6 +1,6 @@
 """Random rows of a file on disk, beside `np.load(mmap_mode="r")[ids]`, with the page cache cold.
 
-    python benches/disk.py [--table-gib 16] [--cache-mib 1024] [--batch 5000] [--batches 4]
+    benches/run disk [--table-gib 16] [--cache-mib 1024] [--batch 5000] [--batches 4]
 
 Each reader runs in a process of its own on the same ids. TMPDIR must be on the disk to measure.
 """

@@ -1,7 +1,6 @@
 """Opening, loading and importing files, beside NumPy and pyarrow in the same run.
 
-    cargo build --release && PROFILE=release ffi/python/stage FOLDER
-    PYTHONPATH=FOLDER python benches/files.py target/release/hostgather [--large] [PART...]
+    benches/run files [--large] [PART...]
 
 `hg.open` and each peer are timed in this process, from a warm cache. The command serves for `import`
 and for peak memory. Files go under TMPDIR, which should be a disk with 3 GiB free, or 22 GiB with
@@ -45,7 +44,9 @@ def last_row(path: Path) -> Rows:
 
 def peak(field: str, *line: object) -> int:
     """The most that a field of the command's /proc status reaches, sampled every 2 ms."""
-    child = subprocess.Popen(list(map(str, line)), stdout=subprocess.DEVNULL)
+    child = subprocess.Popen(
+        [os.environ["HOSTGATHER_COMMAND"], *map(str, line)], stdout=subprocess.DEVNULL
+    )
     most = 0
     while child.poll() is None:
         words = Path(f"/proc/{child.pid}/status").read_text().split()
@@ -86,10 +87,10 @@ def bench_open(folder: Path) -> None:
         print(f"open a sparse .npy of {gibibytes} GiB: {measure(gibibytes * GIB) * 1e3:.2f} ms")
 
 
-def bench_load(folder: Path, command: str) -> None:
+def bench_load(folder: Path) -> None:
     path = write_npy(folder / "a.npy", GIB)
     race("load a 1 GiB .npy", path, lambda: np.load(path))
-    most = peak("VmHWM:", command, "gather", path, "--ids", 0, "--residency", "load")
+    most = peak("VmHWM:", "gather", path, "--ids", 0, "--residency", "load")
     print(f"  peak memory: the table plus {most / GIB - 1:.1%}")
 
 
@@ -124,11 +125,11 @@ def bench_csv(folder: Path) -> None:
     measure(packed)
 
 
-def bench_import(folder: Path, command: str, sizes: list[int]) -> None:
+def bench_import(folder: Path, sizes: list[int]) -> None:
     for gibibytes in sizes:
         path, store = write_npy(folder / "a.npy", gibibytes * GIB), folder / f"store{gibibytes}"
         start = time.perf_counter()
-        most = peak("RssAnon:", command, "import", path, "-o", store)
+        most = peak("RssAnon:", "import", path, "-o", store)
         rate = (time.perf_counter() - start) / gibibytes
         assert np.array_equal(last_row(store), BLOCK[-1])
         print(f"import {gibibytes} GiB: {rate:.2f} s/GiB, {most / MIB:.1f} MiB anonymous")
@@ -136,17 +137,16 @@ def bench_import(folder: Path, command: str, sizes: list[int]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("command", help="the hostgather command")
     parser.add_argument("parts", nargs="*", help="of open, load, parquet, csv and import")
     parser.add_argument("--large", action="store_true", help="import 10 GiB as well as 1")
     options = parser.parse_intermixed_args()
     sizes = [1, 10] if options.large else [1]
     parts: dict[str, Callable[[Path], None]] = {
         "open": bench_open,
-        "load": partial(bench_load, command=options.command),
+        "load": bench_load,
         "parquet": bench_parquet,
         "csv": bench_csv,
-        "import": partial(bench_import, command=options.command, sizes=sizes),
+        "import": partial(bench_import, sizes=sizes),
     }
     if unknown := set(options.parts) - set(parts):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")

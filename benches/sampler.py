@@ -1,6 +1,6 @@
 """NeighborSampler beside pyg-lib, on one thread and a power-law graph.
 
-    tests/peers/python pyg benches/sampler.py [--nodes N] [--edges E]
+    benches/run sampler [--nodes N] [--edges E]
 
 Both get the same seeds and return nodes, a relabelled edge index and edge ids. pyg-lib's ids are
 positions in its sorted edges, and the look-up that PyG then makes is not charged to it.
@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 import pyg_lib
 import torch
-from numpy.typing import NDArray
+from harness.workloads import power_law_edges
 
 import hostgather as hg
 
@@ -30,12 +30,6 @@ CASES = [
 BATCHES = 20
 
 
-def power_law(random: np.random.Generator, nodes: int, edges: int) -> NDArray[np.int64]:
-    """One end of each edge. A node's share falls as its rank to the -2/3, so degrees go as d^-2.5."""
-    ranks = (nodes * random.random(edges) ** 3).astype(np.int64)
-    return np.random.default_rng(0).permutation(nodes)[ranks]
-
-
 def timed(call: Callable[[], int]) -> tuple[float, int]:
     started = time.perf_counter()
     edges = call()
@@ -45,7 +39,7 @@ def timed(call: Callable[[], int]) -> tuple[float, int]:
 def main(nodes: int, edges: int) -> None:
     torch.set_num_threads(1)
     random = np.random.default_rng(1)
-    sources, targets = power_law(random, nodes, edges), power_law(random, nodes, edges)
+    sources, targets = power_law_edges(nodes, edges)
     started = time.perf_counter()
     graph = hg.Graph.from_edges(sources, targets, nodes)
     built = time.perf_counter()

@@ -17,8 +17,7 @@ ROW_BYTES = 4 * WIDTH
 
 def rows_for(ids: NDArray[Any]) -> NDArray[np.int32]:
     """What the table holds, so that answers can be checked without a copy of it."""
-    rows: NDArray[np.int32] = ids.astype(np.int32)[:, None] + np.arange(WIDTH, dtype=np.int32)
-    return rows
+    return np.add(ids[:, None], np.arange(WIDTH), dtype=np.int32)
 
 
 def check(rows: NDArray[Any], ids: NDArray[Any]) -> None:

@@ -1,6 +1,6 @@
 """A rank's memory, and the bytes that it exchanges, as a table is spread over more ranks.
 
-    python benches/sharded.py [--table-gib 2] [--batch 50000] [--ranks 1 2 4]
+    benches/run sharded [--table-gib 2] [--batch 50000] [--ranks 1 2 4]
 
 The ranks share this host and talk by gloo on the loopback interface, so the times are no guide to
 a network's.

@@ -1,6 +1,6 @@
 """The memory of several processes that open one file, with a copy each and with one between them.
 
-    python benches/shared.py [--table-gib 2] [--processes 4]
+    benches/run shared [--table-gib 2] [--processes 4]
 
 The figure is their summed PSS above what they had when idle, after each has read every page.
 """

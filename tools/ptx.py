@@ -8,7 +8,9 @@ import sys
 import sysconfig
 from pathlib import Path
 
-KERNELS = Path(__file__).resolve().parents[1] / "src/backend/cuda/kernels"
+ROOT = Path(__file__).resolve().parents[1]
+KERNELS = ROOT / "src/backend/cuda/kernels"
+BASELINES = ROOT / "benches/harness/baselines.cu"
 NVIDIA = Path(sysconfig.get_path("purelib")) / "nvidia"
 # PTX 7.8 for sm_70 loads on every driver from 520 on, and on every GPU from Volta on.
 HEADER = (".version 7.8", ".target sm_70")
@@ -62,7 +64,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="verify instead of writing")
     checking = parser.parse_args().check
-    for source in sorted(KERNELS.glob("*.cu")):
+    for source in [*sorted(KERNELS.glob("*.cu")), BASELINES]:
         ptx, fresh = source.with_suffix(".ptx"), compile_to_ptx(source)
         if checking:
             check(ptx, fresh)

@@ -1,13 +1,6 @@
-/* A runtime's own stream and device memory. The driver's few functions are declared here, so that
- * no toolkit is needed. */
+/* A runtime's own stream and device memory. */
 #include "check.h"
-
-int cuInit(unsigned), cuDevicePrimaryCtxRetain(void **, int), cuCtxPushCurrent_v2(void *);
-int cuStreamCreate(void **, unsigned), cuStreamSynchronize(void *), cuStreamDestroy_v2(void *);
-int cuMemAlloc_v2(void **, size_t), cuMemFree_v2(void *), cuMemFreeHost(void *);
-int cuMemHostAlloc(void **, size_t, unsigned);
-int cuMemcpyHtoDAsync_v2(void *, const void *, size_t, void *);
-int cuMemcpyDtoHAsync_v2(void *, void *, size_t, void *);
+#include "driver.h"
 
 int main(void) {
     void *context, *stream, *memory, *pinned;

@@ -1,0 +1,1 @@
+"""hostgather beside its peers. Run it through benches/run."""

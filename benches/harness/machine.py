@@ -1,0 +1,45 @@
+"""What the figures were measured on."""
+
+import os
+import platform
+import sys
+from pathlib import Path
+from typing import Any
+
+PACKAGES = ("hostgather", "numpy", "torch", "pyarrow", "torch_geometric", "pyg_lib", "dgl")
+
+
+def threads() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def _field(file: str, name: str) -> str | None:
+    entries = (line.partition(":") for line in Path(file).read_text().splitlines())
+    return next((value.strip() for key, _, value in entries if key.strip() == name), None)
+
+
+def memory_gib(name: str = "MemTotal") -> float:
+    return int(str(_field("/proc/meminfo", name)).split()[0]) / 2**20
+
+
+def huge_page_bytes() -> int:
+    """How much of this process's memory is mapped by huge pages."""
+    fields = (_field("/proc/self/smaps_rollup", n) for n in ("AnonHugePages", "ShmemPmdMapped"))
+    return sum(1024 * int(field.split()[0]) for field in fields if field)
+
+
+def describe() -> dict[str, Any]:
+    cpu = _field("/proc/cpuinfo", "model name") or platform.machine()
+    # A virtual machine often gives no more than the brand.
+    if family := _field("/proc/cpuinfo", "cpu family"):
+        cpu += f" (family {family}, model {_field('/proc/cpuinfo', 'model')})"
+    policy = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    return {
+        "cpu": cpu,
+        "cores": threads(),
+        "memory_gib": round(memory_gib()),
+        "huge_pages": policy.read_text().split("[")[1].split("]")[0] if policy.exists() else "none",
+        "versions": {
+            name: str(sys.modules[name].__version__) for name in PACKAGES if name in sys.modules
+        },
+    }

@@ -1,0 +1,84 @@
+"""The manual's Python examples, in order on each page, with two simulated GPUs."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from pages import EDGES, IDS, NODES, ROOT, X, Y, examples, run
+
+import hostgather as hg
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def on_host(rows):
+    return np.from_dlpack(rows.copy_to("cpu"))
+
+
+def test_every_page_with_examples_has_a_test():
+    with_examples = {page.stem for page in ROOT.glob("docs/*.md") if examples(page, "python")}
+    # DGL's page is among the tests of the peers.
+    assert with_examples == {"dgl", "loaders", "pyg", "python", "scaling", "store", "tuning"}
+
+
+def test_readme():
+    names = run("README.md")
+    assert_array_equal(names["rows"], names["x"][[0, 5, 7]])
+
+
+def test_python():
+    buffer = hg.UnifiedTensor(X).gather(IDS[::-1], device="cuda:0")
+    names = run("docs/python.md", host_ids=IDS, buffer=buffer, side=0, shards=["data.npz"])
+    assert_array_equal(on_host(buffer), X[IDS])
+    assert_allclose(names["rows"]["x"], 2 * X[IDS], atol=2 / 253)
+
+
+def test_tuning():
+    names = run("docs/tuning.md", feats=hg.UnifiedTensor(X, "cuda:0"))
+    assert_array_equal(names["rows"], X[IDS])
+    assert names["feats"].info()["mappings"][0]["cached_rows"] == NODES
+
+
+def test_store():
+    hg.FeatureStore.create("papers")["y"] = Y
+    assert_array_equal(run("docs/store.md", json=json)["y"], Y)
+
+
+def test_loaders():
+    hg.FeatureStore.create("products").update(x=X, y=Y)
+    graph = {"sources": EDGES[0], "targets": EDGES[1], "num_nodes": NODES}
+    names = run("docs/loaders.md", on_cpu=True, model=lambda x, _: x, **graph)
+    assert sorted(names["scores"].tolist()) == sorted(X[IDS].tolist())
+
+
+@pytest.mark.filterwarnings("ignore:.*pyg-lib")
+def test_pyg():
+    import torch_geometric
+
+    names = run(
+        "docs/pyg.md",
+        on_cpu=True,
+        torch_geometric=torch_geometric,
+        Data=torch_geometric.data.Data,
+        y=torch.from_numpy(Y),
+        train_mask=torch.arange(NODES) < 9,
+        graph=hg.Graph.from_edges(*EDGES, NODES),
+        model=lambda x, _: x,
+        criterion=lambda x, y: len(y),
+    )
+    assert names["loss"] == 9 and len(names["loader"]) == 1
+
+
+def test_scaling(monkeypatch):
+    launch = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0, "RANK": 0, "WORLD_SIZE": 1}
+    for name, value in (launch | {"GLOO_SOCKET_IFNAME": "lo"}).items():
+        monkeypatch.setenv(name, str(value))
+    given = {"local_rank": 0, "next_ids": IDS, "gradients": torch.ones(len(IDS), 8)}
+    names = run("docs/scaling.md", on_cpu=True, **given)
+    assert_array_equal(names["feats"][IDS], X[IDS] + 1)
+    torch.distributed.destroy_process_group()
