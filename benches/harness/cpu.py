@@ -94,7 +94,7 @@ def measure_table(memory: str, gib: float, row_bytes: int, scope: Scope) -> Iter
     before = huge_page_bytes()
     feats = make_table(memory, gib, row_bytes)
     table = {"memory": memory, "gib": gib, "row_bytes": row_bytes}
-    table["huge_page_share"] = round(min(1, (huge_page_bytes() - before) / feats.nbytes), 2)
+    table["huge_page_share"] = round(min(1, max(0, huge_page_bytes() - before) / feats.nbytes), 2)
     for pattern in scope.patterns:
         stream = IdStream(pattern, len(feats), scope)
         for size in scope.batches_for(pattern):

@@ -3,6 +3,7 @@
 import os
 import platform
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,22 @@ def huge_page_bytes() -> int:
     """How much of this process's memory is mapped by huge pages."""
     fields = (_field("/proc/self/smaps_rollup", n) for n in ("AnonHugePages", "ShmemPmdMapped"))
     return sum(1024 * int(field.split()[0]) for field in fields if field)
+
+
+def wait_until_quiet() -> None:
+    """Waits a little for this process's other threads to sleep. Thread pools spin after a call."""
+
+    def is_running(thread: Path) -> bool:
+        try:
+            return (thread / "stat").read_text().rpartition(") ")[2].startswith("R")
+        except OSError:
+            return False
+
+    deadline = time.monotonic() + 0.3
+    while (
+        sum(map(is_running, Path("/proc/self/task").iterdir())) > 1 and time.monotonic() < deadline
+    ):
+        time.sleep(0.001)
 
 
 def describe() -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Timing contenders in turns, with every answer checked."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .machine import threads
+from .machine import threads, wait_until_quiet
 from .workloads import Ids, IdStream, Rows, as_bytes
 
 # A turn is several calls where they are short, so that a cold first call is not the median.
@@ -62,15 +63,11 @@ def call(contender: Contender, table: Rows, ids: Ids) -> float:
 def race(
     contenders: list[Contender], table: Rows, stream: IdStream, size: int, rounds: int
 ) -> dict[str, float]:
-    """Each contender's median seconds for a batch of `size` ids."""
+    """Each contender's seconds for a batch of `size` ids: the median call of its best turn."""
     calls = min(max(TURN_BYTES // (size * max(table[0].nbytes, 256)), 1), MOST_CALLS_A_TURN)
-    seconds: dict[str, list[float]] = {contender.name: [] for contender in contenders}
-    random = np.random.default_rng(size)
-    for _ in range(rounds):
-        # So that nobody always follows a peer whose threads are still spinning.
-        for index in random.permutation(len(contenders)):
-            contender = contenders[index]
-            seconds[contender.name] += (
-                call(contender, table, stream.take(size)) for _ in range(calls)
-            )
-    return {name: statistics.median(times) for name, times in seconds.items()}
+    best = {contender.name: math.inf for contender in contenders}
+    for contender in contenders * rounds:
+        wait_until_quiet()
+        turn = [call(contender, table, stream.take(size)) for _ in range(calls)]
+        best[contender.name] = min(best[contender.name], statistics.median(turn))
+    return best

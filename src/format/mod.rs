@@ -21,7 +21,7 @@ use std::path::Path;
 pub(crate) use input::Input;
 pub use progress::Progress;
 pub(crate) use progress::{Monitor, ProgressFn};
-pub(crate) use sink::{Checksums, Sink, Writer, fill_memory};
+pub(crate) use sink::{Checksums, Sink, Writer, load};
 pub(crate) use source::{BATCH_BYTES, Checksum, Decode, Source, Typing, for_each_part};
 pub(crate) use stamp::Stamp;
 

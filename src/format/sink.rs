@@ -6,8 +6,9 @@ use std::sync::Mutex;
 use crc32fast::Hasher;
 
 use super::{Monitor, Source};
-use crate::Result;
+use crate::memory::Supply;
 use crate::os::lock;
+use crate::{HostTensor, Numa, Result};
 
 /// Overwrites the whole of the slice that it is given.
 pub(crate) type Writer<'a> = dyn FnMut(&mut [u8]) -> Result<()> + 'a;
@@ -38,19 +39,22 @@ pub(crate) trait Sink: Sync {
     }
 }
 
-/// Decodes `source` straight into `out`, which is as long as its rows.
-pub(crate) fn fill_memory(source: &Source, out: &mut [u8], monitor: &Monitor<'_>) -> Result<()> {
-    let gaps = Mutex::new([(0, out)].into_iter().filter(|gap| !gap.1.is_empty()).collect());
-    let memory = Memory { source, gaps, monitor };
-    source.decode(&memory)?;
-    let complete = lock(&memory.gaps).is_empty();
-    if complete { Ok(()) } else { Err(source.changed()) }
+/// Decodes `source` straight into a new table.
+pub(crate) fn load(source: &Source, numa: Numa, monitor: &Monitor<'_>) -> Result<HostTensor> {
+    HostTensor::build_in_parts(source.layout.shape(), source.layout.dtype(), numa, |out, supply| {
+        let gaps = Mutex::new([(0, out)].into_iter().filter(|gap| !gap.1.is_empty()).collect());
+        let memory = Memory { source, gaps, supply, monitor };
+        source.decode(&memory)?;
+        let complete = lock(&memory.gaps).is_empty();
+        if complete { Ok(()) } else { Err(source.changed()) }
+    })
 }
 
 struct Memory<'a> {
     source: &'a Source,
     /// What has not been handed out yet, by offset.
     gaps: Mutex<BTreeMap<usize, &'a mut [u8]>>,
+    supply: &'a Supply,
     monitor: &'a Monitor<'a>,
 }
 
@@ -68,7 +72,9 @@ impl<'a> Memory<'a> {
 impl Sink for Memory<'_> {
     fn fill(&self, at: usize, len: usize, write: &mut Writer<'_>) -> Result<()> {
         if len > 0 {
-            write(self.claim(at, len).ok_or_else(|| self.source.changed())?)?;
+            let out = self.claim(at, len).ok_or_else(|| self.source.changed())?;
+            self.supply.take(at..at + len)?;
+            write(out)?;
         }
         self.monitor.advance(len)
     }

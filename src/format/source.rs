@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use super::{Checksums, Input, Sink, Stamp};
+use crate::memory::HUGE_PAGE;
 use crate::os::{lock, threads};
 use crate::{DType, Encoding, Error, HostTensor, Layout, Result};
 
@@ -206,10 +207,11 @@ impl Plain {
 impl Decode for Plain {
     fn decode(&self, sink: &dyn Sink) -> Result<()> {
         let sums = Checksums::default();
-        for_each_part(self.len.div_ceil(BATCH_BYTES), |batch| {
-            let at = batch * BATCH_BYTES;
+        // A thread has a huge page to itself, and so never waits while another takes it.
+        for_each_part(self.len.div_ceil(HUGE_PAGE), |batch| {
+            let at = batch * HUGE_PAGE;
             let offset = self.offset + at as u64;
-            sink.fill(at, BATCH_BYTES.min(self.len - at), &mut |out| {
+            sink.fill(at, HUGE_PAGE.min(self.len - at), &mut |out| {
                 self.input.read_at(offset, out)?;
                 self.checksum.inspect(|checksum| sums.add(offset - checksum.from, out));
                 Ok(())

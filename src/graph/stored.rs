@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use super::Graph;
 use super::csc::{MOST_NARROW_NODES, Word};
 use crate::error::invalid;
-use crate::format::{Monitor, Source, fill_memory};
+use crate::format::{self, Monitor, Source};
 use crate::os::threads;
 use crate::store::NewEntry;
 use crate::{DType, Error, FeatureStore, HostTensor, Numa, Result};
@@ -88,7 +88,5 @@ fn open(source: &Source) -> Result<HostTensor> {
         return Ok(mapped);
     }
     let monitor = Monitor::new(None, layout.nbytes() as u64);
-    HostTensor::build(layout.shape(), layout.dtype(), Numa::default(), |bytes| {
-        fill_memory(source, bytes, &monitor)
-    })
+    format::load(source, Numa::default(), &monitor)
 }

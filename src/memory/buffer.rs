@@ -13,7 +13,7 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use super::Numa;
 use super::access::{FileId, Span};
-use super::shared::{SharedPages, is_sealed};
+use super::shared::{SharedPages, Supply, is_sealed};
 use crate::error::invalid;
 use crate::{Error, Result};
 
@@ -70,17 +70,19 @@ enum Owner {
 }
 
 impl Buffer {
-    /// Allocates `len` zeros and lets `fill` write them before anything else can.
+    /// Allocates `len` zeros and lets `fill` write them before anything else can. It takes each
+    /// part from the supply first.
     pub(crate) fn allocate(
         len: usize,
         numa: Numa,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+        fill: impl FnOnce(&mut [u8], &Supply) -> Result<()>,
     ) -> Result<Self> {
-        let shared = SharedPages::allocate(len.max(1), numa)?;
-        let start = shared.pages.start();
+        let supply = Supply::new(len.max(1), numa)?;
+        let start = supply.start();
         // SAFETY: the mapping is new, zeroed and at least `len` bytes long, and nobody else has
         // its address or its descriptor yet.
-        fill(unsafe { std::slice::from_raw_parts_mut(start.as_ptr(), len) })?;
+        fill(unsafe { std::slice::from_raw_parts_mut(start.as_ptr(), len) }, &supply)?;
+        let shared = supply.finish()?;
         let metadata = shared.file.metadata();
         Ok(Self(Arc::new(Bytes {
             start,

@@ -13,5 +13,6 @@ pub use buffer::Backing;
 pub(crate) use buffer::Buffer;
 pub(crate) use free_list::{FreeList, size_class};
 pub use numa::Numa;
-pub(crate) use pages::page_size;
+pub(crate) use pages::{HUGE_PAGE, page_size};
 pub(crate) use pool::Pooled;
+pub(crate) use shared::Supply;

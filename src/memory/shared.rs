@@ -7,14 +7,15 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::ptr::NonNull;
+use std::sync::Mutex;
 
 use rustix::fs::{SealFlags, fcntl_get_seals};
 
 use super::Numa;
 use super::pages::{Advice, HUGE_PAGE, Pages, page_size};
 use crate::os::limits::MemoryLimits;
-use crate::os::threads;
+use crate::os::{lock, threads};
 use crate::{Error, Result};
 
 /// Bytes that one thread populates at a time.
@@ -26,36 +27,80 @@ pub(super) struct SharedPages {
     pub huge_page_bytes: usize,
 }
 
-impl SharedPages {
-    /// `len` zeros, where `len` is not 0.
-    pub(super) fn allocate(len: usize, numa: Numa) -> Result<Self> {
+/// A table's pages, which are taken as they are about to be filled: the kernel's zeros are then
+/// still in the cache when they are overwritten.
+pub(crate) struct Supply {
+    file: File,
+    pages: Pages,
+    len: usize,
+    nodes: usize,
+    /// For each huge page's worth that has been taken, whether it is one.
+    taken: Vec<Mutex<Option<bool>>>,
+}
+
+impl Supply {
+    /// For `len` zeros, where `len` is not 0.
+    pub(super) fn new(len: usize, numa: Numa) -> Result<Self> {
         MemoryLimits::now().check(len)?;
-        let failed = |error: io::Error| match error.raw_os_error() {
-            Some(libc::ENOMEM | libc::ENOSPC | libc::EFAULT) => Error::OutOfMemory {
-                needed: len,
-                reason: format!("the kernel could not supply the pages ({error})"),
-            },
-            _ => Error::io(format!("allocate {len} bytes of shared memory"), error),
-        };
+        let failed = |error| refusal(error, len);
         let file = create_memfd(len).map_err(failed)?;
         let pages = Pages::map(len, Some(&file)).map_err(failed)?;
         let nodes = numa.apply(pages.start(), len)?;
         // Only a wish: a kernel without huge pages refuses it.
         let _ = pages.advise(0, len, Advice::PreferHugePages);
-
-        let huge_pages = AtomicUsize::new(0);
-        threads::try_for_each(len.div_ceil(STRETCH), |stretch| {
-            let bytes = stretch * STRETCH..len.min((stretch + 1) * STRETCH);
-            let whole = bytes.start / HUGE_PAGE..bytes.end / HUGE_PAGE;
-            let granted = whole.filter(|&page| make_huge(&pages, page, nodes).is_ok());
-            huge_pages.fetch_add(granted.count(), Ordering::Relaxed);
-            populate(&file, &pages, bytes)
-        })
-        .map_err(failed)?;
-        Ok(Self { file, pages, huge_page_bytes: huge_pages.into_inner() * HUGE_PAGE })
+        let taken = (0..len.div_ceil(HUGE_PAGE)).map(|_| Mutex::default()).collect();
+        Ok(Self { file, pages, len, nodes, taken })
     }
 
-    /// Maps the `len` bytes that [`allocate`](Self::allocate) has made, in any process. The mapping
+    pub(super) fn start(&self) -> NonNull<u8> {
+        self.pages.start()
+    }
+
+    /// Must precede the first use of `bytes`, so that a shortage is an error and not a signal.
+    pub(crate) fn take(&self, bytes: Range<usize>) -> Result<()> {
+        for page in bytes.start / HUGE_PAGE..bytes.end.div_ceil(HUGE_PAGE) {
+            let mut taken = lock(&self.taken[page]);
+            if taken.is_none() {
+                let bytes = page * HUGE_PAGE..self.len.min((page + 1) * HUGE_PAGE);
+                let is_huge =
+                    bytes.len() == HUGE_PAGE && make_huge(&self.pages, page, self.nodes).is_ok();
+                populate(&self.file, &self.pages, bytes)
+                    .map_err(|error| refusal(error, self.len))?;
+                *taken = Some(is_huge);
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn take_all(&self) -> Result<()> {
+        threads::try_for_each(self.len.div_ceil(STRETCH), |stretch| {
+            self.take(stretch * STRETCH..self.len.min((stretch + 1) * STRETCH))
+        })
+    }
+
+    pub(super) fn finish(self) -> Result<SharedPages> {
+        self.take_all()?;
+        let huge_pages = self.taken.iter().filter(|taken| *lock(taken) == Some(true)).count();
+        Ok(SharedPages {
+            file: self.file,
+            pages: self.pages,
+            huge_page_bytes: huge_pages * HUGE_PAGE,
+        })
+    }
+}
+
+fn refusal(error: io::Error, len: usize) -> Error {
+    match error.raw_os_error() {
+        Some(libc::ENOMEM | libc::ENOSPC | libc::EFAULT) => Error::OutOfMemory {
+            needed: len,
+            reason: format!("the kernel could not supply the pages ({error})"),
+        },
+        _ => Error::io(format!("allocate {len} bytes of shared memory"), error),
+    }
+}
+
+impl SharedPages {
+    /// Maps the `len` bytes that a [`Supply`] has made, in any process. The mapping
     /// is writable even for a reader, since many GPUs can pin no other kind.
     pub(super) fn attach(file: File, len: usize) -> io::Result<Self> {
         if !is_sealed(&file) || file.metadata()?.len() != len as u64 {
@@ -149,7 +194,10 @@ mod tests {
     #[test]
     fn every_page_is_present_and_no_more() {
         let len = 3 * HUGE_PAGE + 5000;
-        let shared = SharedPages::allocate(len, Numa::Interleave).unwrap();
+        let supply = Supply::new(len, Numa::Interleave).unwrap();
+        supply.take(HUGE_PAGE..HUGE_PAGE + 1).unwrap();
+        assert_eq!(supply.file.metadata().unwrap().blocks() as usize * 512, HUGE_PAGE);
+        let shared = supply.finish().unwrap();
         let held = shared.file.metadata().unwrap().blocks() as usize * 512;
         assert!((len..len + HUGE_PAGE).contains(&held), "{held}");
         assert!(shared.file.set_len(1).is_err(), "the size is sealed");

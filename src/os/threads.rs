@@ -10,9 +10,9 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, Thread};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use crossbeam::channel::{self, Sender};
+use crossbeam::channel::{self, Receiver, Sender};
 use crossbeam::utils::{Backoff, CachePadded};
 
 use super::fork::PerProcess;
@@ -22,6 +22,8 @@ use crate::error::warn_of_fallback;
 /// More threads than this add no memory bandwidth on any one host.
 const MOST_THREADS_BY_DEFAULT: usize = 64;
 const MOST_THREADS: usize = 1024;
+/// How long an idle worker stays awake. Waking one takes longer than gathering a thousand rows.
+const LINGER: Duration = Duration::from_millis(1);
 const POLL_EVERY: Duration = Duration::from_millis(20);
 
 static POOL: PerProcess<OnceLock<Pool>> = PerProcess::new();
@@ -52,7 +54,7 @@ impl Pool {
             let inbox = inbox.clone();
             thread::Builder::new()
                 .name(format!("hostgather-{number}"))
-                .spawn(move || inbox.iter().for_each(|job| job.work()))
+                .spawn(move || serve(&inbox))
                 .inspect_err(|error| warn_of_fallback!("going on with {number} threads: {error}"))
                 .ok()
         };
@@ -61,10 +63,28 @@ impl Pool {
     }
 }
 
+fn serve(inbox: &Receiver<Arc<Job>>) {
+    let next = || {
+        let idle_since = Instant::now();
+        while inbox.is_empty() && idle_since.elapsed() < LINGER {
+            thread::yield_now();
+        }
+        inbox.recv().ok()
+    };
+    for job in std::iter::from_fn(next) {
+        // Workers wake one another, so that the caller pays for only one.
+        job.invite();
+        job.invite();
+        job.work();
+    }
+}
+
 struct Job {
     /// Borrowed from the caller, who stays until `finished` reaches `tasks`.
     run: *const (dyn Fn(usize) + Sync),
     tasks: usize,
+    /// How many more workers may join.
+    vacancies: AtomicUsize,
     claimed: CachePadded<AtomicUsize>,
     finished: CachePadded<AtomicUsize>,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
@@ -77,6 +97,16 @@ unsafe impl Send for Job {}
 unsafe impl Sync for Job {}
 
 impl Job {
+    fn invite(self: &Arc<Self>) {
+        let take_one = |left: usize| left.checked_sub(1);
+        if self.claimed.load(Ordering::Relaxed) < self.tasks
+            && self.vacancies.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take_one).is_ok()
+        {
+            // If no worker is left to receive it, the caller does every task.
+            let _ = Pool::get().jobs.send(Arc::clone(self));
+        }
+    }
+
     fn work(&self) {
         let mut done = 0;
         loop {
@@ -162,21 +192,18 @@ pub(crate) fn for_each(tasks: usize, threads: usize, run: impl Fn(usize) + Sync)
 }
 
 fn share_out(tasks: usize, threads: usize, run: &(dyn Fn(usize) + Sync)) {
-    let pool = Pool::get();
     let job = Arc::new(Job {
         // SAFETY: only the lifetime changes. `work` never unwinds and `wait` follows it, so every
         // use of the pointer ends before this function does.
         run: unsafe { std::mem::transmute::<&(dyn Fn(usize) + Sync), _>(run) },
         tasks,
+        vacancies: AtomicUsize::new(Pool::get().workers.min(threads - 1)),
         claimed: CachePadded::default(),
         finished: CachePadded::default(),
         panic: Mutex::new(None),
         caller: thread::current(),
     });
-    for _ in 0..pool.workers.min(threads - 1) {
-        // If no worker is left to receive it, the caller does every task.
-        let _ = pool.jobs.send(Arc::clone(&job));
-    }
+    job.invite();
     job.work();
     job.wait();
     if let Some(payload) = lock(&job.panic).take() {

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use super::{OpenOptions, shared};
 use crate::disk::DiskTable;
 use crate::error::{invalid, warn_of_fallback};
-use crate::format::{Monitor, Source, fill_memory};
+use crate::format::{self, Monitor, Source};
 use crate::os::limits::MemoryLimits;
 use crate::{Error, HostTensor, Result, UnifiedTensor};
 
@@ -145,7 +145,5 @@ pub(super) fn load(source: &Source, options: &OpenOptions) -> Result<HostTensor>
     let layout = &source.layout;
     let monitor = Monitor::new(options.read.progress.as_ref(), layout.nbytes() as u64);
     monitor.advance(0)?;
-    HostTensor::build(layout.shape(), layout.dtype(), options.numa, |bytes| {
-        fill_memory(source, bytes, &monitor)
-    })
+    format::load(source, options.numa, &monitor)
 }

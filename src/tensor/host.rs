@@ -10,7 +10,7 @@ use std::ptr::NonNull;
 use super::{DType, Element, Layout};
 use crate::error::invalid;
 use crate::memory::access::{self, Span};
-use crate::memory::{Backing, Buffer, Numa, Pooled};
+use crate::memory::{Backing, Buffer, Numa, Pooled, Supply};
 use crate::os::threads;
 use crate::{Error, Result};
 
@@ -50,6 +50,19 @@ impl HostTensor {
         dtype: DType,
         numa: Numa,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<Self> {
+        Self::build_in_parts(shape, dtype, numa, |bytes, supply| {
+            supply.take_all()?;
+            fill(bytes)
+        })
+    }
+
+    /// Like [`build`](Self::build), for a `fill` that takes each part from the supply as it goes.
+    pub(crate) fn build_in_parts(
+        shape: &[usize],
+        dtype: DType,
+        numa: Numa,
+        fill: impl FnOnce(&mut [u8], &Supply) -> Result<()>,
     ) -> Result<Self> {
         let layout = Layout::new(shape, dtype)?;
         Ok(Self::whole(Buffer::allocate(layout.nbytes(), numa, fill)?, layout))

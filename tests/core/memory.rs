@@ -136,7 +136,7 @@ fn small_batches_start_no_threads_and_large_ones_as_many_as_asked() {
     isolated(&[("HOSTGATHER_NUM_THREADS", "5")], || {
         let table = UnifiedTensor::from(byte_table(10, 400));
         let before = threads();
-        table.gather(&[3; 200]).unwrap();
+        table.gather(&[3; 100]).unwrap();
         assert_eq!(threads(), before);
         for _ in 0..2 {
             table.gather(&vec![3; 20_000]).unwrap();

@@ -83,7 +83,7 @@ def test_a_bare_table_in_a_torch_operation_names_the_remedy(table, use):
 def test_the_pinned_functions_share_the_tensor_and_hold_the_pin():
     tensor = X.clone()
     handle = pin_memory_inplace(tensor)
-    assert len(handle.info()["mappings"]) == min(1, len(hg.devices()) - 1)
+    assert len(handle.info()["mappings"]) == any("cuda" in d["device"] for d in hg.devices())
     scatter_pinned_tensor_rows(tensor, IDS.int(), -X[:3])
     assert torch.equal(tensor[[0, 4]], -X[1:3])
     assert torch.equal(gather_pinned_tensor_rows(tensor, IDS), tensor[IDS])

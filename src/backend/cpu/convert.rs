@@ -6,17 +6,17 @@
 
 use half::f16;
 
-use super::copy::row_ahead;
-use super::line::{InstructionSet, LINE, Vectors, prefetch, prefetch_output};
+use super::ahead::{LINES_AHEAD, for_each_row};
+use super::line::{InstructionSet, LINE, Prefetcher, Vectors, prefetch_near};
 use crate::tensor::{Conversion, Float, SCALE_BYTES, Stored};
 
 /// Elements at a time: few, so that prefetches for the rows ahead go out at an even pace.
 const STRETCH: usize = 128;
-const BYTES_AHEAD: usize = 32 * LINE;
+const BYTES_AHEAD: usize = LINES_AHEAD * LINE;
 
 /// Rows whose addresses are known.
 pub(super) struct Block<'a> {
-    /// Null for a row of zeros.
+    /// Each row's address, or null for zeros, and then [`PADDING`](super::ahead::PADDING).
     pub sources: &'a [*const u8],
     pub conversion: Conversion,
     /// How many of a row's elements to skip before the `conversion.elements` that are wanted.
@@ -50,42 +50,49 @@ unsafe fn convert_rows<const F16C: bool>(block: &Block<'_>) {
     let Conversion { from, to, elements } = block.conversion;
     let scaled = from == Stored::Int8Rowwise;
     let start = if scaled { SCALE_BYTES } else { 0 } + block.skip * from.size();
-    let rows_ahead = BYTES_AHEAD.div_ceil((elements * from.size()).max(LINE));
+    let prefetcher = Prefetcher::new();
     let mut floats = [0f32; STRETCH];
     let floats = floats.as_mut_ptr();
 
-    for (index, &source) in block.sources.iter().enumerate() {
-        let ahead = row_ahead(block.sources, index, rows_ahead);
-        let out = block.out.wrapping_add(index * block.out_stride);
-        // SAFETY: every stretch lies within its row on both sides, and within `floats`.
-        unsafe {
-            if source.is_null() {
-                out.write_bytes(0, elements * to.size());
-                continue;
-            }
-            let scale = if scaled { source.cast::<f32>().read_unaligned() } else { 1.0 };
-            prefetch(ahead);
-            for first in (0..elements).step_by(STRETCH) {
-                let (count, at) = (STRETCH.min(elements - first), start + first * from.size());
-                let bytes = count * from.size();
-                (1..=bytes.div_ceil(LINE))
-                    .for_each(|line| prefetch(ahead.wrapping_add(at + bytes.min(line * LINE) - 1)));
-                let (input, output) = (source.add(at), out.add(first * to.size()));
-                let out_lines = (0..count * to.size()).step_by(LINE);
-                out_lines.for_each(|at| prefetch_output(output.wrapping_add(BYTES_AHEAD + at)));
-                match (from, to) {
-                    (_, Float::F32) => widen::<F16C>(from, input, output.cast(), count, scale),
-                    (Stored::Float(Float::F32), _) => {
-                        narrow::<F16C>(to, input.cast(), output, count)
-                    }
-                    _ => {
-                        widen::<F16C>(from, input, floats, count, scale);
-                        narrow::<F16C>(to, floats, output, count);
+    let (row_bytes, mut next) = (start + elements * from.size(), block.out);
+    for_each_row(
+        block.sources,
+        row_bytes,
+        prefetcher,
+        #[inline(always)]
+        |source, ahead| {
+            let out = next;
+            next = next.wrapping_add(block.out_stride);
+            // SAFETY: every stretch lies within its row on both sides, and within `floats`.
+            unsafe {
+                if source.is_null() {
+                    return out.write_bytes(0, elements * to.size());
+                }
+                let scale = if scaled { source.cast::<f32>().read_unaligned() } else { 1.0 };
+                prefetcher.ask(ahead);
+                for first in (0..elements).step_by(STRETCH) {
+                    let (count, at) = (STRETCH.min(elements - first), start + first * from.size());
+                    let bytes = count * from.size();
+                    (1..=bytes.div_ceil(LINE)).for_each(|line| {
+                        prefetcher.ask(ahead.wrapping_add(at + bytes.min(line * LINE) - 1))
+                    });
+                    let (input, output) = (source.add(at), out.add(first * to.size()));
+                    let out_lines = (0..count * to.size()).step_by(LINE);
+                    out_lines.for_each(|at| prefetch_near(output.wrapping_add(BYTES_AHEAD + at)));
+                    match (from, to) {
+                        (_, Float::F32) => widen::<F16C>(from, input, output.cast(), count, scale),
+                        (Stored::Float(Float::F32), _) => {
+                            narrow::<F16C>(to, input.cast(), output, count)
+                        }
+                        _ => {
+                            widen::<F16C>(from, input, floats, count, scale);
+                            narrow::<F16C>(to, floats, output, count);
+                        }
                     }
                 }
             }
-        }
-    }
+        },
+    );
 }
 
 #[inline(always)]
@@ -236,7 +243,8 @@ mod tests {
                 let convert = |instructions| {
                     let mut out = vec![0xEE; 2 * elements * to.size() + 1];
                     let conversion = Conversion { from, to, elements };
-                    let sources = [row[1..].as_ptr(), std::ptr::null()];
+                    let mut sources = [std::ptr::null(); 2 + super::super::ahead::PADDING];
+                    sources[0] = row[1..].as_ptr();
                     let block = Block {
                         sources: &sources,
                         conversion,

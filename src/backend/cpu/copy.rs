@@ -1,17 +1,14 @@
 //! Copying a block of rows whose addresses are known, with a loop for each class of width.
 
+use super::ahead::{LINES_AHEAD, for_each_row};
 #[cfg(target_arch = "x86_64")]
 use super::line::x86;
 use super::line::{
-    InstructionSet, LINE, Line, Portable, Vectors, end_streaming, prefetch, prefetch_output,
+    InstructionSet, LINE, Line, Portable, Prefetcher, Vectors, end_streaming, prefetch_near,
 };
 
-/// Lines asked for ahead of the one being copied: enough to cover memory's latency.
-const LINES_AHEAD: usize = 32;
-/// A row's first line is asked for this much earlier still, to have its address translated by then.
-const TRANSLATION_LEAD: usize = 4;
-
 pub(super) struct Block<'a> {
+    /// Each row's address, and then [`PADDING`](super::ahead::PADDING).
     pub sources: &'a [*const u8],
     pub row_bytes: usize,
     pub out: *mut u8,
@@ -21,7 +18,7 @@ pub(super) struct Block<'a> {
 }
 
 /// # Safety
-/// Each source must be readable for a row, and `out` writable for as many rows, with no overlap.
+/// Each row's address must be readable for a row, and `out` writable for as many rows, with no overlap.
 #[inline]
 pub(super) unsafe fn copy_block(block: &Block<'_>, instructions: InstructionSet) {
     // SAFETY: the caller vouches for the memory, each arm has the widths that its loop needs, and
@@ -46,23 +43,23 @@ pub(super) unsafe fn copy_block(block: &Block<'_>, instructions: InstructionSet)
 
 /// Rows of `N` to `2 * N` bytes, as two moves of `N` that overlap in the middle.
 unsafe fn copy_narrow<const N: usize>(block: &Block<'_>) {
-    let (sources, last) = (block.sources, block.row_bytes - N);
-    let ask_for = |source: *const u8| {
-        prefetch(source);
-        prefetch(source.wrapping_add(block.row_bytes - 1));
-    };
-    sources.iter().take(LINES_AHEAD).copied().for_each(ask_for);
-    for (index, &source) in sources.iter().enumerate() {
-        if let Some(&ahead) = sources.get(index + LINES_AHEAD) {
-            ask_for(ahead);
-        }
-        // SAFETY: both moves lie within one row, on each side.
-        unsafe {
-            let out = block.out.add(index * block.out_stride);
-            source.copy_to_nonoverlapping(out, N);
-            source.add(last).copy_to_nonoverlapping(out.add(last), N);
-        }
-    }
+    let &Block { sources, row_bytes, mut out, out_stride, .. } = block;
+    let (prefetcher, last) = (Prefetcher::new(), row_bytes - N);
+    for_each_row(
+        sources,
+        row_bytes,
+        prefetcher,
+        #[inline(always)]
+        |source, ahead| {
+            prefetcher.ask(ahead.wrapping_add(row_bytes - 1));
+            // SAFETY: both moves lie within one row, on each side.
+            unsafe {
+                source.copy_to_nonoverlapping(out, N);
+                source.add(last).copy_to_nonoverlapping(out.add(last), N);
+            }
+            out = out.wrapping_add(out_stride);
+        },
+    );
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -82,95 +79,114 @@ unsafe fn copy_wide_avx512(block: &Block<'_>) {
 /// Rows of at least a line.
 #[inline(always)]
 unsafe fn copy_wide<L: Line>(block: &Block<'_>) {
-    let rows_ahead = (LINES_AHEAD * LINE).div_ceil(block.row_bytes);
-    for &source in block.sources.iter().take(rows_ahead) {
-        let head = block.row_bytes.min(LINES_AHEAD * LINE);
-        (0..head).step_by(LINE).for_each(|at| prefetch(source.wrapping_add(at)));
-    }
-    // SAFETY: the caller's promises, and streaming is chosen only for contiguous output.
+    let &Block { row_bytes, out, out_stride, stream, .. } = block;
+    // SAFETY: the caller's promises, and each loop gets the output that it needs.
     unsafe {
-        match block.stream && block.out_stride == block.row_bytes {
-            true => stream_rows::<L>(block, rows_ahead),
-            false => store_rows::<L>(block, rows_ahead),
+        match (stream && out_stride == row_bytes, (out.addr() | row_bytes) % LINE) {
+            (false, _) => store_rows::<L>(block),
+            (true, 0) => stream_whole_lines::<L>(block),
+            (true, _) => stream_rows::<L>(block),
         }
     }
 }
 
-/// The row to prefetch while row `index` is copied. Near the end it is that row itself.
 #[inline(always)]
-pub(super) fn row_ahead(sources: &[*const u8], index: usize, rows_ahead: usize) -> *const u8 {
-    if let Some(&far) = sources.get(index + TRANSLATION_LEAD * (rows_ahead + 1)) {
-        prefetch(far);
-    }
-    *sources.get(index + rows_ahead).unwrap_or(&sources[index])
-}
-
-#[inline(always)]
-unsafe fn store_rows<L: Line>(block: &Block<'_>, rows_ahead: usize) {
-    let last = block.row_bytes - LINE;
-    let is_contiguous = block.out_stride == block.row_bytes;
-    let out_lead =
-        if is_contiguous { LINES_AHEAD * LINE } else { block.out_stride.wrapping_mul(rows_ahead) };
-    for (index, &source) in block.sources.iter().enumerate() {
-        let ahead = row_ahead(block.sources, index, rows_ahead);
-        // SAFETY: every line starts at or before `last`, so it lies within the row on each side.
-        unsafe {
-            let out = block.out.add(index * block.out_stride);
-            let out_ahead = out.wrapping_add(out_lead);
+unsafe fn store_rows<L: Line>(block: &Block<'_>) {
+    let &Block { sources, row_bytes, mut out, out_stride, .. } = block;
+    let (prefetcher, last) = (Prefetcher::new(), row_bytes - LINE);
+    let out_lead = match out_stride == row_bytes {
+        true => LINES_AHEAD * LINE,
+        false => out_stride.wrapping_mul((LINES_AHEAD * LINE).div_ceil(row_bytes)),
+    };
+    for_each_row(
+        sources,
+        row_bytes,
+        prefetcher,
+        #[inline(always)]
+        |source, ahead| {
+            let copy_line = |at: usize| {
+                prefetcher.ask(ahead.wrapping_add(at + LINE - 1));
+                prefetch_near(out.wrapping_add(out_lead).wrapping_add(at));
+                // SAFETY: every line starts at or before `last`, so it lies within the row on each side.
+                unsafe { L::load(source.add(at)).store(out.add(at)) };
+            };
             let mut at = 0;
             while at < last {
-                prefetch(ahead.add(at));
-                prefetch_output(out_ahead.wrapping_add(at));
-                L::load(source.add(at)).store(out.add(at));
+                copy_line(at);
                 at += LINE;
             }
-            prefetch_output(out_ahead.wrapping_add(last));
-            prefetch(ahead.add(last));
-            prefetch(ahead.add(last + LINE - 1));
-            L::load(source.add(last)).store(out.add(last));
-        }
-    }
+            copy_line(last);
+            out = out.wrapping_add(out_stride);
+        },
+    );
 }
 
-/// Streams contiguous output as whole aligned lines. A line that two rows share is put together
-/// first, because streaming part of a line costs more than storing it.
+/// Streams contiguous output whose rows are whole aligned lines.
 #[inline(always)]
-unsafe fn stream_rows<L: Line>(block: &Block<'_>, rows_ahead: usize) {
-    let row_bytes = block.row_bytes;
-    let mut out = block.out;
-    let mut previous_end: *const u8 = std::ptr::null();
-    // SAFETY: loads stay within a row, which is at least a line long. The stores cover the output
-    // once, in order: the bytes before its first aligned line, the aligned lines, and the rest.
-    unsafe {
-        for (index, &source) in block.sources.iter().enumerate() {
-            let ahead = row_ahead(block.sources, index, rows_ahead);
-            let head = out.addr().wrapping_neg() % LINE;
-            match (head, index) {
-                (0, _) => {}
-                (_, 0) => source.copy_to_nonoverlapping(out, head),
-                _ => L::seam(previous_end, source, head).stream(out.add(head).sub(LINE)),
-            }
-            prefetch(ahead);
-            let mut at = head;
-            while at + LINE <= row_bytes {
-                prefetch(ahead.add(at + LINE - 1));
-                L::load(source.add(at)).stream(out.add(at));
+unsafe fn stream_whole_lines<L: Line>(block: &Block<'_>) {
+    let (&Block { sources, row_bytes, mut out, .. }, prefetcher) = (block, Prefetcher::new());
+    for_each_row(
+        sources,
+        row_bytes,
+        prefetcher,
+        #[inline(always)]
+        |source, ahead| {
+            let mut at = 0;
+            while at < row_bytes {
+                prefetcher.ask(ahead.wrapping_add(at + LINE - 1));
+                // SAFETY: the line lies within the row on each side, and is aligned in the output.
+                unsafe { L::load(source.add(at)).stream(out.add(at)) };
                 at += LINE;
             }
-            prefetch(ahead.add(row_bytes - 1));
-            previous_end = source.add(row_bytes);
-            out = out.add(row_bytes);
-        }
-        if !block.sources.is_empty() {
-            let tail = out.addr() % LINE;
-            previous_end.sub(tail).copy_to_nonoverlapping(out.sub(tail), tail);
-        }
+            out = out.wrapping_add(row_bytes);
+        },
+    );
+    end_streaming();
+}
+
+/// Streams any contiguous output as whole aligned lines. A line that two rows share is put together
+/// first, because streaming part of a line costs more than storing it.
+#[inline(always)]
+unsafe fn stream_rows<L: Line>(block: &Block<'_>) {
+    let (&Block { sources, row_bytes, mut out, .. }, prefetcher) = (block, Prefetcher::new());
+    let mut previous_end: *const u8 = std::ptr::null();
+    for_each_row(
+        sources,
+        row_bytes,
+        prefetcher,
+        #[inline(always)]
+        |source, ahead| {
+            let head = out.addr().wrapping_neg() % LINE;
+            // SAFETY: loads stay within a row, which is at least a line long. The stores cover the
+            // output once, in order: the bytes before its first aligned line, then the aligned lines.
+            unsafe {
+                match (head, previous_end.is_null()) {
+                    (0, _) => {}
+                    (_, true) => source.copy_to_nonoverlapping(out, head),
+                    _ => L::seam(previous_end, source, head).stream(out.add(head).sub(LINE)),
+                }
+                let mut at = head;
+                while at + LINE <= row_bytes {
+                    prefetcher.ask(ahead.wrapping_add(at - head + LINE));
+                    L::load(source.add(at)).stream(out.add(at));
+                    at += LINE;
+                }
+                prefetcher.ask(ahead.wrapping_add(row_bytes - 1));
+                (previous_end, out) = (source.add(row_bytes), out.add(row_bytes));
+            }
+        },
+    );
+    if !previous_end.is_null() {
+        let tail = out.addr() % LINE;
+        // SAFETY: these are the last row's bytes past the last aligned line.
+        unsafe { previous_end.sub(tail).copy_to_nonoverlapping(out.sub(tail), tail) };
     }
     end_streaming();
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::ahead::PADDING;
     use super::*;
 
     /// The conformance suite sees only this CPU's best instructions, and streams only large results.
@@ -178,12 +194,13 @@ mod tests {
     fn every_loop_copies_exactly_its_rows() {
         let table: Vec<u8> = (0..8000).map(|at| (at % 251) as u8).collect();
         let starts = [4100, 3, 1777, 64, 3, 2900];
-        let sources = starts.map(|start| table[start..].as_ptr());
+        let rows = starts.map(|start| table[start..].as_ptr());
+        let sources = [&rows[..], &[std::ptr::null(); PADDING]].concat();
         for instructions in InstructionSet::available() {
             for row_bytes in (0..=200).chain([400, 512, 2408]) {
                 for (stream, gap, offset) in [(false, 0, 1), (true, 5, 0)]
                     .into_iter()
-                    .chain((0..LINE).step_by(7).map(|offset| (true, 0, offset)))
+                    .chain((0..LINE).map(|offset| (true, 0, offset)))
                 {
                     let out_stride = row_bytes + gap;
                     let mut out = vec![0xEE; offset + starts.len() * out_stride + LINE];

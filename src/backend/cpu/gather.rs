@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use super::InstructionSet;
+use super::ahead::PADDING;
 use super::convert::{self, convert_block};
 use super::copy::{self, copy_block};
 use super::line::{LINE, streams_slowly};
@@ -16,8 +17,10 @@ use crate::{Error, Result};
 const MOST_BLOCK_IDS: usize = 1024;
 /// Large enough to hide the start of a block, when nothing has been prefetched yet.
 const BLOCK_BYTES: usize = 256 << 10;
-/// Less than this is done before another thread would have woken.
-const BYTES_PER_THREAD: usize = 256 << 10;
+/// Less than this is done before another thread has joined in.
+const BYTES_PER_THREAD: usize = 32 << 10;
+/// So that threads that join at different times finish together.
+const LEAST_BLOCKS: usize = 8;
 /// A smaller result is better left in the caches for its reader.
 const STREAMING_BYTES: usize = 4 << 20;
 
@@ -79,9 +82,11 @@ impl Schedule {
     fn new(ids: usize, row_bytes: usize) -> Self {
         // A narrow row still costs a whole line.
         let cost = row_bytes.max(LINE);
+        let work = ids.saturating_mul(cost);
+        let block_bytes = (work / LEAST_BLOCKS).clamp(BYTES_PER_THREAD / 4, BLOCK_BYTES);
         Self {
-            block_ids: (BLOCK_BYTES / cost).clamp(1, MOST_BLOCK_IDS),
-            threads: (ids.saturating_mul(cost) / BYTES_PER_THREAD).max(1),
+            block_ids: (block_bytes / cost).clamp(1, MOST_BLOCK_IDS),
+            threads: (work / BYTES_PER_THREAD).max(1),
             stream: ids * row_bytes >= STREAMING_BYTES,
         }
     }
@@ -132,16 +137,17 @@ unsafe fn fill_rows(source: &Source, rows: &[u64], out: HostRows, stream: bool) 
     let is_short_copy = source.conversion.is_none() && row_bytes <= ZEROS.len();
     let zeros = if is_short_copy { ZEROS.as_ptr() } else { std::ptr::null() };
     let skipped = if source.conversion.is_none() { source.first_byte } else { 0 };
-    let mut sources = [MaybeUninit::<*const u8>::uninit(); MOST_BLOCK_IDS];
+    let mut sources = [MaybeUninit::<*const u8>::uninit(); MOST_BLOCK_IDS + PADDING];
     for (address, &row) in sources.iter_mut().zip(rows) {
         address.write(match row {
             NO_ROW => zeros,
             row => source.table.row(row as usize).wrapping_add(skipped),
         });
     }
-    // SAFETY: a block has no more rows than the array has room for, so that many were written.
+    sources[rows.len()..][..PADDING].fill(MaybeUninit::new(ZEROS.as_ptr()));
+    // SAFETY: that many were just written.
     let sources: &[*const u8] =
-        unsafe { std::slice::from_raw_parts(sources.as_ptr().cast(), rows.len()) };
+        unsafe { std::slice::from_raw_parts(sources.as_ptr().cast(), rows.len() + PADDING) };
     let instructions = InstructionSet::best();
 
     // SAFETY: the caller vouches for the rows on both sides, and `ZEROS` is used only if long enough.
@@ -160,7 +166,7 @@ unsafe fn fill_rows(source: &Source, rows: &[u64], out: HostRows, stream: bool) 
             );
         } else {
             // The hardware prefetches runs this long by itself.
-            for (index, source) in sources.iter().enumerate() {
+            for (index, source) in sources[..rows.len()].iter().enumerate() {
                 match source.is_null() {
                     true => out.row(index).write_bytes(0, row_bytes),
                     false => source.copy_to_nonoverlapping(out.row(index), row_bytes),
@@ -176,7 +182,7 @@ mod tests {
 
     #[test]
     fn small_batches_stay_on_one_thread_and_in_cache() {
-        let small = Schedule::new(256, 400);
+        let small = Schedule::new(128, 400);
         assert!(small.threads == 1 && !small.stream);
         let large = Schedule::new(200_000, 400);
         assert!(large.threads > 64 && large.stream);

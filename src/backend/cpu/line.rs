@@ -95,25 +95,44 @@ impl Line for Portable {
     }
 }
 
-/// Asks for the line at `address`, which need not be valid, ahead of its use.
-#[inline(always)]
-pub(super) fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 CPU has the instruction, and it cannot fault.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: every 64-bit Arm CPU has the instruction, and it cannot fault.
-    unsafe {
-        std::arch::asm!("prfm pldl2keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags));
-    }
-    let _ = address;
+/// Asks for lines ahead of their use, into the cache that lets this CPU have the most under way.
+#[derive(Clone, Copy)]
+pub(super) struct Prefetcher {
+    to_first_level: bool,
 }
 
-/// Asks for a line of output ahead of its being written. Its address need not be valid.
+impl Prefetcher {
+    #[inline]
+    pub(super) fn new() -> Self {
+        // Intel's first level has few miss buffers. AMD's, the only cores with SSE4a, has many.
+        #[cfg(target_arch = "x86_64")]
+        return Self { to_first_level: is_x86_feature_detected!("sse4a") };
+        #[cfg(not(target_arch = "x86_64"))]
+        Self { to_first_level: false }
+    }
+
+    /// `address` need not be valid.
+    #[inline(always)]
+    pub(super) fn ask(self, address: *const u8) {
+        if self.to_first_level {
+            return prefetch_near(address);
+        }
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 CPU has the instruction, and it cannot fault.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+        }
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: every 64-bit Arm CPU has the instruction, and it cannot fault.
+        unsafe {
+            std::arch::asm!("prfm pldl2keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        }
+    }
+}
+
+/// Asks for a line in the first-level cache, where output is written. `address` need not be valid.
 #[inline(always)]
-pub(super) fn prefetch_output(address: *const u8) {
+pub(super) fn prefetch_near(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 CPU has the instruction, and it cannot fault.
     unsafe {
@@ -146,7 +165,7 @@ pub(super) fn end_streaming() {
 pub(super) mod x86 {
     use std::arch::x86_64::*;
 
-    use super::Line;
+    use super::{LINE, Line};
 
     #[derive(Clone, Copy)]
     #[repr(transparent)]
@@ -201,6 +220,28 @@ pub(super) mod x86 {
         unsafe fn stream(self, to: *mut u8) {
             // SAFETY: the caller vouches for AVX-512 and for an aligned line at `to`.
             unsafe { _mm512_stream_si512(to.cast(), self.0) }
+        }
+
+        #[inline(always)]
+        unsafe fn seam(before: *const u8, after: *const u8, head: usize) -> Self {
+            // SAFETY: the caller vouches for AVX-512 and for both lines.
+            unsafe {
+                let both = [Self::load(before.sub(LINE)), Self::load(after)];
+                if !head.is_multiple_of(2) {
+                    return Self::load(both.as_ptr().cast::<u8>().add(head));
+                }
+                // In registers, since a load that spans two stores waits for both to retire.
+                const HALVES: [i16; LINE] = {
+                    let (mut halves, mut at) = ([0; LINE], 0);
+                    while at < LINE {
+                        halves[at] = at as i16;
+                        at += 1;
+                    }
+                    halves
+                };
+                let picks = _mm512_loadu_si512(HALVES.as_ptr().add(head / 2).cast());
+                Self(_mm512_permutex2var_epi16(both[0].0, picks, both[1].0))
+            }
         }
     }
 }

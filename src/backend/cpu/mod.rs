@@ -4,6 +4,7 @@
 //! for rows well before it copies them. It writes large results round the caches where that is
 //! faster, and elsewhere asks for the output's lines ahead too.
 
+mod ahead;
 mod convert;
 mod copy;
 mod gather;

@@ -4,7 +4,7 @@ use half::f16;
 
 use super::HostRows;
 use super::convert::{from_bf16, to_bf16};
-use super::line::prefetch;
+use super::line::Prefetcher;
 use crate::backend::interface::{Number, Update};
 use crate::os::threads;
 use crate::tensor::{Float, NO_ROW};
@@ -26,12 +26,12 @@ pub(crate) unsafe fn scatter(table: HostRows, rows: &[u64], values: HostRows, up
         0 | 1 => 1,
         worthwhile => worthwhile.min(threads::count()),
     };
-    let (table, values) = (&table, &values);
+    let (table, values, prefetcher) = (&table, &values, Prefetcher::new());
     threads::for_each(parts, parts, |part| {
         let is_mine = |row: u64| row != NO_ROW && owner(row, parts) == part;
         for (index, &row) in rows.iter().enumerate().filter(|&(_, &row)| is_mine(row)) {
             if let Some(&ahead) = rows.get(index + ROWS_AHEAD).filter(|&&row| row != NO_ROW) {
-                prefetch(table.row(ahead as usize));
+                prefetcher.ask(table.row(ahead as usize));
             }
             // SAFETY: the caller vouches for both rows, and no other thread has this table row.
             unsafe {

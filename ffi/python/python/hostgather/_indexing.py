@@ -116,11 +116,8 @@ def _read_through_view(source: Source, key: Any) -> Any:
 
 def read(source: Source, key: Any) -> Any:
     """`feats[key]`."""
-    table = source.table()
-    if 0 not in source.shape:
-        rows = _frameworks.of(key).take(table, source.dtype, key)
-        if rows is not None:
-            return rows
+    if (rows := source.take(key)) is not None:
+        return rows
     first, rest = (key[0], key[1:]) if isinstance(key, tuple) and key else (key, ())
     ids = row_ids(source, first) if all(map(_is_basic, rest)) else None
     if ids is None:

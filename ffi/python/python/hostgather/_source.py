@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _devices, _native
+from . import _devices, _frameworks, _native
 from ._frameworks import NUMPY, Framework
 from ._frameworks.numpy import dtype_named
 from ._native import Array, Table
@@ -46,6 +46,11 @@ class Source:
         rows = self.table().gather(NUMPY.to_host(ids), request)
         assert rows is not None
         return rows
+
+    def take(self, ids: Any) -> Any:
+        """The rows for plain ids on the host, if their framework has a short cut; or else None."""
+        table = self.table()
+        return None if 0 in self.shape else _frameworks.of(ids).take(table, self.dtype, ids)
 
     def table(self) -> Table:
         """The native table, brought up to date. Every call starts here."""

@@ -170,6 +170,8 @@ class UnifiedTensor:
             if not given and isinstance(ids, sys.modules["torch"].Tensor):
                 return _compile.gather(self, ids, bounds)
             return _compile.eagerly(run, self._source, ids, bounds=bounds, **given)
+        if not given and bounds == "raise" and (rows := self._source.take(ids)) is not None:
+            return rows
         return run(self._source, ids, bounds=bounds, **given)
 
     def gather_arrow(self, ids: Any, *, dtype: Any = None, bounds: str = "raise") -> Any:
