@@ -132,3 +132,16 @@ def test_a_list_column_past_two_billion_elements(hg):
     table = pa.table({"emb": pa.FixedSizeListArray.from_arrays(block, 1024)})
     pq.write_table(pa.concat_tables([table] * 513), "a.parquet", 513 * 4096)
     hg.check(block.reshape(-1, 1024), "a.parquet", ids=[0, -1])
+
+
+def test_threads_share_a_large_row_group(hg, monkeypatch):
+    monkeypatch.setenv("HOSTGATHER_NUM_THREADS", "7")
+    values = np.arange(13_001 * 160 * 2.0)
+    for gap in (None, 20_000 * 160):
+        items = pa.array(values, mask=values == gap)
+        table = pa.table({"x": pa.FixedSizeListArray.from_arrays(items, 160)})
+        pq.write_table(table, "a.parquet", 13_001)
+        if gap:
+            hg.refuses("row 20000", "a.parquet")
+        else:
+            hg.check(values.reshape(-1, 160), "a.parquet")

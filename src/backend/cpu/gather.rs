@@ -22,7 +22,7 @@ const BYTES_PER_THREAD: usize = 32 << 10;
 /// So that threads that join at different times finish together.
 const LEAST_BLOCKS: usize = 8;
 /// A smaller result is better left in the caches for its reader.
-const STREAMING_BYTES: usize = 4 << 20;
+const STREAMING_BYTES: usize = 16 << 20;
 
 /// Streaming spares a third of the memory traffic. From about this many threads on, that is worth
 /// more than the speed of a core that streams slowly.

@@ -1,8 +1,11 @@
-//! Parquet, with one task for each row group.
+//! Parquet, with a task for each row group, or several where there are threads to spare.
 
 use std::io::BufReader;
+use std::ops::Range;
+use std::sync::Arc;
 
 use arrow_array::ArrayRef;
+use arrow_schema::{DataType, Field, FieldRef, Fields, Schema};
 use bytes::Bytes;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
@@ -17,12 +20,30 @@ use super::{MOST_METADATA_BYTES, guarded};
 use crate::format::input::Reader;
 use crate::format::source::CHANGED;
 use crate::format::{Container, Decode, Input, ReadOptions, Sink, Source, for_each_part};
+use crate::os::threads;
 use crate::{Error, Result};
+
+/// Each part of a row group has to skip those before it, at about a third of the cost of reading them.
+const MOST_PARTS: usize = 4;
+const LEAST_PART_BYTES: usize = 4 << 20;
 
 #[derive(Clone)]
 pub(crate) struct Parquet {
     input: Input,
     metadata: ArrowReaderMetadata,
+    /// The same, with the types that are quickest to decode.
+    for_reading: ArrowReaderMetadata,
+}
+
+/// The crate decodes lists of a fixed size an element at a time. Their lengths are checked here.
+fn without_fixed_sizes(field: &FieldRef) -> FieldRef {
+    match field.data_type() {
+        DataType::FixedSizeList(item, _) => {
+            let list = DataType::LargeList(without_fixed_sizes(item));
+            Arc::new(Field::clone(field).with_data_type(list))
+        }
+        _ => Arc::clone(field),
+    }
 }
 
 impl Parquet {
@@ -38,21 +59,32 @@ impl Parquet {
             return Err(input.damaged(reason));
         }
         let load = || ArrowReaderMetadata::load(&input, ArrowReaderOptions::new());
-        Ok(Self { metadata: guarded(input.path(), load)?, input })
+        let metadata = guarded(input.path(), load)?;
+        let fields: Fields = metadata.schema().fields().iter().map(without_fixed_sizes).collect();
+        let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields)));
+        let retype = || ArrowReaderMetadata::try_new(Arc::clone(metadata.metadata()), options);
+        let for_reading = guarded(input.path(), retype).unwrap_or_else(|_| metadata.clone());
+        Ok(Self { input, metadata, for_reading })
     }
 
-    /// Gives `take` the selected columns of a row group, `step` rows at a time, until it says no.
+    /// Gives `take` the selected columns of a row group's `rows`, `step` rows at a time, until it
+    /// says no.
     fn read_group(
         &self,
         group: usize,
+        rows: Range<usize>,
         selection: &Selection,
         step: usize,
         mut take: impl FnMut(Vec<ArrayRef>) -> Result<bool>,
     ) -> Result<()> {
-        let (Self { input, metadata }, path) = (self.clone(), self.input.path());
+        let (Self { input, for_reading: metadata, .. }, path) = (self.clone(), self.input.path());
         let start = || {
             let mask = ProjectionMask::roots(metadata.parquet_schema(), selection.projection());
             let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(input, metadata);
+            let builder = if rows.start > 0 { builder.with_offset(rows.start) } else { builder };
+            // Without a limit, a group that has more rows than it declares is noticed.
+            let builder =
+                if rows.end < usize::MAX { builder.with_limit(rows.len()) } else { builder };
             builder.with_projection(mask).with_row_groups(vec![group]).with_batch_size(step).build()
         };
         let place = |error: Error| match error {
@@ -105,7 +137,7 @@ impl Container for Parquet {
         if item(selection.fields[0].data_type()).is_some()
             && let Some(group) = starts.windows(2).position(|pair| pair[0] < pair[1])
         {
-            self.read_group(group, &selection, 1, |first| {
+            self.read_group(group, 0..usize::MAX, &selection, 1, |first| {
                 lengths = selection.measure(&first)?;
                 Ok(false)
             })?;
@@ -126,9 +158,20 @@ struct Groups {
 impl Decode for Groups {
     fn decode(&self, sink: &dyn Sink) -> Result<()> {
         let Self { file, rows, starts } = self;
-        for_each_part(starts.len() - 1, |group| {
-            let (mut row, end) = (starts[group], starts[group + 1]);
-            file.read_group(group, &rows.selection, rows.step(), |columns| {
+        // A list's levels take as much room again, and all of it should stay in the cache.
+        let step = if rows.lengths.is_empty() { rows.step() } else { rows.step().div_ceil(8) };
+        let groups = starts.len() - 1;
+        let bytes_a_group = starts[groups] * rows.row_bytes / groups.max(1);
+        let parts = match bytes_a_group / LEAST_PART_BYTES {
+            0 | 1 => 1,
+            most => (threads::count() / groups).clamp(1, most.min(MOST_PARTS)),
+        };
+        for_each_part(groups * parts, |task| {
+            let (group, part) = (task / parts, task % parts);
+            let edge = |part| (starts[group + 1] - starts[group]) * part / parts;
+            let (mut row, end) = (starts[group] + edge(part), starts[group] + edge(part + 1));
+            let wanted = edge(part)..if part + 1 < parts { edge(part + 1) } else { usize::MAX };
+            file.read_group(group, wanted, &rows.selection, step, |columns| {
                 let first = row;
                 row += columns[0].len();
                 if row <= end {
