@@ -10,8 +10,9 @@ pub fn simulated(settings: &str, body: impl FnOnce()) {
     if symbol("cudaSimSet").is_none() {
         return super::skip("needs the simulated driver");
     }
+    let leaks = format!("detect_leaks={}", u8::from(!settings.contains("check_leaks=0")));
     let settings = format!("check_leaks=1,{settings}");
-    isolated(&[("CUDA_SIM", settings.trim_end_matches(','))], body);
+    isolated(&[("CUDA_SIM", settings.trim_end_matches(',')), ("LSAN_OPTIONS", &leaks)], body);
 }
 
 fn call(name: &str, text: &str) -> u64 {
