@@ -37,14 +37,16 @@ pub struct Epoch {
 struct Recipe {
     job: Arc<Job>,
     epoch: u64,
-    order: Vec<i64>,
+    /// `None` without a shuffle.
+    order: Option<Vec<i64>>,
 }
 
 impl Recipe {
     fn make(&self, batch: usize) -> Result<Batch> {
         let Job { options, schedule, .. } = &*self.job;
         let key = [options.seed, self.epoch, options.rank as u64, batch as u64];
-        self.job.make_batch(&self.order[schedule.part(batch)], Random::new(&key).next())
+        self.job
+            .make_batch(&schedule.positions(batch, self.order.as_deref()), Random::new(&key).next())
     }
 }
 
@@ -119,7 +121,7 @@ impl Drop for Workers {
 impl Epoch {
     pub(super) fn start(job: Arc<Job>, epoch: u64) -> Result<Self> {
         let Job { options, schedule, .. } = &*job;
-        let order = schedule.order(options.shuffle.then(|| Random::new(&[options.seed, epoch])));
+        let order = options.shuffle.then(|| schedule.shuffled(Random::new(&[options.seed, epoch])));
         let (left, depth) = (0..schedule.batches(), options.prefetch.min(schedule.batches()));
         let recipe = Arc::new(Recipe { job, epoch, order });
         let workers = (depth > 0).then(|| Workers::start(&recipe, depth)).transpose()?;

@@ -1,5 +1,6 @@
 //! Which seeds go into which batch.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use super::LoaderOptions;
@@ -34,20 +35,26 @@ impl Schedule {
         self.batches
     }
 
-    /// The positions of this rank's seeds among all of them, in the order in which it takes them.
-    pub(super) fn order(&self, shuffle: Option<Random>) -> Vec<i64> {
+    /// The positions of this rank's seeds among all of them, in a random order.
+    pub(super) fn shuffled(&self, mut random: Random) -> Vec<i64> {
         let mut order: Vec<i64> = (0..self.seeds as i64).collect();
-        if let Some(mut random) = shuffle {
-            random.shuffle(&mut order);
-        }
+        random.shuffle(&mut order);
         order =
             order.into_iter().skip(self.rank).step_by(self.world_size).take(self.share).collect();
         order.shrink_to_fit();
         order
     }
 
+    /// The positions of a batch's seeds, from a [`shuffled`](Self::shuffled) order or as they come.
+    pub(super) fn positions<'a>(&self, batch: usize, order: Option<&'a [i64]>) -> Cow<'a, [i64]> {
+        match order {
+            Some(order) => order[self.part(batch)].into(),
+            None => self.part(batch).map(|at| (self.rank + at * self.world_size) as i64).collect(),
+        }
+    }
+
     /// The part of the order that is in a batch.
-    pub(super) fn part(&self, batch: usize) -> Range<usize> {
+    fn part(&self, batch: usize) -> Range<usize> {
         // A rank with one seed fewer than others may have none left for its last batch. That one
         // then takes a seed from the batch before, if it has one to spare.
         let start = |batch: usize| match batch.saturating_mul(self.batch_size) {
