@@ -72,7 +72,7 @@ mod tests {
 
     fn batches(seeds: usize, options: &LoaderOptions) -> Vec<Vec<i64>> {
         let schedule = Schedule::new(seeds, options);
-        let order = schedule.order(Some(Random::new(&[1])));
+        let order = schedule.shuffled(Random::new(&[1]));
         (0..schedule.batches()).map(|batch| order[schedule.part(batch)].to_vec()).collect()
     }
 
