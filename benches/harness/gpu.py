@@ -70,6 +70,9 @@ def measure_cell(table: Rows, stream: IdStream, size: int, rounds: int) -> dict[
 
         ids, requests = stream.take(size), {}
         for contender in kernels + others:
+            # The one before has left the right answer there.
+            as_bytes(pinned).fill(0xEE)
+            driver.upload(out, pinned)
             before = driver.host_requests()
             call(contender, table, ids)
             lines, sectors = (driver.host_requests() - before) / size

@@ -145,3 +145,11 @@ def test_threads_share_a_large_row_group(hg, monkeypatch):
             hg.refuses("row 20000", "a.parquet")
         else:
             hg.check(values.reshape(-1, 160), "a.parquet")
+
+
+def test_a_large_group_of_deltas_that_wrap(hg, monkeypatch):
+    monkeypatch.setenv("HOSTGATHER_NUM_THREADS", "2")
+    values = np.arange(2_200_001, dtype=np.uint32) * np.uint32(2654435761)
+    options = {"use_dictionary": False, "column_encoding": "DELTA_BINARY_PACKED"}
+    pq.write_table(pa.table({"x": values}), "a.parquet", len(values), **options)
+    hg.check(values, "a.parquet", ids=[0, 1_100_000, -1])

@@ -9,8 +9,9 @@ use arrow_schema::{DataType, Field, FieldRef, Fields, Schema};
 use bytes::Bytes;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
-    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelector,
 };
+use parquet::basic::Encoding;
 use parquet::errors::ParquetError;
 use parquet::file::reader::{ChunkReader, Length};
 
@@ -67,12 +68,18 @@ impl Parquet {
         Ok(Self { input, metadata, for_reading })
     }
 
-    /// Gives `take` the selected columns of a row group's `rows`, `step` rows at a time, until it
-    /// says no.
+    /// The crate refuses to skip deltas that wrap round, although it reads them.
+    fn can_skip_rows(&self) -> bool {
+        let chunks = self.metadata.metadata().row_groups().iter().flat_map(|group| group.columns());
+        chunks.flat_map(|chunk| chunk.encodings()).all(|used| used != Encoding::DELTA_BINARY_PACKED)
+    }
+
+    /// Gives `take` the selected columns of a row group, or of its `rows`, `step` rows at a time,
+    /// until it says no.
     fn read_group(
         &self,
         group: usize,
-        rows: Range<usize>,
+        rows: Option<Range<usize>>,
         selection: &Selection,
         step: usize,
         mut take: impl FnMut(Vec<ArrayRef>) -> Result<bool>,
@@ -81,10 +88,14 @@ impl Parquet {
         let start = || {
             let mask = ProjectionMask::roots(metadata.parquet_schema(), selection.projection());
             let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(input, metadata);
-            let builder = if rows.start > 0 { builder.with_offset(rows.start) } else { builder };
-            // Without a limit, a group that has more rows than it declares is noticed.
-            let builder =
-                if rows.end < usize::MAX { builder.with_limit(rows.len()) } else { builder };
+            let builder = match &rows {
+                Some(rows) => {
+                    let picks =
+                        vec![RowSelector::skip(rows.start), RowSelector::select(rows.len())];
+                    builder.with_row_selection(picks.into())
+                }
+                None => builder,
+            };
             builder.with_projection(mask).with_row_groups(vec![group]).with_batch_size(step).build()
         };
         let place = |error: Error| match error {
@@ -137,7 +148,7 @@ impl Container for Parquet {
         if item(selection.fields[0].data_type()).is_some()
             && let Some(group) = starts.windows(2).position(|pair| pair[0] < pair[1])
         {
-            self.read_group(group, 0..usize::MAX, &selection, 1, |first| {
+            self.read_group(group, None, &selection, 1, |first| {
                 lengths = selection.measure(&first)?;
                 Ok(false)
             })?;
@@ -164,13 +175,16 @@ impl Decode for Groups {
         let bytes_a_group = starts[groups] * rows.row_bytes / groups.max(1);
         let parts = match bytes_a_group / LEAST_PART_BYTES {
             0 | 1 => 1,
+            _ if !file.can_skip_rows() => 1,
             most => (threads::count() / groups).clamp(1, most.min(MOST_PARTS)),
         };
         for_each_part(groups * parts, |task| {
             let (group, part) = (task / parts, task % parts);
             let edge = |part| (starts[group + 1] - starts[group]) * part / parts;
             let (mut row, end) = (starts[group] + edge(part), starts[group] + edge(part + 1));
-            let wanted = edge(part)..if part + 1 < parts { edge(part + 1) } else { usize::MAX };
+            // The last part asks for a row too many, to notice a group with more than it declares.
+            let wanted =
+                (parts > 1).then(|| edge(part)..edge(part + 1) + usize::from(part + 1 == parts));
             file.read_group(group, wanted, &rows.selection, step, |columns| {
                 let first = row;
                 row += columns[0].len();
