@@ -10,6 +10,7 @@ import timeit
 
 import numpy as np
 import torch
+from scale_support import memory
 
 import hostgather as hg
 
@@ -44,11 +45,6 @@ def compare_conversion(table_bytes: int) -> None:
         del feats, tensor, part
 
 
-def resident_kib() -> int:
-    with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) for line in status if line.startswith("VmRSS"))
-
-
 def compare_single_calls() -> None:
     feats = hg.zeros((1000, 128))
     names = {"np": np, "feats": feats, "array": np.asarray(feats), "ids": np.array([7])}
@@ -58,10 +54,11 @@ def compare_single_calls() -> None:
     print(f"one id: {ours:.0f} ns, np.take {numpys:.0f} ns: {ours / numpys:.2f} times (target 1.5)")
     for ids in (np.arange(64), torch.arange(64)):
         feats[ids]
-        before = resident_kib()
+        before = memory("VmRSS:")
         for _ in range(100_000):
             feats[ids]
-        print(f"100,000 calls with {type(ids).__name__} ids: {resident_kib() - before:+} KiB")
+        grown = (memory("VmRSS:") - before) // 1024
+        print(f"100,000 calls with {type(ids).__name__} ids: {grown:+} KiB")
 
 
 if __name__ == "__main__":

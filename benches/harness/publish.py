@@ -6,7 +6,6 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
 
 from . import names, tables
 from .ratios import HEADLINE, Cell, gigabytes_a_second, values_of, where
@@ -46,7 +45,6 @@ def draw(parts: list[tables.Results], path: Path) -> None:
                 label=label,
             )
         axes.set_xticks(range(len(widths)), map(str, widths))
-        axes.xaxis.set_minor_locator(NullLocator())
         axes.set_title(title, fontsize=10)
         axes.set_xlabel("Bytes a row")
         axes.grid(axis="y", color="0.9")
