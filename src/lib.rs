@@ -22,11 +22,13 @@ mod graph;
 mod ids;
 mod loader;
 mod memory;
+mod ops;
 mod optim;
 mod os;
 mod store;
+mod submit;
+mod table;
 mod tensor;
-mod unified;
 
 pub use backend::bags::Pooling;
 #[doc(hidden)]
@@ -46,6 +48,8 @@ pub use graph::{
 pub use ids::{IdMap, OwnedIds, RawIds, TextIds};
 pub use loader::{Batch, Epoch, Loader, LoaderOptions, TypedEpoch, TypedLoader, TypedTables};
 pub use memory::{Backing, Numa};
+pub use ops::Tuning;
+pub use ops::bags::Bags;
 pub use optim::{Algorithm, Hyperparameters, Optimizer};
 #[doc(hidden)]
 pub use os::stop::supervise;
@@ -56,10 +60,8 @@ pub use store::{
 };
 #[cfg(feature = "arrow")]
 pub use store::{from_arrow, from_arrow_stream};
+pub use submit::{GatherOptions, WriteOptions};
+pub use table::{MappingInfo, Route, Stats, TableInfo, UnifiedTensor};
 #[doc(hidden)]
 pub use tensor::dlpack;
 pub use tensor::{Bounds, DType, Element, Encoding, HostTensor, Layout};
-pub use unified::bags::Bags;
-pub use unified::{
-    GatherOptions, MappingInfo, Route, Stats, TableInfo, Tuning, UnifiedTensor, WriteOptions,
-};

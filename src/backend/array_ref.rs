@@ -173,6 +173,15 @@ impl<'a> View<'a> {
         overlap(&self.addresses(), &other.addresses()) && space(self) == space(other)
     }
 
+    /// An error unless a kernel can address the elements.
+    pub(crate) fn check_aligned(&self, what: &str) -> Result<()> {
+        let (dtype, size) = (self.dtype, self.dtype.size().min(8));
+        match (self.addresses().start | self.stride.unwrap_or(0)).is_multiple_of(size) {
+            true => Ok(()),
+            false => Err(invalid!("{dtype} {what} on a device must be aligned to {size} bytes")),
+        }
+    }
+
     fn reshape(self, shape: &[usize]) -> Result<Self> {
         if byte_size(shape, self.dtype)? != self.contiguous_bytes("an array to reshape")? {
             return Err(invalid!("shape {:?} cannot become {shape:?}", &self.shape[..]));

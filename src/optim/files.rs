@@ -12,8 +12,8 @@ use std::time::UNIX_EPOCH;
 use crate::backend::rule::Algorithm;
 use crate::error::invalid;
 use crate::store::{self, OpenOptions, create_npy};
+use crate::table::UnifiedTensor;
 use crate::tensor::{DType, HostTensor, Layout};
-use crate::unified::UnifiedTensor;
 use crate::{Error, Result};
 
 /// The file that counts the steps. It holds the count, then the [`identity`] that the table's file

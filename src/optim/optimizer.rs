@@ -10,10 +10,11 @@ use crate::backend::ArrayRef;
 use crate::backend::rule::Algorithm;
 use crate::error::invalid;
 use crate::memory::access::overlap;
+use crate::ops::bags::Bags;
 use crate::os::lock;
+use crate::submit::WriteOptions;
+use crate::table::UnifiedTensor;
 use crate::tensor::{DType, Float, HostTensor, Layout};
-use crate::unified::bags::Bags;
-use crate::unified::{UnifiedTensor, WriteOptions};
 use crate::{Error, Result};
 
 /// Trains a table in place. A step reads and writes only the rows that it names, and their state.

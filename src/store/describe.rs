@@ -5,7 +5,7 @@ use std::path::Path;
 use super::{convert, directory};
 use crate::error::{invalid, list};
 use crate::format::{self, Container, ReadOptions, Source, Typing};
-use crate::unified::IdMaps;
+use crate::table::IdMaps;
 use crate::{Error, Result};
 
 /// Recognises a file or a directory.

@@ -11,7 +11,7 @@ use super::{FeatureStore, NewEntry, residency};
 use crate::error::invalid;
 use crate::format::{Details, Ids, Source};
 use crate::ids::SavedIdMap;
-use crate::unified::IdMaps;
+use crate::table::IdMaps;
 use crate::{DType, IdMap, Result};
 
 impl IdMap {

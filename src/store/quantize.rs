@@ -6,8 +6,8 @@ use std::sync::Mutex;
 use super::convert;
 use crate::format::{Decode, Sink, Source, Writer};
 use crate::memory::fallible;
+use crate::ops::encode_rows;
 use crate::os::lock;
-use crate::unified::encode_rows;
 use crate::{DType, Encoding, Layout, Result};
 
 /// The rows of `source`, encoded as they are decoded.

@@ -10,8 +10,8 @@ use crate::disk::{DiskFile, DiskTable};
 use crate::error::{invalid, warn_of_fallback};
 use crate::format::{self, Monitor, Piece, Plain, Source};
 use crate::os::limits::MemoryLimits;
+use crate::table::Joining;
 use crate::tensor::MappedPieces;
-use crate::unified::Joining;
 use crate::{Error, HostTensor, Layout, Numa, Result, UnifiedTensor};
 
 /// Where the rows of a file live once it is open.

@@ -102,6 +102,12 @@ impl<'a> Queue<'a> {
         unsafe { self.upload(to, Some(memory), fill) }
     }
 
+    /// Queues a copy of host bytes into new memory on the device.
+    pub(crate) fn upload_new(&self, bytes: &[u8]) -> Result<DeviceMemory> {
+        let memory = DeviceMemory::take(self, bytes.len())?;
+        self.upload_bytes(bytes, &memory, 0).map(|()| memory)
+    }
+
     /// Waits for the stream, and fills `out` from the start of `memory`.
     pub(crate) fn download_bytes(&self, memory: &DeviceMemory, out: &mut [u8]) -> Result<()> {
         assert!(out.len() <= memory.capacity());

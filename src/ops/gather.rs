@@ -1,0 +1,231 @@
+//! Gathering rows by id.
+
+use std::cmp::Reverse;
+
+use super::arguments::{result_shape, stride_of};
+use crate::Result;
+use crate::backend::work::{Inputs, Work};
+use crate::backend::{Array, ArrayMut, ArrayRef, View};
+use crate::error::invalid;
+use crate::memory::access::Access;
+use crate::submit::{GatherOptions, Output, SharedIds, TableOperation, Target};
+use crate::table::UnifiedTensor;
+use crate::tensor::Conversion;
+
+impl UnifiedTensor {
+    /// The rows that `ids` name, on the device where the ids are.
+    ///
+    /// Ids are integers of any width in any shape, and the result's shape is theirs followed by a
+    /// row's. On a device the call returns once the work is queued.
+    ///
+    /// See the example on [`UnifiedTensor`].
+    ///
+    /// # Errors
+    /// [`WrongDType`](crate::Error::WrongDType) unless the ids are integers, and
+    /// [`InvalidArgument`](crate::Error::InvalidArgument) unless they are contiguous and, on a
+    /// device, aligned. A table on disk gives [`Io`](crate::Error::Io) if a read fails, and
+    /// [`Format`](crate::Error::Format) if its file has been cut short.
+    ///
+    /// A bad id on the host is an [`IdOutOfRange`](crate::Error::IdOutOfRange) from this call. One
+    /// on a device gives a row of zeros, and the error is raised once, later: by
+    /// [`GatherOptions::check`], [`synchronize`](Self::synchronize), [`close`](Self::close), or the
+    /// first call on that stream after the kernel has run, which then does nothing else.
+    pub fn gather<'a>(&self, ids: impl Into<ArrayRef<'a>>) -> Result<Array> {
+        self.gather_with(ids, &GatherOptions::new())
+    }
+
+    /// Like [`gather`](Self::gather), with options.
+    ///
+    /// ```
+    /// use hostgather::{Bounds, DType, GatherOptions, HostTensor, UnifiedTensor};
+    ///
+    /// let table = UnifiedTensor::from(HostTensor::from_vec(vec![1f32, 2., 3.], &[3])?);
+    /// let padded = GatherOptions::new().bounds(Bounds::Zero).dtype(DType::F64);
+    /// assert_eq!(table.gather_with(&[2, -1], &padded)?.as_slice::<f64>()?, [3., 0.]);
+    ///
+    /// let mut out = [0f64; 2];
+    /// table.gather_into(&[1, 0], &mut out, &padded)?;
+    /// assert_eq!(out, [2., 1.]);
+    /// # Ok::<(), hostgather::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`gather`](Self::gather), and:
+    /// - [`InvalidArgument`](crate::Error::InvalidArgument) for a type that the rows do not convert
+    ///   to, a route that does not lead to their device, or a `max_sms` of 0 on a device.
+    /// - [`NoDirectRoute`](crate::Error::NoDirectRoute) if that route is demanded of a device that
+    ///   cannot take it.
+    pub fn gather_with<'a>(
+        &self,
+        ids: impl Into<ArrayRef<'a>>,
+        options: &GatherOptions,
+    ) -> Result<Array> {
+        self.gather_new(&ids.into(), options, &SharedIds::default())
+    }
+
+    /// Like [`gather_with`](Self::gather_with), into the caller's memory, on whichever device that is.
+    ///
+    /// `out` has the result's type, and its shape or as many elements in one axis. With 1-D
+    /// ids it may have gaps between its rows. A bad id on the host leaves it unchanged.
+    ///
+    /// See the example on [`gather_with`](Self::gather_with).
+    ///
+    /// # Errors
+    /// Those of [`gather_with`](Self::gather_with), and:
+    /// - [`WrongDType`](crate::Error::WrongDType) if `out` has another type than the result.
+    /// - [`InvalidArgument`](crate::Error::InvalidArgument) if it has another shape, overlaps the
+    ///   ids or the table, is not on the device that `options` name, or is on a device and not
+    ///   aligned for a conversion.
+    pub fn gather_into<'a, 'b>(
+        &self,
+        ids: impl Into<ArrayRef<'a>>,
+        out: impl Into<ArrayMut<'b>>,
+        options: &GatherOptions,
+    ) -> Result<()> {
+        self.as_gather(&ids.into(), Some(&out.into().view), options, |gather| gather.submit())
+            .map(drop)
+    }
+
+    /// Like [`gather_into`](Self::gather_into), but only from and to the host, and only if nothing
+    /// has to be waited for. Returns whether it ran. A binding can call this without letting go of
+    /// its interpreter's lock.
+    #[doc(hidden)]
+    pub fn try_gather_into<'a, 'b>(
+        &self,
+        ids: impl Into<ArrayRef<'a>>,
+        out: impl Into<ArrayMut<'b>>,
+        options: &GatherOptions,
+    ) -> Result<bool> {
+        self.as_gather(&ids.into(), Some(&out.into().view), options, |gather| gather.try_submit())
+    }
+
+    /// Gathers the same ids from several tables. Those of one length upload and order the ids once.
+    ///
+    /// ```
+    /// use hostgather::{ArrayRef, GatherOptions, HostTensor, UnifiedTensor};
+    ///
+    /// let x = UnifiedTensor::from(HostTensor::from_vec(vec![0.5f32, 1.5], &[2])?);
+    /// let y = UnifiedTensor::from(HostTensor::from_vec(vec![7i64, 8], &[2])?);
+    /// let (ids, options) = (ArrayRef::from(&[1]), GatherOptions::new());
+    /// let rows = UnifiedTensor::gather_each(&[&x, &y], &ids, &options)?;
+    /// assert_eq!(rows[1].as_slice::<i64>()?, [8]);
+    ///
+    /// let (mut row, mut label) = ([0f32], [0i64]);
+    /// let mut outs = [(&mut row).into(), (&mut label).into()];
+    /// UnifiedTensor::gather_each_into(&[&x, &y], &ids, &mut outs, &options)?;
+    /// assert_eq!((row, label), ([1.5], [8]));
+    /// # Ok::<(), hostgather::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`gather_with`](Self::gather_with) for any of the tables, such as
+    /// [`IdOutOfRange`](crate::Error::IdOutOfRange) for an id that the shortest lacks.
+    pub fn gather_each(
+        tables: &[&Self],
+        ids: &ArrayRef<'_>,
+        options: &GatherOptions,
+    ) -> Result<Vec<Array>> {
+        for_each_sharing_ids(tables, |index, shared| tables[index].gather_new(ids, options, shared))
+    }
+
+    /// Like [`gather_each`](Self::gather_each), into an array of the caller's for each table.
+    ///
+    /// See the example on [`gather_each`](Self::gather_each).
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::Error::InvalidArgument) unless there are as many arrays as
+    /// tables, all on one device. Also those of [`gather_into`](Self::gather_into) for any of the
+    /// tables, by when other tables' arrays may have been filled.
+    pub fn gather_each_into(
+        tables: &[&Self],
+        ids: &ArrayRef<'_>,
+        outs: &mut [ArrayMut<'_>],
+        options: &GatherOptions,
+    ) -> Result<()> {
+        if outs.len() != tables.len()
+            || outs.iter().any(|out| out.view.device() != outs[0].view.device())
+        {
+            return Err(invalid!(
+                "{} tables need as many outputs, all on one device",
+                tables.len()
+            ));
+        }
+        let gather = |index: usize, shared: &SharedIds| {
+            tables[index].as_gather(ids, Some(&outs[index].view), options, |gather| {
+                gather.submit_sharing(shared)
+            })
+        };
+        for_each_sharing_ids(tables, gather).map(drop)
+    }
+
+    #[inline]
+    pub(super) fn conversion(&self, options: &GatherOptions) -> Result<Option<Conversion>> {
+        Conversion::new(&self.layout, self.encoding, options.dtype.unwrap_or(self.dtype()))
+    }
+
+    #[inline]
+    fn gather_new(
+        &self,
+        ids: &ArrayRef<'_>,
+        options: &GatherOptions,
+        shared: &SharedIds,
+    ) -> Result<Array> {
+        let rows = self.as_gather(ids, None, options, |gather| gather.submit_sharing(shared))?;
+        Ok(rows.expect("a new output is returned"))
+    }
+
+    /// Checks a gather's arguments, and gives the operation to `submit`.
+    #[inline]
+    fn as_gather<T>(
+        &self,
+        ids: &ArrayRef<'_>,
+        out: Option<&View<'_>>,
+        options: &GatherOptions,
+        submit: impl FnOnce(&TableOperation<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let dtype = options.dtype.unwrap_or(self.dtype());
+        let conversion = self.conversion(options)?;
+        let (target, device) = match out {
+            None => {
+                let shape = result_shape(&self.layout, &ids.view)?;
+                (Target::New { shape, dtype }, options.device.unwrap_or(ids.view.device()))
+            }
+            Some(view) => {
+                let row_stride = stride_of(&self.layout, dtype, &ids.view, view, "out")?;
+                (Target::Given { view, row_stride }, options.device_of_output(view)?)
+            }
+        };
+        if let (Some(view), Some(_), false) = (out, conversion, device.is_cpu()) {
+            view.check_aligned("output")?;
+        }
+        let row_bytes = self.layout.row_elements() * dtype.size();
+        submit(&TableOperation {
+            work: Work::Gather(conversion),
+            tables: &[(self, Access::Read)],
+            ids,
+            inputs: Inputs::NONE,
+            output: Some(Output { rows: ids.view.len(), row_bytes, target }),
+            device,
+            options,
+        })
+    }
+}
+
+/// Calls `gather` with the index of each table, and returns the results in the tables' order.
+fn for_each_sharing_ids<T>(
+    tables: &[&UnifiedTensor],
+    mut gather: impl FnMut(usize, &SharedIds) -> Result<T>,
+) -> Result<Vec<T>> {
+    // The largest goes first, as the likeliest to want an order that the others can then use.
+    let mut turns: Vec<_> = tables.iter().enumerate().collect();
+    turns.sort_by_key(|(_, table)| (table.len(), Reverse(table.stored.layout().extent())));
+    let mut results = Vec::with_capacity(tables.len());
+    for same_length in turns.chunk_by(|(_, a), (_, b)| a.len() == b.len()) {
+        let shared = SharedIds::default();
+        for &(index, _) in same_length {
+            results.push((index, gather(index, &shared)?));
+        }
+    }
+    results.sort_by_key(|&(index, _)| index);
+    Ok(results.into_iter().map(|(_, result)| result).collect())
+}

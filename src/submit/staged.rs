@@ -1,0 +1,83 @@
+//! The staged route: the CPU makes the result, and the device copies it from pinned chunks.
+
+use super::{DeviceOutput, TableOperation};
+use crate::Result;
+use crate::backend::cpu::HostRows;
+use crate::backend::interface::DeviceRows;
+use crate::backend::runtime::{Piece, Queue};
+use crate::backend::work::Work;
+use crate::backend::{OnHost, cpu_form};
+use crate::memory::Pooled;
+use crate::memory::access::{self, Access};
+use crate::table::device_state::DeviceState;
+use crate::tensor::{Conversion, HostIds};
+
+impl TableOperation<'_> {
+    /// Returns when the table has been read. The last copies are still queued.
+    pub(super) fn stage(
+        &self,
+        state: &DeviceState,
+        queue: &Queue<'_>,
+        out: DeviceOutput<'_>,
+    ) -> Result<()> {
+        let ids = OnHost::new(self.ids, self.options.stream.as_ref())?;
+        let ids = ids.as_ids(self.first_table().layout(), self.options.bounds);
+        // A bad id must leave the output alone, and the first chunks leave before the last ids are read.
+        ids.check()?;
+        match self.work {
+            Work::Gather(conversion) => self.stage_in_pieces(conversion, &ids, queue, out),
+            _ => self.stage_whole(&ids, queue, out),
+        }?;
+        state.add_staged(&queue.fence()?, ids.len(), out.rows.rows * out.rows.row_bytes);
+        Ok(())
+    }
+
+    /// A gather's rows do not depend on each other, so each chunk is filled while the last is copied.
+    fn stage_in_pieces(
+        &self,
+        conversion: Option<Conversion>,
+        ids: &HostIds<'_>,
+        queue: &Queue<'_>,
+        out: DeviceOutput<'_>,
+    ) -> Result<()> {
+        self.first_table().stored.for_each_part(ids, |part, ids, first| {
+            let start = out.rows.start.plus(first * out.rows.row_stride);
+            let rows = DeviceRows { start, rows: ids.len(), ..out.rows };
+            let _guard = access::for_host(&[(part.span(), Access::Read)])?;
+            // SAFETY: the part is guarded. `upload` lends a chunk with room for the piece, and cuts
+            // a row only at multiples of the chunk size, which are between elements.
+            let fill = |piece, chunk| unsafe {
+                cpu_form::gather_piece(part.into(), conversion, ids, piece, chunk)
+            };
+            // SAFETY: `rows` are some of the output's, which is writable memory of this device.
+            unsafe { queue.upload(rows, out.memory, fill) }
+        })
+    }
+
+    fn stage_whole(
+        &self,
+        ids: &HostIds<'_>,
+        queue: &Queue<'_>,
+        out: DeviceOutput<'_>,
+    ) -> Result<()> {
+        let DeviceRows { rows, row_bytes, .. } = out.rows;
+        let result = Pooled::take(rows * row_bytes)?;
+        // SAFETY: the memory is new, and has the output's rows.
+        unsafe {
+            self.read_on_cpu(
+                ids,
+                HostRows { start: result.start(), row_bytes, row_stride: row_bytes },
+            )
+        }?;
+        let fill = |Piece { rows, columns }, chunk: *mut u8| {
+            // A piece is whole rows, or a part of one.
+            let piece = &result.bytes()[rows.start * row_bytes + columns.start..]
+                [..rows.len() * columns.len()];
+            // SAFETY: the chunk has room for the piece, and is other memory.
+            unsafe { chunk.copy_from_nonoverlapping(piece.as_ptr(), piece.len()) };
+            Ok(())
+        };
+        // SAFETY: the output is writable memory of this device.
+        unsafe { queue.upload(out.rows, out.memory, fill) }
+    }
+}

@@ -1,0 +1,180 @@
+//! A table that one device uses in place, and all that its kernels need.
+
+use std::sync::Arc;
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::device_cache::{Cache, LockedCache};
+use super::hot_rows::{Allotment, Index};
+use super::pending::PendingWork;
+use super::stats::{Counters, Stats};
+use crate::Result;
+use crate::backend::interface::{
+    DeviceAddress, DeviceCache, DeviceTable, FaultSlot, Mapping, Refusal, StreamKey,
+};
+use crate::backend::runtime::{Context, Faults, Queue};
+use crate::error::invalid;
+use crate::memory::access::{self, Access};
+use crate::os::messages::{self, warning};
+use crate::tensor::HostTensor;
+
+/// Locks are taken in this order: a guard of `access`, the faults, a cache, the counters.
+pub(crate) struct MappedTable {
+    table: HostTensor,
+    pending: Arc<PendingWork>,
+    /// `None` only while dropping.
+    resources: Option<Resources>,
+}
+
+/// What kernels use, and so what must outlive them.
+struct Resources {
+    mapping: Arc<dyn Mapping>,
+    faults: Mutex<Faults>,
+    counters: Mutex<Counters>,
+    context: Arc<Context>,
+}
+
+/// What a launch uses of its first table. Nothing in it is read or replaced while this lives, so it
+/// is kept until the launch's fence is among the table's pending work.
+pub(crate) struct Reserved<'a> {
+    pub fault: FaultSlot,
+    pub cache: Option<DeviceCache>,
+    pub counters: Option<DeviceAddress>,
+    _locks: (MutexGuard<'a, Faults>, Option<LockedCache<'a>>),
+}
+
+impl MappedTable {
+    pub(crate) fn new(table: &HostTensor, context: &Arc<Context>) -> Result<Self, Refusal> {
+        let resources = Some(Resources {
+            faults: Mutex::new(Faults::new(context.accelerator(), table.layout().rows())?),
+            mapping: context.accelerator().map(table)?.into(),
+            counters: Mutex::default(),
+            context: Arc::clone(context),
+        });
+        let pending = PendingWork::register(table, context.device());
+        Ok(Self { table: table.clone(), pending, resources })
+    }
+
+    fn resources(&self) -> &Resources {
+        self.resources.as_ref().expect("taken only on drop")
+    }
+
+    pub(crate) fn host(&self) -> &HostTensor {
+        &self.table
+    }
+
+    pub(crate) fn mapping(&self) -> &dyn Mapping {
+        &*self.resources().mapping
+    }
+
+    pub(crate) fn pending(&self) -> &PendingWork {
+        &self.pending
+    }
+
+    /// It holds for as long as the caller's guard.
+    pub(crate) fn on_device(&self) -> Result<DeviceTable<'_>> {
+        Ok(DeviceTable { address: self.mapping().address()?, host: &self.table })
+    }
+
+    pub(crate) fn reserve_for_write(&self, queue: &Queue<'_>) -> Result<Reserved<'_>> {
+        let mut faults = self.resources().faults.lock();
+        let fault = faults.record_for(queue.key(), self.pending.all())?;
+        Ok(Reserved { fault, cache: None, counters: None, _locks: (faults, None) })
+    }
+
+    /// Also readies the cache, and counts the ids. The caller holds a guard, and `queue` already
+    /// waits for the table's writes.
+    pub(crate) fn reserve_for_read(
+        &self,
+        queue: &Queue<'_>,
+        ids: usize,
+        is_ordered: bool,
+    ) -> Result<Reserved<'_>> {
+        let Reserved { fault, _locks: (faults, _), .. } = self.reserve_for_write(queue)?;
+        let mut locked = self.pending.cache().lock();
+        let cache =
+            locked.as_mut().map(|cache| cache.ready_for(queue, &self.pending)).transpose()?;
+        let counters =
+            self.resources().counters.lock().for_read(queue, ids, cache.is_some() || is_ordered)?;
+        Ok(Reserved { fault, cache, counters, _locks: (faults, Some(locked)) })
+    }
+
+    pub(crate) fn replace_cache(&self, choice: Option<(Allotment, Index)>) -> Result<()> {
+        let Resources { mapping, counters, context, .. } = self.resources();
+        let _messages = messages::defer();
+        let _reading = access::for_host(&[(self.table.span(), Access::Read)])?;
+        let mut cache = self.pending.cache().lock();
+        if self.pending.is_captured() {
+            return Err(invalid!(
+                "a graph has captured this table, so its cache cannot change; cache first"
+            ));
+        }
+        // The old one goes first, so that the device never holds more than the larger budget.
+        self.pending.all().wait()?;
+        *cache = None;
+        if let Some((allotment, index)) = choice {
+            counters.lock().prepare(context)?;
+            *cache =
+                Some(Cache::new(context, &self.table, mapping, &self.pending, allotment, &index)?);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn cache_allotment(&self) -> Option<Allotment> {
+        self.pending.cache().lock().as_ref().map(Cache::allotment)
+    }
+
+    /// Adds what this device has done to `stats`, waiting for it first. `reset` then starts again.
+    pub(crate) fn count(&self, stats: &mut Stats, reset: bool) -> Result<()> {
+        let Resources { faults, counters, context, .. } = self.resources();
+        let _messages = messages::defer();
+        let _no_new_launches = faults.lock();
+        self.wait()?;
+        counters.lock().add_to(stats, context, self.table.layout().row_bytes(), reset)
+    }
+
+    /// Waits for every kernel that uses the table.
+    pub(crate) fn wait(&self) -> Result<()> {
+        match self.pending.is_captured() {
+            true => self.resources().context.accelerator().synchronize(),
+            false => self.pending.all().wait(),
+        }
+    }
+
+    /// Waits, on the caller's word that no graph will read the table again.
+    pub(crate) fn end_replays(&self) -> Result<()> {
+        self.wait().map(|()| self.pending.set_captured(false))
+    }
+
+    pub(crate) fn raise_on(&self, queue: &Queue<'_>) -> Result<()> {
+        // A graph may be replayed on any stream.
+        self.raise(|stream| stream == queue.key() || stream.is_capture())
+    }
+
+    pub(crate) fn raise_any(&self) -> Result<()> {
+        self.raise(|_| true)
+    }
+
+    fn raise(&self, concerns: impl Fn(StreamKey) -> bool) -> Result<()> {
+        let _messages = messages::defer();
+        self.resources().faults.lock().raise(concerns, self.pending.all())
+    }
+}
+
+impl Drop for MappedTable {
+    fn drop(&mut self) {
+        let mut resources = self.resources.take().expect("dropped once");
+        let captured = self.pending.is_captured();
+        // Once the cache is out of their reach, other tables' writes queue no more work for this one.
+        let cache = self.pending.cache().lock().take_if(|_| !captured);
+        self.pending.all().settle();
+        resources.faults.get_mut().log_unseen(self.pending.all());
+        drop(cache);
+        if captured {
+            warning!(
+                "a table that a graph captured was dropped without close(), so it stays pinned"
+            );
+            std::mem::forget((resources, Arc::clone(&self.pending)));
+        }
+    }
+}
