@@ -29,6 +29,17 @@ pub enum Error {
         rows: usize,
     },
 
+    /// The offsets of some [`Bags`](crate::Bags) do not divide their ids.
+    #[error(
+        "offset {index} is wrong: offsets must start at 0, never fall, and not pass the end of the \
+         ids; with include_last_offset, the last must be the number of ids"
+    )]
+    #[non_exhaustive]
+    BadOffset {
+        /// The place of the first wrong one among the offsets.
+        index: usize,
+    },
+
     /// An argument has the wrong value, shape or size.
     #[error("{0}")]
     InvalidArgument(String),

@@ -36,7 +36,8 @@ static uint64_t offset_at(const hg_backend_batch *batch, const hg_backend_bags *
 static span span_of(const hg_backend_batch *batch, const hg_backend_bags *bags, size_t bag, int *faults) {
     span ids = {offset_at(batch, bags, bag), offset_at(batch, bags, bag + 1)};
     int starts_badly = ids.begin > (bag ? batch->count : 0);
-    if (starts_badly || ids.end < ids.begin || ids.end > batch->count) {
+    uint64_t least_end = bag + 1 < bags->count ? ids.begin : batch->count;
+    if (starts_badly || ids.end < least_end || ids.end > batch->count) {
         *faults |= report(batch, HG_BACKEND_BAD_OFFSET + bag + !starts_badly, 0);
         return (span){0, 0};
     }

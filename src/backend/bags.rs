@@ -46,13 +46,6 @@ impl fmt::Display for Pooling {
     }
 }
 
-/// The error for the offset at `index`, whether the host or a device found it.
-pub(crate) fn bad_offset(index: usize) -> Error {
-    invalid!(
-        "offset {index} is wrong: offsets must start at 0, never fall, and not pass the end of the ids"
-    )
-}
-
 /// How ids are divided into bags and pooled, apart from the arrays that say so.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct BagLayout {
@@ -80,8 +73,8 @@ impl Offsets {
         fallible::collect((0..bags + 1).map(|bag| bag * len)).map(Self)
     }
 
-    /// Copies and checks the integers in `bytes`. The last bag ends with the last of `ids` ids,
-    /// unless there is one more offset than `bags`.
+    /// Copies and checks the integers in `bytes`. The last bag ends with the last of `ids` ids.
+    /// If there is one more offset than `bags`, it must say so.
     pub(crate) fn read(dtype: DType, bytes: &[u8], ids: usize, bags: usize) -> Result<Self> {
         let mut offsets = fallible::with_capacity(bags + 1)?;
         let mut allowed = 0..=0;
@@ -91,8 +84,12 @@ impl Offsets {
                     allowed = offset..=ids as i128;
                     offsets.push(offset as usize);
                 }
-                _ => return Err(bad_offset(index)),
+                _ => return Err(Error::BadOffset { index }),
             }
+        }
+        // PyTorch pools the ids after a short last offset in some modes and not in others.
+        if offsets.get(bags).is_some_and(|&end| end != ids) {
+            return Err(Error::BadOffset { index: bags });
         }
         offsets.resize(bags + 1, if bags == 0 { 0 } else { ids });
         Ok(Self(offsets))
@@ -154,7 +151,7 @@ pub(crate) fn read_weights(dtype: DType, bytes: &[u8]) -> Result<Vec<f64>> {
 
 /// Bags in host memory.
 pub(crate) struct HostBags<'a> {
-    /// The last bag may end before they do.
+    /// If there are no bags, they are in none.
     pub ids: HostIds<'a>,
     pub offsets: Offsets,
     /// One for each id.

@@ -47,8 +47,7 @@ impl<'a> Bags<'a> {
         Self { offsets: Some(offsets.into()), ..self }
     }
 
-    /// Whether the offsets end with the end of the last bag. Any ids after that are in no bag, but
-    /// must still be valid.
+    /// Whether the offsets end with the end of the last bag, which must be the number of ids.
     pub fn include_last_offset(self, include_last_offset: bool) -> Self {
         Self { include_last_offset, ..self }
     }

@@ -63,7 +63,7 @@ impl UnifiedTensor {
             return Err(invalid!("the table has no raw ids; give it an id column or an id map"));
         };
         let default = match options.bounds {
-            Bounds::Raise => None,
+            Bounds::Raise | Bounds::Strict => None,
             Bounds::Zero => Some(-1),
             Bounds::Remainder => return Err(invalid!("an unknown raw id has no remainder")),
         };

@@ -33,11 +33,11 @@ impl UnifiedTensor {
     ///   the offsets are integers, and the weights and the result are floats of 16 bits or more.
     /// - [`InvalidArgument`](crate::Error::InvalidArgument) if the parts of `bags` do not fit
     ///   together as [`Bags`] describes, or its `padding_idx` names no row.
-    /// - [`InvalidArgument`](crate::Error::InvalidArgument) for offsets that do not start at 0,
-    ///   that fall, or that pass the end of the ids. On a device such a bag gives zeros, and the
-    ///   error is raised later.
+    /// - [`BadOffset`](crate::Error::BadOffset) for offsets that do not start at 0, that fall, or
+    ///   that do not end with the ids. On a device such a bag gives zeros, and the error is raised
+    ///   later.
     /// - Otherwise those of [`gather_with`](Self::gather_with), with a bad id raised in the same
-    ///   way.
+    ///   way. A negative id is a bad one.
     pub fn gather_pooled(&self, bags: &Bags<'_>, options: &GatherOptions) -> Result<Array> {
         Ok(self.pool(bags, None, options)?.expect("a new output is returned"))
     }
@@ -115,7 +115,7 @@ impl UnifiedTensor {
             inputs: bags.inputs(&layout, device, options.stream.as_ref())?,
             output: Some(Output { rows: layout.count, row_bytes, target }),
             device,
-            options,
+            options: &options.without_counting_back(),
         };
         pool.submit()
     }

@@ -48,7 +48,7 @@ impl UnifiedTensor {
             },
             output: None,
             device: view.device(),
-            options: &options.0,
+            options: &options.0.without_counting_back(),
         };
         step.submit().map(drop)
     }

@@ -71,7 +71,7 @@ impl UnifiedTensor {
     }
 
     /// Adds `rows` to the rows that `ids` name, as [`write`](Self::write) sets them. All of a
-    /// repeated id's rows are added.
+    /// repeated id's rows are added. A negative id is a bad one, as in PyTorch's `index_add_`.
     ///
     /// Integers wrap. For a table of `float16` or `bfloat16`, `rows` may also be `float32`; either
     /// way an id's repeats are summed in `float32`, and its row is rounded once. The CPU adds in the
@@ -111,7 +111,7 @@ impl UnifiedTensor {
             &ids.into(),
             &rows.into(),
             Update::Add(Number::of(self.dtype()).ok_or(wrong)?),
-            options,
+            &WriteOptions(options.0.without_counting_back()),
         )
     }
 

@@ -216,7 +216,9 @@ impl TableOperation<'_> {
             let read_only =
                 is_refused.then_some("the table is pinned read-only, or is a file on disk");
             let (table, types) = (mapped.host(), self.inputs.map(|input| input.array.view.dtype));
-            let back_ends = || state.context().accelerator().obstacle(&self.work, table, types);
+            let ids = (self.ids.view.dtype, self.options.bounds);
+            let back_ends =
+                || state.context().accelerator().obstacle(&self.work, table, ids, types);
             self.work.obstacle(table, self.ids.view.len()).or_else(back_ends).or(read_only)
         })
     }

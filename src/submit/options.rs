@@ -73,6 +73,11 @@ impl GatherOptions {
         Self { plan, ..self }
     }
 
+    /// The same options for pooling, adding or a step, in which no id counts from the end.
+    pub(crate) fn without_counting_back(&self) -> Self {
+        self.clone().bounds(self.bounds.without_counting_back())
+    }
+
     /// Where `out` is, unless the rows are wanted elsewhere.
     #[inline]
     pub(crate) fn device_of_output(&self, out: &View<'_>) -> Result<Device> {

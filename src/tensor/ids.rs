@@ -20,13 +20,29 @@ use crate::{Error, Result};
 #[non_exhaustive]
 pub enum Bounds {
     /// Ids from -N to N-1 are valid, negative ones counting from the end. Any other is an
-    /// [`Error::IdOutOfRange`].
+    /// [`Error::IdOutOfRange`]. That is for gathers and writes, as in NumPy's indexing. Pooling,
+    /// adding and steps take this as [`Strict`](Self::Strict), as PyTorch's do: there -1 is more
+    /// likely to be padding than the last row.
     #[default]
     Raise,
+    /// An id outside 0 to N-1 is an [`Error::IdOutOfRange`], as in PyTorch's `Embedding`.
+    Strict,
     /// An id outside 0 to N-1 reads as a row of zeros and writes nothing. For padding.
     Zero,
     /// The row is the id modulo N, never negative, as in `torch.remainder`. For hashed ids.
     Remainder,
+}
+
+impl Bounds {
+    /// Whether an id that names no row is an error.
+    pub(crate) fn raises(self) -> bool {
+        matches!(self, Self::Raise | Self::Strict)
+    }
+
+    /// The rule of the operations in which no id counts from the end.
+    pub(crate) fn without_counting_back(self) -> Self {
+        if self == Self::Raise { Self::Strict } else { self }
+    }
 }
 
 impl FromStr for Bounds {
@@ -35,9 +51,12 @@ impl FromStr for Bounds {
     fn from_str(text: &str) -> Result<Self> {
         match text {
             "raise" => Ok(Self::Raise),
+            "strict" => Ok(Self::Strict),
             "zero" => Ok(Self::Zero),
             "remainder" => Ok(Self::Remainder),
-            _ => Err(invalid!("bounds must be \"raise\", \"zero\" or \"remainder\", not {text:?}")),
+            _ => Err(invalid!(
+                "bounds must be \"raise\", \"strict\", \"zero\" or \"remainder\", not {text:?}"
+            )),
         }
     }
 }
@@ -46,6 +65,7 @@ impl fmt::Display for Bounds {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Raise => "raise",
+            Self::Strict => "strict",
             Self::Zero => "zero",
             Self::Remainder => "remainder",
         })
@@ -130,7 +150,7 @@ impl HostIds<'_> {
 
     /// Fills `rows` with the rows that the ids from position `first` name, or [`NO_ROW`].
     ///
-    /// Under [`Bounds::Raise`] a bad id is an error.
+    /// A bad id is an error if the rule [raises](Bounds::raises).
     #[inline]
     pub(crate) fn resolve<'r>(
         &self,
@@ -138,7 +158,7 @@ impl HostIds<'_> {
         rows: &'r mut [MaybeUninit<u64>],
     ) -> Result<&'r mut [u64]> {
         let (rows, all_named) = self.resolve_leniently(first, rows);
-        if all_named || self.bounds != Bounds::Raise {
+        if all_named || !self.bounds.raises() {
             return Ok(rows);
         }
         let culprit = rows.iter().position(|&row| row == NO_ROW);
@@ -166,7 +186,7 @@ impl HostIds<'_> {
             let ids = self.read::<Id>(positions);
             match self.bounds {
                 Bounds::Raise => fill(rows, n, ids.map(|id| counting_back(id, n))),
-                Bounds::Zero => fill(rows, n, ids.map(|id| id as u64)),
+                Bounds::Strict | Bounds::Zero => fill(rows, n, ids.map(|id| id as u64)),
                 Bounds::Remainder => fill(rows, n, ids.map(|id| remainder(id, n))),
             }
         });
@@ -176,7 +196,7 @@ impl HostIds<'_> {
 
     /// The error for the first bad id, if there is one.
     pub(crate) fn check(&self) -> Result<()> {
-        if self.bounds != Bounds::Raise {
+        if !self.bounds.raises() {
             return Ok(());
         }
         const SHARE_IDS: usize = 4096;
@@ -199,8 +219,9 @@ impl HostIds<'_> {
     #[inline]
     fn first_bad(&self, positions: Range<usize>) -> Option<usize> {
         let n = self.table_rows;
+        let end = if self.bounds == Bounds::Raise { n } else { 0 };
         let within = with_id_type!(self.dtype, Id => {
-            let rows = || self.read::<Id>(positions.clone()).map(|id| counting_back(id, n));
+            let rows = || self.read::<Id>(positions.clone()).map(|id| counting_back(id, end));
             // A row is below `n` if its top bit is clear and subtracting `n` sets it. With no
             // comparison and no early exit, this pass uses vectors on any CPU.
             let all_below = rows().fold(!0, |signs, row| signs & !row & row.wrapping_sub(n)) >> 63;

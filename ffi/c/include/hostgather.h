@@ -546,6 +546,7 @@ typedef struct hg_stats {
 #define HG_FLOAT8_E5M2 17
 
 // Ids from -N to N-1 are valid, negative ones counting from the end. Any other is an error.
+// Pooling, adding and steps take this as HG_BOUNDS_STRICT.
 #define HG_BOUNDS_RAISE 0
 
 // An id outside 0 to N-1 reads as a row of zeros and writes nothing.
@@ -553,6 +554,9 @@ typedef struct hg_stats {
 
 // The row is the id modulo N, never negative.
 #define HG_BOUNDS_REMAINDER 2
+
+// An id outside 0 to N-1 is an error.
+#define HG_BOUNDS_STRICT 3
 
 // The best that there is.
 #define HG_ROUTE_AUTO 0

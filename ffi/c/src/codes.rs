@@ -47,16 +47,20 @@ const DTYPES: &[(hg_dtype, DType)] = &[
 /// What an id outside a table of N rows means.
 pub type hg_bounds = u32;
 /// Ids from -N to N-1 are valid, negative ones counting from the end. Any other is an error.
+/// Pooling, adding and steps take this as HG_BOUNDS_STRICT.
 pub const HG_BOUNDS_RAISE: hg_bounds = 0;
 /// An id outside 0 to N-1 reads as a row of zeros and writes nothing.
 pub const HG_BOUNDS_ZERO: hg_bounds = 1;
 /// The row is the id modulo N, never negative.
 pub const HG_BOUNDS_REMAINDER: hg_bounds = 2;
+/// An id outside 0 to N-1 is an error.
+pub const HG_BOUNDS_STRICT: hg_bounds = 3;
 
 const BOUNDS: &[(hg_bounds, Bounds)] = &[
     (HG_BOUNDS_RAISE, Bounds::Raise),
     (HG_BOUNDS_ZERO, Bounds::Zero),
     (HG_BOUNDS_REMAINDER, Bounds::Remainder),
+    (HG_BOUNDS_STRICT, Bounds::Strict),
 ];
 
 /// How rows travel. Every route gives the same bytes.

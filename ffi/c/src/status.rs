@@ -73,7 +73,7 @@ impl From<Error> for Failure {
         let status = match error {
             Error::IdOutOfRange { .. } => HG_ID_OUT_OF_RANGE,
             Error::UnknownId { .. } => HG_UNKNOWN_ID,
-            Error::InvalidArgument(_) => HG_INVALID_ARGUMENT,
+            Error::InvalidArgument(_) | Error::BadOffset { .. } => HG_INVALID_ARGUMENT,
             Error::WrongDType { .. } => HG_WRONG_DTYPE,
             Error::ReadOnly => HG_READ_ONLY,
             Error::OutOfMemory { .. } => HG_OUT_OF_MEMORY,

@@ -13,6 +13,7 @@ use pyo3::prelude::*;
 
 pyo3::import_exception!(hostgather._errors, DeviceError);
 pyo3::import_exception!(hostgather._errors, FormatError);
+pyo3::import_exception!(hostgather._errors, OffsetError);
 
 /// Less than this takes about 0.1 s at most, and is not worth a thread of its own.
 const LONG_CALL_BYTES: usize = 512 << 20;
@@ -25,6 +26,7 @@ pub fn exception(error: Error) -> PyErr {
     match error {
         Error::IdOutOfRange { .. } => PyIndexError::new_err(message),
         Error::InvalidArgument(_) | Error::ReadOnly => PyValueError::new_err(message),
+        Error::BadOffset { .. } => OffsetError::new_err(message),
         Error::WrongDType { .. } => PyTypeError::new_err(message),
         Error::OutOfMemory { .. } => PyMemoryError::new_err(message),
         // Given a number, `OSError` picks its subclass, such as `FileNotFoundError`.

@@ -16,7 +16,7 @@ pub(crate) use self::operands::*;
 use super::work::{Inputs, Work};
 use super::{DeviceInfo, Operation, Plan};
 use crate::error::invalid;
-use crate::tensor::{DType, HostTensor, Layout};
+use crate::tensor::{Bounds, DType, HostTensor, Layout};
 use crate::{Error, Result};
 
 /// A family of devices with one driver.
@@ -156,6 +156,7 @@ pub(crate) trait Accelerator: Send + Sync {
         &self,
         _work: &Work,
         _table: &HostTensor,
+        _ids: (DType, Bounds),
         _inputs: Inputs<DType>,
     ) -> Option<&'static str> {
         None

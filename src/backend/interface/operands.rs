@@ -107,7 +107,7 @@ pub(crate) struct DeviceOperands<'a> {
     pub out: Option<DeviceRows>,
     /// As large as [`scratch_bytes`](super::Accelerator::scratch_bytes) asked, and not cleared.
     pub scratch: Option<DeviceAddress>,
-    /// Under [`Bounds::Raise`], the lowest bad position goes here, and no table changes.
+    /// If the rule raises, the lowest bad position goes here, and no table changes.
     pub fault: FaultSlot,
     pub cache: Option<DeviceCache>,
     /// From [`Grouper::group`](super::Grouper::group), for these ids.
@@ -149,4 +149,18 @@ pub(crate) struct FaultRecord {
     /// Sign-extended if `id_is_signed`.
     pub id: u64,
     pub id_is_signed: u64,
+    /// The width in bits of signed ids that the kernel was told are unsigned. Only the host writes
+    /// it, and any value outside 1 to 64 means that there were none.
+    pub signed_bits: u64,
+}
+
+impl FaultRecord {
+    /// The id as the caller gave it.
+    pub(crate) fn id(&self) -> i128 {
+        match (self.id_is_signed, self.signed_bits) {
+            (0, bits @ 1..=64) if self.id >> (bits - 1) == 1 => i128::from(self.id) - (1 << bits),
+            (0, _) => self.id.into(),
+            _ => (self.id as i64).into(),
+        }
+    }
 }

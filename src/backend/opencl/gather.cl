@@ -1,6 +1,6 @@
 // OpenCL C 1.2 with no extensions. `Gather` in kernels.rs mirrors the struct below.
 
-enum { RAISE, ZERO, REMAINDER };
+enum { RAISE, ZERO, REMAINDER, STRICT };
 
 #define NONE ULONG_MAX
 
@@ -61,7 +61,7 @@ kernel void gather(Gather g, global const uchar* ids, global uchar* out, global 
                      g.lanes);
         } else if (first == 0) {
             for (ulong i = lane; i < g.row_bytes; i += g.lanes) to[i] = 0;
-            if (g.bounds == RAISE) *saw_bad_id = 1;
+            if (g.bounds == RAISE || g.bounds == STRICT) *saw_bad_id = 1;
         }
     }
 }

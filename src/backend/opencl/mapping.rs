@@ -183,6 +183,7 @@ impl Shared {
                 Bounds::Raise => 0,
                 Bounds::Zero => 1,
                 Bounds::Remainder => 2,
+                Bounds::Strict => 3,
             },
             table_rows: layout.rows(),
             row_bytes: layout.row_bytes(),
@@ -206,7 +207,7 @@ impl Shared {
             // checked, and it reads no byte of the table outside the segment.
             unsafe { kernels.gather.launch(queue.handle, (groups, group), &arguments) }?;
         }
-        if operands.ids.bounds != Bounds::Raise {
+        if !operands.ids.bounds.raises() {
             return Ok(());
         }
         let word = Number(fault_offset / size_of::<u64>());

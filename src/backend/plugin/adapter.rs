@@ -15,7 +15,7 @@ use crate::backend::interface::{
 };
 use crate::backend::work::{Inputs, Work};
 use crate::backend::{Device, DeviceInfo, Operation};
-use crate::{DType, Error, HostTensor, Result};
+use crate::{Bounds, DType, Error, HostTensor, Result};
 
 type Outside = &'static dyn extension::Backend;
 
@@ -188,9 +188,10 @@ impl Accelerator for Opened {
         &self,
         work: &Work,
         table: &HostTensor,
+        ids: (DType, Bounds),
         inputs: Inputs<DType>,
     ) -> Option<&'static str> {
-        obstacle(work, table, inputs)
+        obstacle(work, table, ids, inputs)
     }
 
     unsafe fn launch(

@@ -53,7 +53,7 @@ pub struct Batch<'a> {
     pub ids: Address,
     /// Their type, an integer one.
     pub id_dtype: DType,
-    /// What an id outside the table means.
+    /// What an id outside the table means. It is never [`Bounds::Strict`].
     pub bounds: Bounds,
     /// The first row on the device, at any alignment.
     pub rows: Address,
@@ -106,8 +106,9 @@ pub struct Bags {
 
 /// Where bags start.
 ///
-/// An offset is bad if it is the first and is not 0, is less than the one before, or is more than
-/// the number of ids. It is [reported](BadId::OFFSET) under any bounds, and empties its bags.
+/// An offset is bad if it is the first and is not 0, is less than the one before, is more than the
+/// number of ids, or ends the last bag and is less than that number. It is
+/// [reported](BadId::OFFSET) under any bounds, and empties its bags.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Offsets {

@@ -35,7 +35,7 @@ pub(super) fn with_batch(batch: &Batch<'_>, call: impl FnOnce(&hg_backend_batch)
         id_bytes: batch.id_dtype.size(),
         id_is_signed: batch.id_dtype.is_signed_integer().into(),
         bounds: match batch.bounds {
-            Bounds::Raise => HG_BACKEND_BOUNDS_RAISE,
+            Bounds::Raise | Bounds::Strict => HG_BACKEND_BOUNDS_RAISE,
             Bounds::Zero => HG_BACKEND_BOUNDS_ZERO,
             Bounds::Remainder => HG_BACKEND_BOUNDS_REMAINDER,
         },

@@ -10,7 +10,7 @@ use crate::backend::interface::{
 };
 use crate::backend::work::{Inputs, Work};
 use crate::tensor::Float;
-use crate::{DType, HostTensor, Result};
+use crate::{Bounds, DType, HostTensor, Result};
 
 // A `BadId` is the start of a `FaultRecord`.
 const _: () = assert!(
@@ -39,12 +39,33 @@ pub(super) fn operations(backend: &dyn Backend, device: u32) -> Vec<Operation> {
         .collect()
 }
 
+/// The type to tell a back end that the ids have, if it is not their own.
+///
+/// Back ends do not know [`Bounds::Strict`]. They get [`Bounds::Raise`] and unsigned ids, of which a
+/// negative one is past the end of the table.
+fn as_unsigned(id_dtype: DType, bounds: Bounds) -> Option<DType> {
+    let unsigned = match id_dtype {
+        DType::I8 => DType::U8,
+        DType::I16 => DType::U16,
+        DType::I32 => DType::U32,
+        DType::I64 => DType::U64,
+        _ => return None,
+    };
+    (bounds == Bounds::Strict).then_some(unsigned)
+}
+
 /// Why `work` is outside the contract of its method, if it is.
 pub(super) fn obstacle(
     work: &Work,
     table: &HostTensor,
+    (id_dtype, bounds): (DType, Bounds),
     inputs: Inputs<DType>,
 ) -> Option<&'static str> {
+    if as_unsigned(id_dtype, bounds).is_some()
+        && table.layout().rows() as u64 > 1 << (8 * id_dtype.size() - 1)
+    {
+        return Some("its back end cannot tell negative ids of so narrow a type from rows");
+    }
     let gives_f32 = match work {
         Work::Pool(conversion, _) => conversion.to == Float::F32,
         Work::Step(..) => true,
@@ -64,6 +85,11 @@ pub(super) unsafe fn launch(
     work: &Work,
     operands: &DeviceOperands<'_>,
 ) -> Result<()> {
+    let unsigned = as_unsigned(operands.ids.dtype, operands.ids.bounds);
+    let signed_bits = unsigned.map_or(0, |dtype| 8 * dtype.size() as u64);
+    // SAFETY: the record is live, its owner keeps it locked during a launch, and no back end touches
+    // this field.
+    unsafe { (*operands.fault.on_host.as_ptr()).signed_bits = signed_bits };
     let (reading, writing) =
         (|| batch(operands, operands.output()), || batch(operands, operands.values()));
     // SAFETY: the tables are guarded, the arrays have their sizes, and `obstacle` checked the types.
@@ -100,8 +126,8 @@ fn batch<'a>(operands: &DeviceOperands<'a>, rows: DeviceRows) -> Batch<'a> {
         mapping: table.address,
         count: ids.count,
         ids: address(ids.address),
-        id_dtype: ids.dtype,
-        bounds: ids.bounds,
+        id_dtype: as_unsigned(ids.dtype, ids.bounds).unwrap_or(ids.dtype),
+        bounds: if ids.bounds.raises() { Bounds::Raise } else { ids.bounds },
         rows: address(rows.start),
         row_stride: rows.row_stride,
         bad_id: operands.fault.on_host.cast(),

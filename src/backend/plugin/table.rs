@@ -118,7 +118,8 @@ pub struct hg_backend_batch {
 ///
 /// A bag's members are its ids, but for those that name `padding_row`. One that names no row counts
 /// as a row of zeros. An offset is bad if it is the first and is not 0, is less than the one before,
-/// or is more than the number of ids. It is reported under any bounds, and empties its bags.
+/// is more than the number of ids, or ends the last bag and is less than that number. It is reported
+/// under any bounds, and empties its bags.
 #[repr(C)]
 pub struct hg_backend_bags {
     /// The size of this struct.

@@ -5,7 +5,6 @@
 use std::ptr::NonNull;
 
 use super::{InFlight, Pinned};
-use crate::backend::bags::bad_offset;
 use crate::backend::interface::{Accelerator, BAD_OFFSET, FaultRecord, FaultSlot, StreamKey};
 use crate::os::messages::warning;
 use crate::{Error, Result};
@@ -103,14 +102,14 @@ impl Faults {
         let record = self.record(index).as_ptr();
         // SAFETY: the record is live and aligned, its kernels have run, and `&mut self` keeps new
         // ones from being queued. `Stream::from_raw` has the caller keep a graph's replays away.
-        let FaultRecord { position, id, id_is_signed } = unsafe { record.read_volatile() };
+        let fault @ FaultRecord { position, .. } = unsafe { record.read_volatile() };
         // SAFETY: as above.
         unsafe { (&raw mut (*record).position).write_volatile(NO_FAULT) };
         if position & BAD_OFFSET != 0 {
-            return Err(bad_offset((position ^ BAD_OFFSET) as usize));
+            return Err(Error::BadOffset { index: (position ^ BAD_OFFSET) as usize });
         }
         Err(Error::IdOutOfRange {
-            id: if id_is_signed == 0 { id.into() } else { (id as i64).into() },
+            id: fault.id(),
             position: position as usize,
             rows: self.table_rows,
         })

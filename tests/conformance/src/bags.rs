@@ -40,16 +40,16 @@ impl BagCase {
     /// A few short bags with any options, and no error.
     pub(crate) fn random(rows: usize, random: &mut fastrand::Rng) -> Self {
         let (rows, count) = (rows as i128, random.i128(1..30));
-        let (bounds, mode) = (ALL_BOUNDS[random.usize(..3)], MODES[random.usize(..3)]);
-        let reach = if bounds == Bounds::Raise { rows } else { rows + 2 };
+        let (bounds, mode) = (ALL_BOUNDS[random.usize(..4)], MODES[random.usize(..3)]);
+        let raises = matches!(bounds, Bounds::Raise | Bounds::Strict);
+        let ids = if raises { 0..rows } else { -rows - 2..rows + 2 };
         let include_last_offset = random.bool();
-        let end = count - if include_last_offset { random.i128(0..2) } else { 0 };
-        let mut offsets: Vec<_> = (0..random.u8(..7)).map(|_| random.i128(0..=end)).collect();
-        offsets.extend([0, end]);
+        let mut offsets: Vec<_> = (0..random.u8(..7)).map(|_| random.i128(0..=count)).collect();
+        offsets.extend([0, count]);
         offsets.sort();
         let weight_dtype = FLOATS[random.usize(..4)];
         Self {
-            ids: (0..count).map(|_| random.i128(-reach..reach)).collect(),
+            ids: (0..count).map(|_| random.i128(ids.clone())).collect(),
             offsets,
             include_last_offset,
             offset_dtype: random.choice(id_dtypes()).unwrap(),

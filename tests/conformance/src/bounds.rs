@@ -1,6 +1,6 @@
 //! The bounds rule.
 
-use hostgather::{Bounds, GatherOptions, Operation, Stream, UnifiedTensor};
+use hostgather::{Bounds, DType, GatherOptions, Operation, Stream, UnifiedTensor};
 
 use crate::devices::able_to;
 use crate::oracle::{ALL_BOUNDS, Case, id_dtypes, id_range, table_at};
@@ -15,6 +15,20 @@ pub(crate) fn every_id_type_under_every_rule_at_the_edges() {
         for bounds in ALL_BOUNDS {
             for id in edges.into_iter().filter(|id| (least..=most).contains(id)) {
                 Case { id_dtype, bounds, ..Case::of([1, id, 2]) }.check_on_every_path(&table);
+            }
+        }
+    }
+}
+
+pub(crate) fn a_narrow_negative_id_is_not_taken_for_a_high_row() {
+    let table = table_at(0, 300, 4, 0);
+    for ids in [[5, 127], [5, -1]] {
+        let case = Case { id_dtype: DType::I8, bounds: Bounds::Strict, ..Case::of(ids) };
+        for device in crate::writes::places() {
+            let options = GatherOptions::new().bounds(case.bounds).check(true);
+            match table.gather_with(&case.ids_on(device), &options) {
+                Ok(rows) => assert_eq!((ids[1], rows.shape()), (127, &[2, 4][..])),
+                refused => assert_eq!(bad_id(refused), (-1, 1, 300)),
             }
         }
     }

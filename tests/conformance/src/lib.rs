@@ -50,6 +50,7 @@ macro_rules! with_cases {
             }
             bounds {
                 every_id_type_under_every_rule_at_the_edges,
+                a_narrow_negative_id_is_not_taken_for_a_high_row,
                 of_many_bad_ids_the_first_is_named,
                 very_wide_rows_of_zeros,
                 a_bad_device_id_is_raised_once_by_whoever_asks_first,

@@ -169,6 +169,11 @@ pub fn oracle(id: i128, rows: usize, bounds: Bounds) -> Option<usize> {
     (0..rows).contains(&row).then_some(row as usize)
 }
 
+/// The rule that pooling, adding and steps follow when they are given `bounds`.
+pub fn without_counting_back(bounds: Bounds) -> Bounds {
+    if bounds == Bounds::Raise { Bounds::Strict } else { bounds }
+}
+
 /// A table of bytes that starts `misalignment` bytes after a 128-byte line. Its storage ends where
 /// it does, so that reading past it is a fault.
 pub fn table_at(misalignment: usize, rows: usize, row_bytes: usize, gap: usize) -> UnifiedTensor {
@@ -194,4 +199,5 @@ pub fn id_dtypes() -> Vec<DType> {
     DType::ALL.iter().copied().filter(|dtype| dtype.is_integer()).collect()
 }
 
-pub const ALL_BOUNDS: [Bounds; 3] = [Bounds::Raise, Bounds::Zero, Bounds::Remainder];
+pub const ALL_BOUNDS: [Bounds; 4] =
+    [Bounds::Raise, Bounds::Strict, Bounds::Zero, Bounds::Remainder];

@@ -99,7 +99,7 @@ pub(crate) fn every_type_pools_at_any_width_and_alignment() {
                     DType::I8 => quantised_table(elements, misalignment, gap),
                     _ => random_table(dtype, elements, misalignment, gap),
                 };
-                let case = BagCase::of([8, 0, 3, 3, 5, 1, -1], &[0, 5, 5, 7], MODES[turn % 3]);
+                let case = BagCase::of([8, 0, 3, 3, 5, 1, 8], &[0, 5, 5, 7], MODES[turn % 3]);
                 check(&table, &case, FLOATS[turn % 4], &two_paths());
             }
         }
@@ -129,7 +129,7 @@ pub(crate) fn many_bags_and_long_bags() {
     let offsets: Vec<_> = (0..300).map(|bag| bag * bag / 100).chain([3500, 3500, 20_000]).collect();
     let case = BagCase::of((0..20_000).map(|at| at * at % 9), &offsets, Pooling::Mean);
     check(&table, &case, DType::F32, &Path::among(&[]));
-    let shorter = BagCase { offsets: offsets[..301].to_vec(), ..case };
+    let shorter = BagCase::of(case.ids[..3500].to_vec(), &offsets[..301], Pooling::Mean);
     check(&table, &shorter, DType::F32, &two_paths());
 }
 
@@ -138,7 +138,6 @@ pub(crate) fn bags_may_be_empty_or_absent() {
     for mode in MODES {
         check(&table, &BagCase::of([], &[0, 0, 0], mode), DType::F32, &Path::all());
         check(&table, &BagCase::of([], &[0], mode), DType::F32, &Path::all());
-        check(&table, &BagCase::of([1], &[0, 0], mode), DType::F32, &Path::all());
     }
     let numbers = UnifiedTensor::from(HostTensor::from_vec(vec![1f32, 2., 4., 8.], &[4]).unwrap());
     let nothing = UnifiedTensor::from(HostTensor::zeros(&[4, 0], DType::F32).unwrap());
@@ -181,10 +180,16 @@ pub(crate) fn a_bad_id_or_offset_is_an_error_and_reads_nothing_else() {
             bad_id(pool(BagCase::of([0, 1, 9, -10], &[0, 1, 4], Pooling::Max))),
             (9, 2, ROWS)
         );
+        assert_eq!(bad_id(pool(BagCase::of([0, -1], &[0, 2], Pooling::Sum))), (-1, 1, ROWS));
         let huge = i64::MAX.into();
-        for (offsets, culprit) in
-            [([1, 2, 3], 0), ([0, 2, 1], 2), ([0, -1, 3], 1), ([0, 1, 4], 2), ([0, huge, huge], 1)]
-        {
+        for (offsets, culprit) in [
+            ([1, 2, 3], 0),
+            ([0, 2, 1], 2),
+            ([0, -1, 3], 1),
+            ([0, 1, 4], 2),
+            ([0, 1, 2], 2),
+            ([0, huge, huge], 1),
+        ] {
             let outcome = pool(BagCase::of([0, 1, 2], &offsets, Pooling::Mean));
             assert_refused(outcome, &format!("offset {culprit} is wrong"));
         }

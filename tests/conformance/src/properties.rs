@@ -6,7 +6,9 @@ use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
 use crate::devices::accelerators;
-use crate::oracle::{ALL_BOUNDS, Case, id_dtypes, id_range, oracle, table_at};
+use crate::oracle::{
+    ALL_BOUNDS, Case, id_dtypes, id_range, oracle, table_at, without_counting_back,
+};
 use crate::support::{bad_id, on, pattern};
 
 fn plans() -> impl Strategy<Value = String> {
@@ -67,8 +69,9 @@ pub(crate) fn every_write_agrees_with_the_oracle() {
         let whole = table_at(misalignment, rows, width + gap, 0);
         let table = UnifiedTensor::from(whole.host().unwrap().slice_columns(gap / 2..gap / 2 + width).unwrap());
         let (values, mut expected) = (pattern(ids.len() * width, 9), whole.host().unwrap().to_bytes());
-        let named: Vec<_> = ids.iter().map(|&id| oracle(id.into(), rows, bounds)).collect();
-        let bad = named.iter().position(Option::is_none).filter(|_| bounds == Bounds::Raise);
+        let rule = if adds { without_counting_back(bounds) } else { bounds };
+        let named: Vec<_> = ids.iter().map(|&id| oracle(id.into(), rows, rule)).collect();
+        let bad = named.iter().position(Option::is_none).filter(|_| rule != Bounds::Zero);
         for (row, value) in named.iter().zip(values.chunks(width)).filter(|_| bad.is_none()) {
             let Some(row) = row else { continue };
             for (old, &new) in expected[row * (width + gap) + gap / 2..].iter_mut().zip(value) {

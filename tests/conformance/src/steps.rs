@@ -135,7 +135,7 @@ fn trainee(
 }
 
 pub(crate) fn every_algorithm_follows_its_formula() {
-    let case = BagCase::of([8, 0, 3, 3, -1, 3], &[0, 1, 2, 3, 4, 5, 6], Pooling::Sum);
+    let case = BagCase::of([8, 0, 3, 3, 8, 3], &[0, 1, 2, 3, 4, 5, 6], Pooling::Sum);
     for (device, (kind, algorithm)) in places()
         .take(2)
         .flat_map(|at| ALGORITHMS.into_iter().enumerate().map(move |each| (at, each)))
@@ -237,6 +237,8 @@ pub(crate) fn a_step_with_a_bad_id_or_offset_changes_nothing() {
             })
         };
         assert_eq!(bad_id(step(BagCase::of([0, 1, 9], &[0, 1, 3], Pooling::Sum))), (9, 2, ROWS));
+        assert_eq!(bad_id(step(BagCase::of([0, -1], &[0, 1, 2], Pooling::Sum))), (-1, 1, ROWS));
+        assert_refused(step(BagCase::of([0, 1, 2], &[0, 1, 2], Pooling::Sum)), "offset 2 is wrong");
         assert_refused(step(BagCase::of([0, 1, 2], &[0, 2, 1], Pooling::Max)), "offset 2 is wrong");
         assert_eq!((values(&table), optimizer.steps()), (before, 0));
         assert!(optimizer.state().iter().all(|(_, state)| values(state) == [0.0; 2 * ROWS]));

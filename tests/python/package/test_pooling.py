@@ -66,7 +66,7 @@ def test_bags_go_on_across_the_windows_of_a_table_on_disk(tmp_path, mode):
     table = random.standard_normal((40, 1 << 14), np.float32)
     np.save(tmp_path / "x.npy", table)
     on_disk = hg.open(tmp_path / "x.npy", residency="disk", disk_cache_bytes=1 << 20)
-    ids, offsets = random.integers(-2, 42, size=1300), [0, 0, 3, 128, 256, 256, 1100, 1290]
+    ids, offsets = random.integers(-2, 42, size=1300), [0, 0, 3, 128, 256, 256, 1100, 1300]
     options = {"mode": mode, "padding_idx": 5, "bounds": "zero", "include_last_offset": True}
     expected = hg.UnifiedTensor(table).gather_pooled(ids, offsets, **options)
     assert_array_equal(on_disk.gather_pooled(ids, offsets, **options), expected)

@@ -10,6 +10,10 @@ class FormatError(ValueError):
     __module__ = "hostgather"
 
 
+class OffsetError(ValueError, RuntimeError):
+    """Offsets do not divide their ids into bags. torch raises a `RuntimeError` for that."""
+
+
 class DeviceError(RuntimeError):
     """A device is missing, or cannot do what was asked."""
 

@@ -35,7 +35,7 @@ DEVICE u64 offset_at(const Bags& bags, const Ids& ids, u64 index) {
 DEVICE Span span_of(const Bags& bags, const Ids& ids, u64 bag) {
     const u64 begin = offset_at(bags, ids, bag), end = offset_at(bags, ids, bag + 1);
     if (begin > (bag ? ids.count : 0)) return {0, 0, bag};
-    if (end < begin || end > ids.count) return {0, 0, bag + 1};
+    if (end < (bag + 1 < bags.count ? begin : ids.count) || end > ids.count) return {0, 0, bag + 1};
     return {begin, end, NONE};
 }
 

@@ -20,7 +20,7 @@ struct Ids {
     u32 id_bytes;
     u32 is_signed;
     Bounds bounds;
-    u32 padding;
+    u32 counts_back;  // whether a negative id counts from the end; the strict rule is RAISE without it
 };
 
 template <typename Stored, int N>
@@ -58,7 +58,7 @@ DEVICE u64 row_of(const Ids& ids, u64 id) {
         u64 rest = (negative ? ~id : id) % ids.table_rows;
         return negative ? ids.table_rows - 1 - rest : rest;
     }
-    return negative && ids.bounds == RAISE ? id + ids.table_rows : id;
+    return negative && ids.counts_back ? id + ids.table_rows : id;
 }
 
 // Records the bad id at `position` unless a lower one is known.

@@ -14,7 +14,7 @@ parameters! {
         id_bytes: u32,
         is_signed: u32,
         bounds: u32,
-        padding: u32,
+        counts_back: u32,
     }
 
     struct CacheParams = "Cache" {
@@ -56,11 +56,11 @@ impl IdParams {
             id_bytes: ids.dtype.size() as u32,
             is_signed: ids.dtype.is_signed_integer().into(),
             bounds: match ids.bounds {
-                Bounds::Raise => 0,
+                Bounds::Raise | Bounds::Strict => 0,
                 Bounds::Zero => 1,
                 Bounds::Remainder => 2,
             },
-            padding: 0,
+            counts_back: (ids.bounds == Bounds::Raise).into(),
         }
     }
 
