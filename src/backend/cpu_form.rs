@@ -114,7 +114,7 @@ unsafe fn pool(
     // SAFETY: `out` has a row for each bag, and nothing else touches it.
     let mut pooler = unsafe { Pooler::new(&bags, conversion, out) }?;
     // SAFETY: each part is guarded, and has the rows that its ids were told.
-    for_each_part(&mut |table, ids, first| unsafe { pooler.add_part(table, ids, first) })?;
+    for_each_part(&mut |table, ids, first| unsafe { pooler.add_run(table, ids, first) })?;
     pooler.finish();
     Ok(())
 }

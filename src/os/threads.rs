@@ -1,230 +1,72 @@
-//! The persistent thread pool.
+//! Where the CPU's loops get their threads.
 //!
-//! The caller works too, and waits only for tasks that a worker has begun. So a busy pool slows a
-//! call but never blocks it, and calls may nest.
+//! A loop runs on the framework's OpenMP team if the caller has one ([`team`]), and otherwise on the
+//! library's own pool ([`pool`]). Either way the caller works too, tasks are claimed in order, and a
+//! panic is raised on the caller once all tasks have ended.
 #![allow(unsafe_code)]
 
+mod cores;
+mod float_mode;
+mod helpers;
+mod openmp;
 mod pace;
+mod pool;
+mod tasks;
+mod team;
 
-use std::any::Any;
-use std::cell::Cell;
 use std::convert::Infallible;
-use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
-use std::thread::{self, Thread};
-use std::time::{Duration, Instant};
+use std::sync::{Mutex, OnceLock};
 
-use crossbeam::channel::{self, Receiver, Sender};
-use crossbeam::utils::{Backoff, CachePadded};
-
+use self::cores::Allowance;
+use self::helpers::Helpers;
+#[allow(unused_imports, reason = "for jobs over many tables")]
+pub(crate) use self::helpers::{alone, on_pool};
 pub(crate) use self::pace::for_bytes;
-use super::fork::PerProcess;
-use super::{lock, number_from_env, stop};
-use crate::error::warn_of_fallback;
+pub(crate) use self::pool::while_waiting;
+use self::tasks::Tasks;
+use self::team::Team;
+use super::lock;
 
-/// More threads than this add no memory bandwidth on any one host.
-const MOST_THREADS_BY_DEFAULT: usize = 64;
-const MOST_THREADS: usize = 1024;
-const POLL_EVERY: Duration = Duration::from_millis(20);
-
-static POOL: PerProcess<OnceLock<Pool>> = PerProcess::new();
-
-thread_local! {
-    /// What this thread does while it waits for workers. Borrowed by [`while_waiting`].
-    static POLL: Cell<Option<*const dyn Fn()>> = const { Cell::new(None) };
+/// The number of threads in the library's own pool, the caller's included. By default it is this
+/// rank's share of the cores.
+pub(crate) fn pool_size() -> usize {
+    Allowance::get().pool
 }
 
-struct Pool {
-    jobs: Sender<Arc<Job>>,
-    workers: usize,
-}
-
-impl Pool {
-    fn get() -> &'static Self {
-        POOL.get().get_or_init(Self::start)
-    }
-
-    fn start() -> Self {
-        // The standard library reads both the affinity mask and the cgroup's quota.
-        let allowed = || thread::available_parallelism().map_or(1, usize::from);
-        let threads = number_from_env("HOSTGATHER_NUM_THREADS")
-            .filter(|&threads| threads > 0)
-            .unwrap_or_else(|| allowed().min(MOST_THREADS_BY_DEFAULT));
-        let (jobs, inbox) = channel::unbounded::<Arc<Job>>();
-        let spawn = |number| {
-            let inbox = inbox.clone();
-            thread::Builder::new()
-                .name(format!("hostgather-{number}"))
-                .spawn(move || serve(&inbox))
-                .inspect_err(|error| warn_of_fallback!("going on with {number} threads: {error}"))
-                .ok()
-        };
-        let workers = (1..threads.min(MOST_THREADS)).map_while(spawn).count();
-        Self { jobs, workers }
-    }
-}
-
-fn serve(inbox: &Receiver<Arc<Job>>) {
-    let mut next = None;
-    while let Some(job) = next.or_else(|| inbox.recv().ok()) {
-        // Workers wake one another, so that the caller pays for only one.
-        job.invite();
-        job.invite();
-        stop::obeying(job.stop.clone(), || job.work());
-        next = take_within(inbox, pace::linger(job.run_began.elapsed()));
-    }
-}
-
-/// Stays awake for that long, even if other workers take the jobs that come first.
-fn take_within(inbox: &Receiver<Arc<Job>>, linger: Duration) -> Option<Arc<Job>> {
-    let idle_since = Instant::now();
-    while idle_since.elapsed() < linger {
-        if !inbox.is_empty()
-            && let Ok(job) = inbox.try_recv()
-        {
-            return Some(job);
-        }
-        thread::yield_now();
-    }
-    None
-}
-
-struct Job {
-    /// Borrowed from the caller, who stays until `finished` reaches `tasks`.
-    run: *const (dyn Fn(usize) + Sync),
-    tasks: usize,
-    /// How many more workers may join.
-    vacancies: AtomicUsize,
-    claimed: CachePadded<AtomicUsize>,
-    finished: CachePadded<AtomicUsize>,
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
-    caller: Thread,
-    stop: Option<stop::Flag>,
-    run_began: Instant,
-}
-
-// SAFETY: `run` points to a `Sync` closure, and the other fields are `Send`.
-unsafe impl Send for Job {}
-// SAFETY: as above, and the other fields are `Sync`.
-unsafe impl Sync for Job {}
-
-impl Job {
-    fn invite(self: &Arc<Self>) {
-        let take_one = |left: usize| left.checked_sub(1);
-        if self.claimed.load(Ordering::Relaxed) < self.tasks
-            && self.vacancies.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take_one).is_ok()
-        {
-            // If no worker is left to receive it, the caller does every task.
-            let _ = Pool::get().jobs.send(Arc::clone(self));
-        }
-    }
-
-    fn work(&self) {
-        let mut done = 0;
-        loop {
-            let task = self.claimed.fetch_add(1, Ordering::Relaxed);
-            if task >= self.tasks {
-                break;
-            }
-            // SAFETY: this task is not yet counted in `finished`, so the caller is still there.
-            let run = unsafe { &*self.run };
-            if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| run(task))) {
-                self.keep_first_panic(payload);
-            }
-            done += 1;
-        }
-        if done > 0 && self.finished.fetch_add(done, Ordering::Release) + done == self.tasks {
-            self.caller.unpark();
-        }
-    }
-
-    fn keep_first_panic(&self, payload: Box<dyn Any + Send>) {
-        match &mut *lock(&self.panic) {
-            first @ None => *first = Some(payload),
-            // Dropping it could panic in turn.
-            Some(_) => std::mem::forget(payload),
-        }
-    }
-
-    fn wait(&self) {
-        let backoff = Backoff::new();
-        while self.finished.load(Ordering::Acquire) < self.tasks {
-            if !backoff.is_completed() {
-                backoff.snooze();
-            } else if let Some(poll) = POLL.take() {
-                // SAFETY: `while_waiting` is further up this thread's stack, or it would be unset.
-                let run = unsafe { &*poll };
-                // Workers still use the caller's closure, so a panic has to wait for them.
-                if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(run)) {
-                    self.keep_first_panic(payload);
-                }
-                POLL.set(Some(poll));
-                if self.finished.load(Ordering::Acquire) < self.tasks {
-                    thread::park_timeout(POLL_EVERY);
-                }
-            } else {
-                thread::park();
-            }
-        }
-    }
-}
-
-/// Runs `work`, and calls `poll` now and then whenever this thread is left waiting for others.
-/// Where such calls nest, the outermost `poll` is the one that counts.
-pub(crate) fn while_waiting<T>(poll: &dyn Fn(), work: impl FnOnce() -> T) -> T {
-    struct Restore(Option<*const dyn Fn()>);
-
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            POLL.set(self.0);
-        }
-    }
-
-    // SAFETY: only the lifetime changes, and `outer` withdraws the pointer however `work` ends.
-    let poll = unsafe { std::mem::transmute::<&dyn Fn(), *const dyn Fn()>(poll) };
-    let outer = Restore(POLL.get());
-    POLL.set(outer.0.or(Some(poll)));
-    work()
-}
-
-/// The number of threads that a large call uses, the caller's included.
+/// The most threads that a loop on this thread uses, the caller's included.
 pub(crate) fn count() -> usize {
-    Pool::get().workers + 1
+    match Team::get() {
+        Some(team) if suits(team, usize::MAX) => team.size,
+        _ if Helpers::allowed() == Helpers::Nobody => 1,
+        _ => pool_size(),
+    }
+}
+
+/// A team of under half the threads that the pool would use leaves enough cores free for the pool.
+fn suits(team: Team, threads: usize) -> bool {
+    2 * team.size >= threads.min(pool_size())
 }
 
 /// Calls `run` once for each of `0..tasks`, on at most `threads` threads.
 ///
-/// With one thread or one task, the pool is not even started.
+/// With one thread or one task, no other thread is even started.
 #[inline]
 pub(crate) fn for_each(tasks: usize, threads: usize, run: impl Fn(usize) + Sync) {
     match threads.min(tasks) {
-        0 | 1 => (0..tasks).for_each(run),
-        threads => share_out(tasks, threads, &run),
+        threads @ 2.. if Helpers::allowed() != Helpers::Nobody => share_out(tasks, threads, &run),
+        _ => (0..tasks).for_each(run),
     }
 }
 
 fn share_out(tasks: usize, threads: usize, run: &(dyn Fn(usize) + Sync)) {
-    let call = pace::Call::begin();
-    let job = Arc::new(Job {
-        // SAFETY: only the lifetime changes. `work` never unwinds and `wait` follows it, so every
-        // use of the pointer ends before this function does.
-        run: unsafe { std::mem::transmute::<&(dyn Fn(usize) + Sync), _>(run) },
-        tasks,
-        vacancies: AtomicUsize::new(Pool::get().workers.min(threads - 1)),
-        claimed: CachePadded::default(),
-        finished: CachePadded::default(),
-        panic: Mutex::new(None),
-        caller: thread::current(),
-        stop: stop::flag(),
-        run_began: call.run_began,
+    // SAFETY: neither the team nor the pool returns or unwinds before every task has ended.
+    let tasks = unsafe { Tasks::new(tasks, run) };
+    let team = Team::get().filter(|&team| suits(team, threads));
+    // Loops within this one go to the pool.
+    on_pool(|| match team {
+        Some(team) => team.run(tasks, threads),
+        None => pool::run(tasks, threads),
     });
-    job.invite();
-    job.work();
-    job.wait();
-    if let Some(payload) = lock(&job.panic).take() {
-        panic::resume_unwind(payload);
-    }
 }
 
 /// Like [`for_each`] on every thread, for tasks that can fail. Tasks not begun by then are skipped.
@@ -280,6 +122,9 @@ pub(crate) fn for_each_chunk<T: Send>(
 
 #[cfg(test)]
 mod tests {
+    use std::panic;
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
     use super::*;
 
     #[test]
@@ -291,6 +136,18 @@ mod tests {
             });
         });
         assert!(runs.iter().all(|count| count.load(Ordering::Relaxed) == 1));
+    }
+
+    #[test]
+    fn work_that_is_done_alone_stays_on_its_thread() {
+        let caller = std::thread::current().id();
+        let slow_task = |_| {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+            assert_eq!(std::thread::current().id(), caller);
+        };
+        alone(|| on_pool(|| for_each(20, usize::MAX, slow_task)));
+        assert_eq!(alone(|| (count(), for_bytes(1 << 30, |threads| threads))), (1, 1));
+        assert_eq!(count(), pool_size());
     }
 
     #[test]

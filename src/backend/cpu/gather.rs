@@ -41,6 +41,8 @@ pub(crate) struct HostRows {
 
 // SAFETY: it is only an address; the functions that use it say who may touch which rows.
 unsafe impl Sync for HostRows {}
+// SAFETY: as above.
+unsafe impl Send for HostRows {}
 
 impl HostRows {
     #[inline(always)]

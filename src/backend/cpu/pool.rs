@@ -23,10 +23,10 @@ const MOST_SHARE_BYTES: usize = 512 << 10;
 /// So that threads that join at different times finish together.
 const LEAST_SHARES: usize = 16;
 
-/// Pools bags whose rows arrive in one or more parts, as those of a table on disk do.
+/// Pools bags whose rows arrive in one or more runs, as those of a table on disk do.
 pub(crate) struct Pooler<'a> {
     job: Job<'a>,
-    /// A bag may go on in the next part.
+    /// A bag may go on in the next run.
     open: OpenBag,
 }
 
@@ -38,7 +38,7 @@ struct Job<'a> {
 }
 
 /// Some of the bags' ids, from position `first` on, as ids into `table`.
-struct Part<'a> {
+struct Run<'a> {
     table: HostRows,
     ids: &'a HostIds<'a>,
     first: usize,
@@ -64,14 +64,14 @@ impl<'a> Pooler<'a> {
     /// # Safety
     /// `table` must have as many rows as `ids` was told, stored as `conversion.from`, and nothing
     /// may write them meanwhile.
-    pub(crate) unsafe fn add_part(
+    pub(crate) unsafe fn add_run(
         &mut self,
         table: HostRows,
         ids: &HostIds<'_>,
         first: usize,
     ) -> Result<()> {
         let Self { job, open } = self;
-        let (part, offsets) = (Part { table, ids, first }, &job.bags.offsets);
+        let (run, offsets) = (Run { table, ids, first }, &job.bags.offsets);
         let end = offsets.ids().min(first + ids.len());
         if first > end {
             return Ok(());
@@ -82,24 +82,24 @@ impl<'a> Pooler<'a> {
         unsafe {
             if open.number < ended && offsets.start(open.number) < first {
                 let bag = offsets.positions(open.number);
-                job.add(open, &part, first..bag.end, open.number + 1)?;
+                job.add(open, &run, first..bag.end, open.number + 1)?;
             }
             let whole = open.number..ended;
             let (bytes, shares) = job.divide(&whole);
             let add_share = |share| {
                 let bags = offsets.share(&whole, share, shares);
                 let positions = offsets.start(bags.start)..offsets.start(bags.end);
-                job.add(&mut OpenBag::new(bags.start, job.arithmetic)?, &part, positions, bags.end)
+                job.add(&mut OpenBag::new(bags.start, job.arithmetic)?, &run, positions, bags.end)
             };
             threads::for_bytes(bytes, |threads| {
                 threads::try_for_each_on(shares, threads, add_share)
             })?;
             open.number = ended;
-            job.add(open, &part, offsets.start(ended).max(first)..end, ended)
+            job.add(open, &run, offsets.start(ended).max(first)..end, ended)
         }
     }
 
-    /// Ends the work. Bags are left for this to fill only if there were no ids, and so no part.
+    /// Ends the work. Bags are left for this to fill only if there were no ids, and so no run.
     pub(crate) fn finish(self) {
         for bag in self.open.number..self.job.bags.offsets.bags() {
             // SAFETY: `new` was promised an output row for each bag.
@@ -122,11 +122,11 @@ impl Job<'_> {
     /// bag number `until`, all of which end within `positions`.
     ///
     /// # Safety
-    /// As for [`Pooler::add_part`], and no other thread may have those bags.
+    /// As for [`Pooler::add_run`], and no other thread may have those bags.
     unsafe fn add(
         &self,
         open: &mut OpenBag,
-        part: &Part<'_>,
+        run: &Run<'_>,
         mut positions: Range<usize>,
         until: usize,
     ) -> Result<()> {
@@ -135,13 +135,13 @@ impl Job<'_> {
         loop {
             stop::check()?;
             let (first, count) = (positions.start, positions.len().min(BLOCK_IDS));
-            // A share of empty bags may lie before the part.
-            let in_part = first.saturating_sub(part.first);
-            let (found, _) = part.ids.resolve_leniently(in_part, &mut rows[..count]);
+            // A share of empty bags may lie before the run.
+            let in_run = first.saturating_sub(run.first);
+            let (found, _) = run.ids.resolve_leniently(in_run, &mut rows[..count]);
             for (source, &row) in sources.iter_mut().zip(&*found) {
                 *source = match row {
                     NO_ROW => ZERO_ROW,
-                    row => part.table.row(row as usize),
+                    row => run.table.row(row as usize),
                 };
             }
             if let Some(padding_row) = self.bags.padding_row {

@@ -79,7 +79,7 @@ impl RowLoop for Block<'_> {
             let ends_here =
                 open.number < until && bags.offsets.start(open.number + 1) <= first + count;
             let end = if ends_here { bags.offsets.start(open.number + 1) - first } else { count };
-            let run = Run {
+            let rows = BagRows {
                 from,
                 rows: &sources[start..end],
                 ahead: &sources[start + lead..end + lead],
@@ -88,7 +88,7 @@ impl RowLoop for Block<'_> {
                 prefetcher,
             };
             // SAFETY: each source is a marker or a row.
-            open.members = unsafe { run.add_to(lanes, bags.mode, sums) };
+            open.members = unsafe { rows.add_to(lanes, bags.mode, sums) };
             if !ends_here {
                 return;
             }
@@ -105,7 +105,7 @@ impl RowLoop for Block<'_> {
 }
 
 /// Consecutive rows of one bag.
-struct Run<'a> {
+struct BagRows<'a> {
     from: Stored,
     rows: &'a [*const u8],
     /// For each, the row to ask for while it is added.
@@ -116,7 +116,7 @@ struct Run<'a> {
     prefetcher: Prefetcher,
 }
 
-impl Run<'_> {
+impl BagRows<'_> {
     /// Adds the rows to `sums`, tile by tile, and returns how many the bag then has.
     ///
     /// # Safety

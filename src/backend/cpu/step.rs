@@ -30,6 +30,7 @@ const MOST_ROWS_AHEAD: usize = 32;
 const BUFFERS: usize = 3;
 
 /// One step, in host memory.
+#[derive(Clone, Copy)]
 pub(crate) struct Step<'a> {
     pub rule: Rule,
     pub table: FloatRows,
@@ -44,22 +45,32 @@ pub(crate) struct Step<'a> {
     pub gradients: FloatRows,
 }
 
-impl Step<'_> {
+impl<'a> Step<'a> {
     /// Takes the step. It can fail, or be stopped, only before the first row changes.
     ///
     /// # Safety
+    /// As for [`prepare`](Self::prepare).
+    pub(crate) unsafe fn run(self) -> Result<()> {
+        // SAFETY: the same duties.
+        unsafe { self.prepare() }.map(PreparedStep::apply)
+    }
+
+    /// Does all that can fail, and changes nothing.
+    ///
+    /// # Safety
     /// The table and the state must be writable for `table_rows` rows each, must not overlap, and
-    /// nothing else may touch them meanwhile. The gradients must be readable, and lie outside them.
-    pub(crate) unsafe fn run(&self) -> Result<()> {
+    /// nothing else may touch them until the result is applied or dropped. The gradients must be
+    /// readable for as long, and lie outside them.
+    pub(crate) unsafe fn prepare(self) -> Result<PreparedStep<'a>> {
         let elements = self.table.rows.row_bytes / self.table.float.size();
         if elements == 0 {
-            return Ok(());
+            return Ok(PreparedStep(None));
         }
         let arithmetic = Arithmetic::new(Stored::Float(self.table.float), elements);
         threads::for_bytes(self.rows.len().saturating_mul(self.row_cost()), |worthwhile| {
             let threads = if worthwhile > 1 { worthwhile.min(threads::count()) } else { 1 };
             // SAFETY: the same duties.
-            unsafe { self.run_with(arithmetic, threads) }
+            unsafe { self.prepare_for(arithmetic, threads) }
         })
     }
 
@@ -69,48 +80,76 @@ impl Step<'_> {
     }
 
     /// # Safety
-    /// As for [`run`](Self::run).
-    unsafe fn run_with(&self, arithmetic: Arithmetic, threads: usize) -> Result<()> {
+    /// As for [`prepare`](Self::prepare).
+    unsafe fn prepare_for(
+        self,
+        arithmetic: Arithmetic,
+        threads: usize,
+    ) -> Result<PreparedStep<'a>> {
         let touches = Touches::new(self.rows, self.padding_row, self.table_rows)?;
         // SAFETY: the caller answers for the table, and `Touches` has limited the number of ids.
         let gradients = unsafe {
             Gradients::new(self.gradients, self.bags, self.rows, self.table, arithmetic)
         }?;
-
-        let (keys, row_cost) = (touches.keys().len(), self.row_cost());
-        let task_keys =
-            (keys / (threads * TASKS_PER_THREAD)).min(MOST_TASK_BYTES / row_cost).max(1);
-        let rows_ahead = (BYTES_AHEAD / row_cost).clamp(1, MOST_ROWS_AHEAD);
-        let buffer_bytes = arithmetic.buffer_bytes().saturating_mul(BUFFERS);
         // A page apart, so that one core's prefetcher does not take the lines of another.
-        let thread_bytes = buffer_bytes.saturating_add(4096);
-        let mut buffers = Pooled::take(thread_bytes.saturating_mul(threads))?;
+        let gap = if threads > 1 { 4096 } else { 0 };
+        let thread_bytes = arithmetic.buffer_bytes().saturating_mul(BUFFERS).saturating_add(gap);
+        let buffers = Pooled::take(thread_bytes.saturating_mul(threads))?;
         stop::check()?;
+        Ok(PreparedStep(Some(Ready {
+            step: self,
+            arithmetic,
+            touches,
+            gradients,
+            buffers,
+            threads,
+        })))
+    }
+}
 
-        let (next_task, touches, gradients) = (AtomicUsize::new(0), &touches, &gradients);
+/// A step that can no longer fail. It is empty if the rows have no elements.
+pub(crate) struct PreparedStep<'a>(Option<Ready<'a>>);
+
+struct Ready<'a> {
+    step: Step<'a>,
+    arithmetic: Arithmetic,
+    touches: Touches,
+    gradients: Gradients<'a>,
+    /// An equal share for each thread.
+    buffers: Pooled,
+    threads: usize,
+}
+
+impl PreparedStep<'_> {
+    /// Updates the rows and their state.
+    pub(crate) fn apply(self) {
+        let Some(Ready { ref step, arithmetic, ref touches, ref gradients, mut buffers, threads }) =
+            self.0
+        else {
+            return;
+        };
+        let (keys, row_cost) = (touches.keys().len(), step.row_cost());
+        let task_keys = match threads {
+            1 => keys,
+            _ => (keys / (threads * TASKS_PER_THREAD)).min(MOST_TASK_BYTES / row_cost),
+        }
+        .max(1);
+        let rows_ahead = (BYTES_AHEAD / row_cost).clamp(1, MOST_ROWS_AHEAD);
+        let (next_task, thread_bytes) = (AtomicUsize::new(0), buffers.bytes().len() / threads);
         threads::for_each_chunk(buffers.bytes_mut(), thread_bytes, |_, buffers| {
             let firsts = std::iter::repeat_with(|| next_task.fetch_add(task_keys, Relaxed));
             for first in firsts.take_while(|&first| first < keys) {
                 let keys = touches.whole_rows(first..first + task_keys);
-                let buffers = &mut buffers[..buffer_bytes];
-                // SAFETY: the caller answers for the memory, and no row's keys are in two tasks.
-                unsafe {
-                    arithmetic.run(Task {
-                        step: self,
-                        touches,
-                        gradients,
-                        keys,
-                        rows_ahead,
-                        buffers,
-                    });
-                }
+                let buffers = &mut buffers[..arithmetic.buffer_bytes() * BUFFERS];
+                let task = Task { step, touches, gradients, keys, rows_ahead, buffers };
+                // SAFETY: `prepare` was promised the memory, and no row's keys are in two tasks.
+                unsafe { arithmetic.run(task) };
             }
         });
-        Ok(())
     }
 }
 
-/// Whole rows of a step, which no other thread may have. Its memory is as [`Step::run`] demands.
+/// Whole rows of a step, which no other thread may have. Its memory is as [`Step::prepare`] demands.
 struct Task<'a> {
     step: &'a Step<'a>,
     touches: &'a Touches,
@@ -224,7 +263,9 @@ mod tests {
                 };
                 let arithmetic = Arithmetic { elements: ELEMENTS, double: false, instructions };
                 // SAFETY: each table has its own array, with room for every row as `f32`.
-                (0..2).for_each(|_| unsafe { step.run_with(arithmetic, threads) }.unwrap());
+                (0..2).for_each(|_| {
+                    unsafe { step.prepare_for(arithmetic, threads) }.unwrap().apply()
+                });
                 memory.map(|table| table.map(f32::to_bits))
             };
             let expected = after_two_steps(InstructionSet::best(), 1);

@@ -7,6 +7,9 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
+use super::helpers::Helpers;
+use super::team::Team;
+
 /// A longer pause ends a run, so no worker spins for longer.
 const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 /// By this age a run keeps its workers awake through a caller's usual pauses.
@@ -54,12 +57,29 @@ fn threads_for(bytes: usize, run_age: Duration) -> usize {
     (bytes / share).max(1)
 }
 
+/// A team is awake in a training step, whatever the pace of the calls.
+fn threads_beside(team: Team, bytes: usize) -> usize {
+    match bytes / BYTES_PER_SLEEPING_THREAD {
+        0 | 1 if !team.takes_small_call() => 1,
+        worth_waking => (bytes / BYTES_PER_AWAKE_THREAD).min(team.size).max(worth_waking),
+    }
+}
+
 /// Calls `work` with the number of threads that are worth using to read or write `bytes` of memory.
 #[inline]
 pub(crate) fn for_bytes<T>(bytes: usize, work: impl FnOnce(usize) -> T) -> T {
     // The smallest calls are spared the clock.
-    let call = (bytes >= 2 * BYTES_PER_AWAKE_THREAD).then(Call::begin);
-    work(call.as_ref().map_or(1, |call| threads_for(bytes, call.began - call.run_began)))
+    let may_share = bytes >= 2 * BYTES_PER_AWAKE_THREAD && Helpers::allowed() != Helpers::Nobody;
+    let (threads, _call) = if may_share { begin(bytes) } else { (1, None) };
+    work(threads)
+}
+
+fn begin(bytes: usize) -> (usize, Option<Call>) {
+    if let Some(team) = Team::get() {
+        return (threads_beside(team, bytes), None);
+    }
+    let call = Call::begin();
+    (threads_for(bytes, call.began - call.run_began), Some(call))
 }
 
 #[cfg(test)]
