@@ -4,6 +4,7 @@
 
 mod codes;
 mod control;
+mod cost;
 mod driver;
 mod footprint;
 mod hide;

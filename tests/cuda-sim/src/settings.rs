@@ -2,6 +2,7 @@
 
 use crate::codes::Code;
 use crate::control::entry_index;
+use crate::cost::Costs;
 use crate::hide::hide;
 use crate::misuse;
 
@@ -94,6 +95,8 @@ pub struct Settings {
     pub check_leaks: bool,
     pub shutdown: bool,
     pub trace: bool,
+    pub eager_callbacks: bool,
+    pub costs: Costs,
     failures: Vec<Failure>,
 }
 
@@ -112,6 +115,8 @@ impl Default for Settings {
             check_leaks: false,
             shutdown: false,
             trace: false,
+            eager_callbacks: false,
+            costs: Costs::default(),
             failures: Vec::new(),
         }
     }
@@ -140,6 +145,7 @@ impl Settings {
             ("check_leaks", on @ ("0" | "1")) => self.check_leaks = on == "1",
             ("shutdown", on @ ("0" | "1")) => self.shutdown = on == "1",
             ("trace", on @ ("0" | "1")) => self.trace = on == "1",
+            ("eager_callbacks", on @ ("0" | "1")) => self.eager_callbacks = on == "1",
             ("hide", name) => entry_index(name).map(|_| hide(name))?,
             ("fail", "none") => self.failures.clear(),
             ("fail", rule) => {
@@ -147,7 +153,7 @@ impl Settings {
                 self.failures.retain(|old| old.entry != failure.entry);
                 self.failures.push(failure);
             }
-            _ => return None,
+            (key, value) => self.costs.set(key, value)?,
         }
         Some(())
     }

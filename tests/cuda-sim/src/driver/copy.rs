@@ -45,6 +45,16 @@ impl Transfer {
             .any(|place| matches!(place, Place::Mapped(at) if block.addresses().contains(at)))
     }
 
+    /// The bytes that it takes from the host to a device.
+    pub fn uploaded_bytes(&self, memory: &Memory) -> u64 {
+        let is_upload = match self.from {
+            Place::Mapped(at) => memory.at(at).is_some_and(|block| block.kind != Kind::Device),
+            Place::Pageable(_) | Place::Snapshot(_) => true,
+            Place::Fill(_) => false,
+        };
+        if is_upload { self.width * self.height } else { 0 }
+    }
+
     fn span(&self, pitch: u64) -> u64 {
         (self.height - 1) * pitch + self.width
     }

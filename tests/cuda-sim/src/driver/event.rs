@@ -14,12 +14,39 @@ pub enum Recorded {
 pub struct Event {
     pub device: usize,
     recorded: Recorded,
+    recorded_at: f64,
+    keeps_time: bool,
     queries: u32,
 }
+
+const DISABLE_TIMING: u32 = 2;
 
 impl Driver {
     fn event(&mut self, handle: Handle) -> Result<&mut Event> {
         self.events.get_mut(&handle).ok_or(INVALID_HANDLE)
+    }
+
+    fn record(&mut self, handle: Handle, recorded: Recorded) -> Result {
+        let now = self.clock.now;
+        let event = self.event(handle)?;
+        (event.recorded, event.recorded_at, event.queries) = (recorded, now, 0);
+        Ok(())
+    }
+
+    fn query(&mut self, handle: Handle) -> Result {
+        let marks = self.event_marks(handle)?;
+        let Event { device, mut queries, .. } = *self.event(handle)?;
+        let answer = self.poll(&marks, &mut queries);
+        self.event(handle)?.queries = queries;
+        self.health(device).and(answer)
+    }
+
+    /// When a complete event was reached, in nanoseconds.
+    fn time_of(&self, handle: Handle) -> Result<f64> {
+        let event = &self.events[&handle];
+        let Recorded::After(marks) = &event.recorded else { return Err(INVALID_HANDLE) };
+        require(marks.iter().all(|mark| self.reached(mark)), NOT_READY)?;
+        Ok(self.clock.after(event.recorded_at, marks.iter().copied()))
     }
 
     /// What the host has to wait for to see the event complete.
@@ -43,7 +70,10 @@ extern "C" fn cuEventCreate(event: Out<Handle>, flags: u32) -> Code {
         require(flags < 8, INVALID_VALUE)?;
         let id = driver.new_handle();
         put(event, id)?;
-        driver.events.insert(id, Event { device, recorded: Recorded::Never, queries: 0 });
+        let (recorded, keeps_time) = (Recorded::Never, flags & DISABLE_TIMING == 0);
+        driver
+            .events
+            .insert(id, Event { device, recorded, recorded_at: 0.0, keeps_time, queries: 0 });
         Ok(())
     })
 }
@@ -66,8 +96,7 @@ extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Code {
             driver.order_implicitly(stream);
             Recorded::After(driver.frontier(stream))
         };
-        *driver.event(event)? = Event { device, recorded, queries: 0 };
-        Ok(())
+        driver.record(event, recorded)
     })
 }
 
@@ -79,20 +108,25 @@ extern "C" fn cuCtxRecordEvent(context: Handle, event: Handle) -> Code {
         driver.health(device)?;
         require(driver.event(event)?.device == device, INVALID_HANDLE)?;
         driver.break_captures(STREAM_CAPTURE_UNSUPPORTED, |capture| capture.device == device)?;
-        let recorded = Recorded::After(driver.context_frontier(device));
-        *driver.event(event)? = Event { device, recorded, queries: 0 };
-        Ok(())
+        driver.record(event, Recorded::After(driver.context_frontier(device)))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventQuery(event: Handle) -> Code {
-    call_in_context("cuEventQuery", |driver, _| {
-        let marks = driver.event_marks(event)?;
-        let Event { device, mut queries, .. } = *driver.event(event)?;
-        let answer = driver.poll(&marks, &mut queries);
-        driver.event(event)?.queries = queries;
-        driver.health(device).and(answer)
+    call_in_context("cuEventQuery", |driver, _| driver.query(event))
+}
+
+/// It counts as a query of `end`.
+#[unsafe(no_mangle)]
+extern "C" fn cuEventElapsedTime(milliseconds: Out<f32>, start: Handle, end: Handle) -> Code {
+    call_in_context("cuEventElapsedTime", |driver, device| {
+        for event in [start, end] {
+            let event = driver.event(event)?;
+            require(event.keeps_time && event.device == device, INVALID_HANDLE)?;
+        }
+        driver.query(end)?;
+        put(milliseconds, ((driver.time_of(end)? - driver.time_of(start)?) / 1e6) as f32)
     })
 }
 

@@ -3,6 +3,7 @@
 //! One lock guards everything. Queued work runs under it, on the thread whose wait forced it.
 
 mod capture;
+mod clock;
 mod context;
 mod copy;
 mod event;
@@ -40,6 +41,7 @@ fn put<T>(out: Out<T>, value: T) -> Result {
 pub struct Driver {
     pub settings: Settings,
     pub traffic: Traffic,
+    clock: clock::Clock,
     initialised: bool,
     handles_issued: usize,
     contexts: [context::Context; MAX_DEVICES],

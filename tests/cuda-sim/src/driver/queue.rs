@@ -61,6 +61,7 @@ pub struct Mark {
 pub struct Operation {
     pub work: Work,
     after: Vec<Mark>,
+    queued_at: f64,
 }
 
 impl Operation {
@@ -71,7 +72,7 @@ impl Operation {
 }
 
 impl Driver {
-    fn reached(&self, mark: &Mark) -> bool {
+    pub(super) fn reached(&self, mark: &Mark) -> bool {
         self.streams.get(&mark.stream).is_none_or(|stream| stream.completed >= mark.count)
     }
 
@@ -114,9 +115,14 @@ impl Driver {
             return capture.add(id, work);
         }
         self.order_implicitly(id);
+        let is_eager = self.settings.eager_callbacks && matches!(work, Work::Callback(..));
+        let queued_at = self.clock.now;
         let stream = self.stream_mut(id);
         let after = stream.waits.clone();
-        stream.queue.push_back(Operation { work, after });
+        stream.queue.push_back(Operation { work, after, queued_at });
+        if is_eager {
+            self.run_until(&self.frontier(id));
+        }
         Ok(())
     }
 
@@ -154,6 +160,7 @@ impl Driver {
         let rivals = self.rivals(Mark { stream: id, count: self.streams[&id].completed + 1 });
         let stream = self.stream_mut(id);
         let operation = stream.queue.pop_front().expect("an unreached mark has work before it");
+        let previous = Mark { stream: id, count: stream.completed };
         stream.completed += 1;
         let device = stream.device;
         if stream.queue.is_empty() {
@@ -165,6 +172,7 @@ impl Driver {
         if self.health(device).is_err() {
             return;
         }
+        let (lines, sectors) = (self.traffic.lines, self.traffic.sectors);
         let mut footprint = Footprint::default();
         let recording = rivals.is_some().then_some(&mut footprint);
         if let Err(fault) = self.perform(&operation.work, device, recording) {
@@ -173,6 +181,10 @@ impl Driver {
         } else if let Some(rivals) = rivals {
             self.check_for_races(&operation.work, device, footprint, rivals);
         }
+        let earlier = operation.after.into_iter().chain([previous]);
+        let start = self.clock.after(operation.queued_at, earlier);
+        let requested = (self.traffic.lines - lines, self.traffic.sectors - sectors);
+        self.time((id, device), &operation.work, start, requested);
     }
 
     fn perform(

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use super::*;
 use crate::codes::{ILLEGAL_ADDRESS, MISALIGNED_ADDRESS};
+use crate::cost::SPAN_BYTES;
 use crate::footprint::{Footprint, Use};
 
 const LINE: u64 = 128;
@@ -56,6 +57,16 @@ pub struct Traffic {
     pub tracing: bool,
     /// A line's host address, the mask of its sectors, and the width of the access.
     pub trace: VecDeque<[u64; 3]>,
+    /// What the running kernel has needed translated.
+    pub spans: Vec<SpanRead>,
+}
+
+/// A span of the host's memory that a warp loaded from.
+#[derive(PartialEq)]
+pub struct SpanRead {
+    /// How many loads from the host the warp had made before.
+    pub turn: u32,
+    pub span: u64,
 }
 
 /// Memory as the running block sees it.
@@ -70,6 +81,8 @@ pub struct Memory<'a> {
     local_bytes: usize,
     /// The block's index of the running warp's first thread.
     pub first_thread: usize,
+    /// How many loads from the host each warp of the block has made.
+    turns: [u32; WARP],
 }
 
 /// An access that has passed its checks.
@@ -131,12 +144,14 @@ impl<'a> Memory<'a> {
             local: vec![0; local_bytes * volume(launch.block) as usize],
             local_bytes,
             first_thread: 0,
+            turns: [0; WARP],
         }
     }
 
     pub fn start_block(&mut self) {
         self.shared.fill(POISON);
         self.local.fill(POISON);
+        self.turns.fill(0);
     }
 
     fn region(&mut self, space: Space, address: u64, lane: usize) -> Option<Region> {
@@ -225,7 +240,12 @@ impl<'a> Memory<'a> {
                 lines[entry] = (line, lines[entry].1 | 1 << (host % LINE / SECTOR));
             }
         }
+        let turn = &mut self.turns[self.first_thread / WARP];
         for &(line, sectors) in &lines[..line_count] {
+            let read = SpanRead { turn: *turn, span: line / SPAN_BYTES };
+            if self.traffic.spans.last() != Some(&read) {
+                self.traffic.spans.push(read);
+            }
             self.traffic.lines += 1;
             self.traffic.sectors += u64::from(sectors.count_ones());
             if self.traffic.tracing {
@@ -233,6 +253,7 @@ impl<'a> Memory<'a> {
                 self.traffic.trace.push_back([line, sectors.into(), width as u64]);
             }
         }
+        *turn += u32::from(line_count > 0);
         Ok(())
     }
 

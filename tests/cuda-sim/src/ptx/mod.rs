@@ -15,7 +15,7 @@ use std::ops::Range;
 use crate::codes::Code;
 
 pub use exec::Launch;
-pub use memory::{Region, Traffic};
+pub use memory::{Region, SpanRead, Traffic};
 pub use parse::parse;
 
 /// What every byte holds until it is written.

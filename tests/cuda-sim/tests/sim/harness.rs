@@ -85,6 +85,7 @@ unsafe extern "C" {
     pub safe fn cuThreadExchangeStreamCaptureMode(mode: &mut u32) -> u32;
     pub safe fn cuEventCreate(event: &mut Handle, flags: u32) -> u32;
     pub safe fn cuEventRecord(event: Handle, stream: Handle) -> u32;
+    pub safe fn cuEventElapsedTime(milliseconds: &mut f32, start: Handle, end: Handle) -> u32;
     pub safe fn cuEventQuery(event: Handle) -> u32;
     pub safe fn cuEventSynchronize(event: Handle) -> u32;
     pub safe fn cuLaunchHostFunc(

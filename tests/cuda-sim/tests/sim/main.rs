@@ -12,3 +12,4 @@ mod offsets;
 mod races;
 mod shipped;
 mod streams;
+mod times;

@@ -114,6 +114,18 @@ fn a_pinned_source_is_read_late_and_a_pageable_one_at_once() {
 }
 
 #[test]
+fn an_eager_callback_runs_at_once_after_only_what_it_depends_on() {
+    simulate("", || {
+        let [stream, bystander] = [side_stream(), side_stream()];
+        ok(note(stream, 1));
+        ok(note(bystander, 2));
+        set("eager_callbacks=1");
+        ok(note(stream, 3));
+        assert_eq!((ran(), counter("pending"), counter("syncs")), (vec![1, 3], 1, 0));
+    });
+}
+
+#[test]
 fn calling_the_driver_from_a_callback_aborts() {
     extern "C" fn reenter(_: usize) {
         cuCtxSynchronize();
