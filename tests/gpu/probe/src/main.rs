@@ -47,6 +47,11 @@ const PROBES: &[Probe] = &[
     probe("context-event", "Does cuCtxRecordEvent return at once?", waits::context_event),
     probe("allocators", "Does the way a table is pinned change random reads?", rates::allocators),
     probe("order", "Do sorted ids or larger pages make a gather faster?", rates::order),
+    probe(
+        "stride",
+        "How much memory does one entry of the translation cache cover?",
+        rates::stride,
+    ),
 ];
 
 const HOST_REGISTER_SUPPORTED: u32 = 99;
