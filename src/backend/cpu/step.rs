@@ -262,10 +262,10 @@ mod tests {
                     gradients,
                 };
                 let arithmetic = Arithmetic { elements: ELEMENTS, double: false, instructions };
-                // SAFETY: each table has its own array, with room for every row as `f32`.
-                (0..2).for_each(|_| {
-                    unsafe { step.prepare_for(arithmetic, threads) }.unwrap().apply()
-                });
+                for _ in 0..2 {
+                    // SAFETY: each table has its own array, with room for every row as `f32`.
+                    unsafe { step.prepare_for(arithmetic, threads) }.unwrap().apply();
+                }
                 memory.map(|table| table.map(f32::to_bits))
             };
             let expected = after_two_steps(InstructionSet::best(), 1);

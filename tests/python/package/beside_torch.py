@@ -47,10 +47,10 @@ def in_child(*steps):
         try:
             for step in steps:
                 step()
-        except BaseException:
+            os._exit(0)
+        finally:
             traceback.print_exc()
             os._exit(1)
-        os._exit(0)
     assert os.waitpid(child, 0)[1] == 0, "the child hung or failed"
 
 
