@@ -41,18 +41,21 @@ pub use disk::DiskInfo;
 pub use error::{Error, Result};
 pub use format::Progress;
 pub use graph::{
-    EdgeBatch, EdgeType, Exclude, Flow, Graph, KnnOptions, LinkSeeds, Negatives, NeighborSampler,
-    NodeBatch, NodeSeeds, Sampler, SamplerOptions, Seeds, Subgraph, SubgraphKind, TypedBatch,
-    TypedGraph, TypedSampler, knn_graph,
+    EdgeBatch, EdgeType, Exclude, Flow, Graph, KnnOptions, LinkSeeds, Method, Negatives,
+    NeighborSampler, NodeBatch, NodeSeeds, Sampler, SamplerOptions, Seeds, Subgraph, SubgraphKind,
+    TypedBatch, TypedGraph, TypedSampler, knn_graph,
 };
 pub use ids::{IdMap, OwnedIds, RawIds, TextIds};
-pub use loader::{Batch, Epoch, Loader, LoaderOptions, TypedEpoch, TypedLoader, TypedTables};
+pub use loader::{
+    Batch, Epoch, IntoSeeds, IntoTables, Loader, LoaderOptions, LoaderStats, TypedEpoch,
+    TypedLoader, TypedTables,
+};
 pub use memory::{Backing, Numa};
 pub use ops::Tuning;
 pub use ops::bags::Bags;
 pub use optim::{Algorithm, Hyperparameters, Optimizer};
 #[doc(hidden)]
-pub use os::stop::supervise;
+pub use os::stop::{supervise, with_time_limit};
 #[cfg(feature = "csv")]
 pub use store::{EdgeOptions, ImportedEdges};
 pub use store::{

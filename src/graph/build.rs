@@ -13,7 +13,7 @@ use super::tasks::try_for_each;
 use super::typed::Schema;
 use super::{EdgeType, Integers, TypedGraph};
 use crate::Result;
-use crate::backend::{Array, Device};
+use crate::backend::{Array, ArrayRef, Device};
 use crate::error::invalid;
 use crate::memory::{Numa, fallible};
 use crate::os::{stop, threads};
@@ -29,12 +29,50 @@ pub(super) struct EdgeList<'a> {
     pub edge_type: EdgeType,
     pub sources: Integers<'a>,
     pub targets: Integers<'a>,
+    /// Whether the edges are followed by their reverses. Both ends then have one type.
+    pub with_reverses: bool,
+}
+
+impl<'a> EdgeList<'a> {
+    pub(super) fn new(
+        edge_type: EdgeType,
+        sources: ArrayRef<'a>,
+        targets: ArrayRef<'a>,
+    ) -> Result<Self> {
+        let blame = |error| edge_type.blame(error);
+        let sources = Integers::new(sources, "sources").map_err(blame)?;
+        let targets = Integers::new(targets, "targets").map_err(blame)?;
+        Ok(Self { edge_type, sources, targets, with_reverses: false })
+    }
+
+    fn num_edges(&self) -> usize {
+        self.sources.len() * (1 + usize::from(self.with_reverses))
+    }
+
+    fn stretches(&self) -> Vec<Stretch<'_>> {
+        let Self { sources, targets, with_reverses, .. } = self;
+        let ways = [(sources, targets, 0), (targets, sources, sources.len())];
+        let of_way = |(sources, targets, first_id)| {
+            let stretch = move |positions| Stretch { sources, targets, positions, first_id };
+            stretches(self.sources.len()).into_iter().map(stretch)
+        };
+        ways.into_iter().take(1 + usize::from(*with_reverses)).flat_map(of_way).collect()
+    }
+}
+
+/// The edges that one task reads.
+struct Stretch<'a> {
+    sources: &'a Integers<'a>,
+    targets: &'a Integers<'a>,
+    positions: Range<usize>,
+    /// The id of the edge at position 0 of the two lists.
+    first_id: usize,
 }
 
 pub(super) fn graph(num_nodes: Vec<(String, usize)>, lists: &[EdgeList<'_>]) -> Result<TypedGraph> {
     let schema = schema_of(num_nodes, lists)?;
     let is_narrow = schema.node_types.iter().all(|&(_, count)| count <= MOST_NARROW_NODES)
-        && lists.iter().all(|list| list.sources.len() <= 1 << 32);
+        && lists.iter().all(|list| list.num_edges() <= 1 << 32);
     if is_narrow { in_words::<u32>(schema, lists) } else { in_words::<u64>(schema, lists) }
 }
 
@@ -42,7 +80,7 @@ pub(super) fn graph(num_nodes: Vec<(String, usize)>, lists: &[EdgeList<'_>]) -> 
 fn schema_of(mut nodes: Vec<(String, usize)>, lists: &[EdgeList<'_>]) -> Result<Schema> {
     let given = nodes.len();
     let mut indices: HashMap<_, _> = nodes.iter().map(|(name, _)| name.clone()).zip(0..).collect();
-    for EdgeList { edge_type, sources, targets } in lists {
+    for EdgeList { edge_type, sources, targets, .. } in lists {
         if sources.len() != targets.len() {
             let why = invalid!("there are {} sources but {} targets", sources.len(), targets.len());
             return Err(edge_type.blame(why));
@@ -59,7 +97,7 @@ fn schema_of(mut nodes: Vec<(String, usize)>, lists: &[EdgeList<'_>]) -> Result<
             *count = needed.map_err(|error| edge_type.blame(error))?.max(*count);
         }
     }
-    let edges = lists.iter().map(|list| (list.edge_type.clone(), list.sources.len()));
+    let edges = lists.iter().map(|list| (list.edge_type.clone(), list.num_edges()));
     Schema::new(nodes, edges.collect())
 }
 
@@ -109,8 +147,7 @@ fn in_words<W: Word>(schema: Schema, lists: &[EdgeList<'_>]) -> Result<TypedGrap
             let [num_sources, num_targets] = place.ends.map(|end| schema.node_types[end].1);
             // A target's place within its bucket must fit 16 bits.
             let shift = (num_targets / BUCKETS_WANTED).max(1).ilog2().min(16);
-            let stretches = stretches(list.sources.len());
-            let sort = Sort { list, num_sources, num_targets, shift, stretches };
+            let sort = Sort { num_sources, num_targets, shift, stretches: list.stretches() };
             sort.run(&mut offsets[place.offsets.clone()], &mut edges[place.edges.clone()])
         })
     };
@@ -129,12 +166,11 @@ fn as_pairs<W: Word>(bytes: &mut [u8]) -> &mut [[W; 2]] {
 }
 
 struct Sort<'a> {
-    list: &'a EdgeList<'a>,
     num_sources: usize,
     num_targets: usize,
     /// A target's bucket is its id shifted right by this.
     shift: u32,
-    stretches: Vec<Range<usize>>,
+    stretches: Vec<Stretch<'a>>,
 }
 
 /// Where one stretch puts its edges of one bucket, and their targets' places in that bucket.
@@ -174,8 +210,8 @@ impl Sort<'_> {
         let counts = self.stretches.iter().map(|_| fallible::zeroed(self.buckets()));
         let mut counts = counts.collect::<Result<Vec<_>>>()?;
         try_for_each(&mut counts, |stretch, counts| {
-            let counts = &mut counts[..];
-            self.list.targets.for_each(self.stretches[stretch].clone(), |_, target| {
+            let (counts, stretch) = (&mut counts[..], &self.stretches[stretch]);
+            stretch.targets.for_each(stretch.positions.clone(), |_, target| {
                 if let Some(count) = counts.get_mut(target as usize >> self.shift) {
                     *count += 1;
                 }
@@ -205,17 +241,16 @@ impl Sort<'_> {
         try_for_each(&mut rooms, |stretch, rooms| {
             let (rooms, stretch) = (&mut rooms[..], &self.stretches[stretch]);
             let mut sources = [0; BLOCK];
-            for first in stretch.clone().step_by(BLOCK) {
-                let block = first..stretch.end.min(first + BLOCK);
-                (self.list.sources)
-                    .for_each(block.clone(), |id, node| sources[id - first] = node as _);
-                self.list.targets.for_each(block, |id, target| {
-                    let (source, target) = (sources[id - first], target as usize);
+            for first in stretch.positions.clone().step_by(BLOCK) {
+                let block = first..stretch.positions.end.min(first + BLOCK);
+                stretch.sources.for_each(block.clone(), |at, node| sources[at - first] = node as _);
+                stretch.targets.for_each(block, |at, target| {
+                    let (source, target) = (sources[at - first], target as usize);
                     match rooms.get_mut(target >> self.shift).and_then(Iterator::next) {
                         Some((edge, place))
                             if source < self.num_sources && target < self.num_targets =>
                         {
-                            *edge = [W::new(source), W::new(id)];
+                            *edge = [W::new(source), W::new(stretch.first_id + at)];
                             *place = (target & ((1 << self.shift) - 1)) as u16;
                         }
                         _ => misfit.store(true, Relaxed),
@@ -263,9 +298,8 @@ mod tests {
     fn wide_words_give_the_same_graph_and_samples() {
         let (sources, targets): (Vec<i64>, Vec<i64>) = (0..900).map(|e| (e % 31, e % 47)).unzip();
         let narrow = Graph::from_edges(&sources, &targets, None).unwrap();
-        let [sources, targets] =
-            [&sources, &targets].map(|ids| Integers::new(ids.into(), "ids").unwrap());
-        let lists = [EdgeList { edge_type: EdgeType::default(), sources, targets }];
+        let list = EdgeList::new(EdgeType::default(), (&sources).into(), (&targets).into());
+        let lists = [list.unwrap()];
         let wide = Graph(in_words::<u64>(schema_of(Vec::new(), &lists).unwrap(), &lists).unwrap());
         assert_eq!([&narrow, &wide].map(|g| g.0.arrays()[1].dtype()), [DType::U32, DType::U64]);
         assert_eq!(wide.to_edges(), narrow.to_edges());

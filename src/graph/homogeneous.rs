@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::build::{self, EdgeList};
 use super::{EdgeType, TypedGraph};
 use crate::Result;
 use crate::backend::ArrayRef;
@@ -43,6 +44,27 @@ impl Graph {
         TypedGraph::from_edges(num_nodes.map(|count| ("", count)), edges).map(Self)
     }
 
+    /// Like [`from_edges`](Self::from_edges), with each edge's reverse too. Of `n` edges, the
+    /// reverse of edge `e` has the id `n + e`. Nothing is merged, so a self loop comes twice.
+    ///
+    /// ```
+    /// let graph = hostgather::Graph::from_undirected_edges(&[0, 1], &[1, 2], None)?;
+    /// assert_eq!(graph.to_edges(), (vec![0, 1, 1, 2], vec![1, 2, 0, 1]));
+    /// # Ok::<(), hostgather::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`from_edges`](Self::from_edges).
+    pub fn from_undirected_edges<'a, 'b>(
+        sources: impl Into<ArrayRef<'a>>,
+        targets: impl Into<ArrayRef<'b>>,
+        num_nodes: Option<usize>,
+    ) -> Result<Self> {
+        let list = EdgeList::new(EdgeType::default(), sources.into(), targets.into())?;
+        let nodes = num_nodes.map(|count| (String::new(), count)).into_iter().collect();
+        build::graph(nodes, &[EdgeList { with_reverses: true, ..list }]).map(Self)
+    }
+
     /// The number of nodes.
     pub fn num_nodes(&self) -> usize {
         self.0.csc(0).num_targets()
@@ -78,6 +100,12 @@ impl Graph {
 impl From<&Graph> for TypedGraph {
     fn from(graph: &Graph) -> Self {
         graph.0.clone()
+    }
+}
+
+impl AsRef<TypedGraph> for Graph {
+    fn as_ref(&self) -> &TypedGraph {
+        &self.0
     }
 }
 

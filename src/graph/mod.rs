@@ -17,7 +17,7 @@ pub(crate) use integers::Integers;
 pub use knn::{Flow, KnnOptions, knn_graph};
 pub(crate) use random::Random;
 pub use sample::{
-    EdgeBatch, Exclude, LinkSeeds, Negatives, NeighborSampler, NodeBatch, NodeSeeds, Sampler,
-    SamplerOptions, Seeds, Subgraph, SubgraphKind, TypedBatch, TypedSampler,
+    EdgeBatch, Exclude, LinkSeeds, Method, Negatives, NeighborSampler, NodeBatch, NodeSeeds,
+    Sampler, SamplerOptions, Seeds, Subgraph, SubgraphKind, TypedBatch, TypedSampler,
 };
 pub use typed::{EdgeType, TypedGraph};

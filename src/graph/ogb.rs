@@ -54,7 +54,7 @@ impl TypedGraph {
             for (edge_type, from, to) in ways.into_iter().take(1 + usize::from(reverses)) {
                 let sources = Integers::of_table(from, "sources")?;
                 let targets = Integers::of_table(to, "targets")?;
-                lists.push(EdgeList { edge_type, sources, targets });
+                lists.push(EdgeList { edge_type, sources, targets, with_reverses: false });
             }
         }
         for key in &keys {

@@ -1,4 +1,4 @@
-//! Random numbers that a seed fixes in every release, which no general library promises.
+//! Random numbers that branch, so that a draw depends on its place and not on who makes it.
 
 use crate::Result;
 use crate::os::stop;
@@ -23,6 +23,12 @@ impl Random {
     #[inline]
     pub(crate) fn branch(self, index: u64) -> Self {
         Self(self.0 ^ index.wrapping_mul(0xd134_2543_de82_ef95)).restart()
+    }
+
+    /// One random number for each `index`, whichever others are asked for.
+    #[inline]
+    pub(crate) fn number(self, index: u64) -> u64 {
+        self.branch(index).0
     }
 
     #[inline]

@@ -1,12 +1,12 @@
 //! A graph whose nodes and edges have types.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::build::{self, EdgeList};
 use super::csc::{Csc, Edges, elements};
-use super::{Integers, build};
 use crate::backend::ArrayRef;
 use crate::error::{invalid, list};
 use crate::memory::fallible;
@@ -169,16 +169,42 @@ impl TypedGraph {
             Item = (impl Into<EdgeType>, impl Into<ArrayRef<'a>>, impl Into<ArrayRef<'b>>),
         >,
     ) -> Result<Self> {
-        let mut lists = Vec::new();
-        for (edge_type, sources, targets) in edges {
-            let edge_type: EdgeType = edge_type.into();
-            let blame = |error| edge_type.blame(error);
-            let sources = Integers::new(sources.into(), "sources").map_err(blame)?;
-            let targets = Integers::new(targets.into(), "targets").map_err(blame)?;
-            lists.push(build::EdgeList { edge_type, sources, targets });
-        }
+        let lists = edges.into_iter().map(|(edge_type, sources, targets)| {
+            EdgeList::new(edge_type.into(), sources.into(), targets.into())
+        });
         let num_nodes = num_nodes.into_iter().map(|(name, count)| (name.into(), count));
-        build::graph(num_nodes.collect(), &lists)
+        build::graph(num_nodes.collect(), &lists.collect::<Result<Vec<_>>>()?)
+    }
+
+    /// Like [`from_edges`](Self::from_edges), but each type `(a, r, b)` is followed by a type
+    /// `(b, rev_r, a)` that holds its reverses under the same ids, unless that type is given too.
+    ///
+    /// ```
+    /// let edges = [(("user", "rates", "film"), &[0, 0], &[1, 2])];
+    /// let graph = hostgather::TypedGraph::from_undirected_edges([("user", 1)], edges)?;
+    /// assert_eq!(graph.to_edges(("film", "rev_rates", "user"))?, (vec![1, 2], vec![0, 0]));
+    /// # Ok::<(), hostgather::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`from_edges`](Self::from_edges).
+    pub fn from_undirected_edges<'a, 'b>(
+        num_nodes: impl IntoIterator<Item = (impl Into<String>, usize)>,
+        edges: impl IntoIterator<
+            Item = (impl Into<EdgeType>, impl Into<ArrayRef<'a>>, impl Into<ArrayRef<'b>>),
+        >,
+    ) -> Result<Self> {
+        let edges: Vec<(EdgeType, ArrayRef<'_>, ArrayRef<'_>)> = edges
+            .into_iter()
+            .map(|(kind, from, to)| (kind.into(), from.into(), to.into()))
+            .collect();
+        let given: HashSet<_> = edges.iter().map(|(edge_type, ..)| edge_type).collect();
+        let both_ways = edges.iter().cloned().flat_map(|(edge_type, sources, targets)| {
+            let reverse = Some((edge_type.reversed(), targets.clone(), sources.clone()));
+            let reverse = reverse.filter(|(reversed, ..)| !given.contains(reversed));
+            [(edge_type, sources, targets)].into_iter().chain(reverse)
+        });
+        Self::from_edges(num_nodes, both_ways)
     }
 
     /// The arrays must have the lengths that `schema` gives.
@@ -298,6 +324,12 @@ impl TypedGraph {
             offsets: &elements(&self.0.offsets)[offsets.clone()],
             edges: Edges::of(&self.0.edges).part(edges.clone()),
         }
+    }
+}
+
+impl AsRef<Self> for TypedGraph {
+    fn as_ref(&self) -> &Self {
+        self
     }
 }
 

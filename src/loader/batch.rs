@@ -29,12 +29,22 @@ pub struct Batch {
     pub num_sampled_nodes: Vec<usize>,
     /// The number of edges that each hop added.
     pub num_sampled_edges: Vec<usize>,
+    /// As [`NodeBatch::subgraph_ids`].
+    pub subgraph_ids: Option<Array>,
+    /// As [`TypedBatch::seed_times`].
+    pub seed_times: Option<Array>,
+    /// As [`TypedBatch::link_index`].
+    pub link_index: Option<Array>,
+    /// As [`TypedBatch::negative_index`].
+    pub negative_index: Option<Array>,
+    /// As [`TypedBatch::labels`].
+    pub labels: Option<Array>,
 }
 
 impl Batch {
     /// `batch` has one type of node, and at most one of edge.
     pub(super) fn of(mut batch: TypedBatch) -> Self {
-        let NodeBatch { ids, num_sampled, rows, .. } = batch.nodes.remove(0);
+        let NodeBatch { ids, subgraph_ids, num_sampled, rows } = batch.nodes.remove(0);
         let mut whole = Self {
             rows,
             ids,
@@ -44,6 +54,11 @@ impl Batch {
             edge_ids: None,
             num_sampled_nodes: num_sampled,
             num_sampled_edges: Vec::new(),
+            subgraph_ids,
+            seed_times: batch.seed_times,
+            link_index: batch.link_index,
+            negative_index: batch.negative_index,
+            labels: batch.labels,
         };
         if let Some(edges) = batch.edges.pop() {
             whole.rows.extend(edges.rows);
@@ -67,9 +82,11 @@ impl Batch {
     /// is another's, and [`Capturing`](crate::Error::Capturing) if that stream is capturing a
     /// graph.
     pub fn use_on(&self, stream: &Stream) -> Result<()> {
-        let indices = [&self.ids, &self.input_ids].into_iter().chain(&self.edge_index);
-        let mut arrays =
-            indices.chain(&self.edge_ids).chain(self.rows.iter().map(|(_, rows)| rows));
+        let of_sample = [&self.edge_index, &self.edge_ids, &self.subgraph_ids];
+        let of_seeds = [&self.seed_times, &self.link_index, &self.negative_index, &self.labels];
+        let optional = of_sample.into_iter().chain(of_seeds).flatten();
+        let rows = self.rows.iter().map(|(_, rows)| rows);
+        let mut arrays = [&self.ids, &self.input_ids].into_iter().chain(optional).chain(rows);
         arrays.try_for_each(|array| array.use_on(stream))
     }
 }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 
-use super::TypedLoader;
+use super::Loader;
 use crate::graph::Random;
 use crate::memory::fallible;
 use crate::os::{stop, threads};
@@ -30,7 +30,7 @@ struct Candidate<'a> {
     row_bytes: usize,
 }
 
-impl TypedLoader {
+impl<B> Loader<B> {
     /// Keeps the rows that this loader will visit most in `nbytes` of its device's memory, and returns
     /// how many that is for each table, in the order in which they were given.
     ///
@@ -39,7 +39,7 @@ impl TypedLoader {
     /// it saves. Each table's [cache](UnifiedTensor::cache) on that device is replaced; on the host
     /// there are none.
     ///
-    /// See the example on [`make_batch`](Self::make_batch).
+    /// See the example on [`from_store`](Loader::from_store).
     ///
     /// # Errors
     /// On the host, none. Otherwise those of
@@ -47,7 +47,7 @@ impl TypedLoader {
     /// [`IdOutOfRange`](crate::Error::IdOutOfRange) for a bad seed, and of
     /// [`UnifiedTensor::cache`], such as [`OutOfMemory`](crate::Error::OutOfMemory).
     pub fn cache(&self, nbytes: usize) -> Result<Vec<usize>> {
-        let (device, mut cached) = (self.job.options.device, vec![0; self.tables.all.len()]);
+        let (device, mut cached) = (self.maker.options.device, vec![0; self.tables.all.len()]);
         if device.is_cpu() {
             return Ok(cached);
         }
@@ -97,11 +97,9 @@ impl TypedLoader {
         let is_choice = nbytes < sizes.fold(0, usize::saturating_add);
         let (bytes_visited, enough) = (AtomicUsize::new(0), nbytes.saturating_mul(VISITS_A_ROW));
         let count = |epoch, order: Option<&Array>, batch| {
-            let positions = self.job.schedule.positions(batch, order)?;
-            let batch = self.sample(&positions, self.seed_of(epoch, batch))?;
-            let nodes = batch.nodes.iter().map(|nodes| Some(&nodes.ids));
-            let ids: Vec<_> =
-                nodes.chain(batch.edges.iter().map(|e| e.edge_ids.as_ref())).collect();
+            let positions = self.maker.schedule.positions(batch, order)?;
+            let batch = self.maker.sample(&positions, self.maker.seed_of(epoch, batch))?;
+            let ids: Vec<_> = batch.ids_by_type().collect();
             for (candidate, counts) in candidates.iter().zip(&counts) {
                 for ids in candidate.types.iter().filter_map(|&index| ids[index]) {
                     let (ids, rows) = (ids.as_slice::<i64>()?, counts.len() as i64);
@@ -118,7 +116,8 @@ impl TypedLoader {
         // that a part of one stands for the whole.
         let is_enough = || !is_choice || bytes_visited.load(Relaxed) >= enough;
         for epoch in (0..MOST_EPOCHS).map(|back| u64::MAX - back).take_while(|_| !is_enough()) {
-            let (order, mut batches) = (self.order(epoch)?, fallible::collect(0..self.len())?);
+            let (order, mut batches) =
+                (self.maker.order(epoch)?, fallible::collect(0..self.len())?);
             Random::new(&[epoch]).shuffle(&mut batches)?;
             for round in batches.chunks(BATCHES_A_ROUND).take_while(|_| !is_enough()) {
                 threads::try_for_each(round.len(), |at| count(epoch, order.as_ref(), round[at]))?;

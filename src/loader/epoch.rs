@@ -2,35 +2,41 @@
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::iter::FusedIterator;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use super::maker::{Draft, Maker};
 use super::workers::Workers;
-use super::{Batch, TypedLoader};
+use super::writes::WatchedTables;
+use super::{Batch, IntoTables, Loader, LoaderStats};
 use crate::backend::runtime::Context;
 use crate::backend::{Array, ArrayRef, Stream};
 use crate::graph::Integers;
 use crate::os::fork::ProcessBound;
 use crate::os::{lock, threads};
-use crate::{Result, TypedBatch};
+use crate::{Error, Result, TypedBatch};
 
-/// The batches of one epoch of a [`TypedLoader`], in order.
+/// The batches of one epoch of a [`Loader`], in order.
 ///
 /// A batch that fails gives its error in its own place, and those after it still follow. Dropping
 /// the iterator stops the batches that threads have begun, and waits for those threads.
-pub struct TypedEpoch {
+pub struct Epoch<B = Batch> {
     recipe: Arc<Recipe>,
+    watched: Arc<WatchedTables>,
     /// The numbers of the batches that the consumer has yet to take.
     left: Range<usize>,
     /// The positions for the last of those, which were pushed.
     pushed: VecDeque<Arc<Vec<i64>>>,
     workers: Option<ProcessBound<Mutex<Workers>>>,
+    present: fn(TypedBatch) -> B,
 }
 
+/// An [`Epoch`] of a [`TypedLoader`](crate::TypedLoader).
+pub type TypedEpoch = Epoch<TypedBatch>;
+
 pub(super) struct Recipe {
-    loader: TypedLoader,
+    maker: Arc<Maker>,
     epoch: u64,
     /// `None` without a shuffle.
     shuffled: Option<Array>,
@@ -40,44 +46,86 @@ pub(super) struct Order {
     batch: usize,
     /// `None` for a batch of the loader's own schedule.
     positions: Option<Arc<Vec<i64>>>,
+    watched: Arc<WatchedTables>,
+}
+
+/// A batch that was made ahead, and the tables and the versions that its rows are from.
+pub(super) struct Delivery {
+    draft: Draft,
+    watched: Arc<WatchedTables>,
+    versions: Vec<u64>,
 }
 
 impl Recipe {
-    pub(super) fn make(&self, Order { batch, positions }: &Order) -> Result<TypedBatch> {
-        let (schedule, seed) = (&self.loader.job.schedule, self.loader.seed_of(self.epoch, *batch));
+    fn draft(&self, Order { batch, positions, watched }: &Order) -> Result<Draft> {
+        let (maker, tables) = (&self.maker, &watched.tables);
+        let seed = maker.seed_of(self.epoch, *batch);
         match positions {
-            Some(positions) => self.loader.make_batch(positions, seed),
-            None => {
-                self.loader.make_batch(&schedule.positions(*batch, self.shuffled.as_ref())?, seed)
+            Some(positions) => maker.draft(positions, seed, tables),
+            None => maker.draft(
+                &maker.schedule.positions(*batch, self.shuffled.as_ref())?,
+                seed,
+                tables,
+            ),
+        }
+    }
+
+    pub(super) fn make_ahead(&self, order: Order) -> Result<Delivery> {
+        let (mut draft, watched) = (self.draft(&order)?, order.watched);
+        let versions = watched.versions();
+        self.maker.gather(&mut draft, &watched.tables, |table| !watched.is_changing(table))?;
+        Ok(Delivery { draft, watched, versions })
+    }
+}
+
+impl Delivery {
+    /// Drops the rows that a gather from `watched` might not give now.
+    fn drop_stale_rows(&mut self, watched: &Arc<WatchedTables>) {
+        if !Arc::ptr_eq(&self.watched, watched) {
+            self.draft.rows = watched.tables.all.iter().map(|_| None).collect();
+            (self.watched, self.versions) = (Arc::clone(watched), watched.versions());
+        }
+        for (table, (rows, version)) in
+            self.draft.rows.iter_mut().zip(&mut self.versions).enumerate()
+        {
+            let current = watched.version_at_handover(table);
+            if std::mem::replace(version, current) != current {
+                *rows = None;
             }
         }
     }
 }
 
-impl TypedEpoch {
+impl<B> Epoch<B> {
     /// An epoch that begins with the first `batches` of the loader's schedule.
     pub(super) fn start(
-        loader: &TypedLoader,
+        loader: &Loader<B>,
         epoch: u64,
         shuffled: Option<Array>,
         batches: usize,
     ) -> Result<Self> {
-        let (options, recipe) =
-            (&loader.job.options, Recipe { loader: loader.clone(), epoch, shuffled });
-        let (recipe, depth) = (Arc::new(recipe), options.prefetch.min(loader.len().max(1)));
+        let recipe = Arc::new(Recipe { maker: Arc::clone(&loader.maker), epoch, shuffled });
+        let options = &loader.maker.options;
+        let depth = options.prefetch.min(loader.len().max(1));
         let start = || {
             let threads = options.threads.unwrap_or_else(threads::count).min(depth);
             Workers::start(&recipe, threads, depth).map(|workers| ProcessBound::new(workers.into()))
         };
-        let workers = (depth > 0).then(start).transpose()?;
-        let epoch = Self { recipe, left: 0..batches, pushed: VecDeque::new(), workers };
+        let epoch = Self {
+            workers: (depth > 0).then(start).transpose()?,
+            recipe,
+            watched: WatchedTables::new(Arc::clone(&loader.tables)).into(),
+            left: 0..batches,
+            pushed: VecDeque::new(),
+            present: loader.present,
+        };
         epoch.order_ahead();
         Ok(epoch)
     }
 
     /// Adds a batch to the end of the epoch: that of the loader's seeds at `positions`.
     ///
-    /// See the example on [`TypedLoader::open_epoch`].
+    /// See the example on [`Loader::open_epoch`].
     ///
     /// # Errors
     /// [`WrongDType`](crate::Error::WrongDType) unless the positions are integers, and
@@ -90,11 +138,33 @@ impl TypedEpoch {
         Ok(())
     }
 
+    /// Takes the rows of all the batches that are left from these tables, as when a framework has
+    /// moved one. The errors are those of [`Loader::with_tables`].
+    #[doc(hidden)]
+    pub fn set_tables(&mut self, tables: impl IntoTables<Batch = B>) -> Result<()> {
+        self.watched = WatchedTables::new(self.recipe.maker.accept(&tables.into_tables())?).into();
+        Ok(())
+    }
+
+    /// Notes that a framework has written to the table with this index, behind the library's back.
+    #[doc(hidden)]
+    pub fn mark_written(&self, table: usize) {
+        self.watched.mark_written(table);
+    }
+
     /// Waits for the next batch for at most `timeout`. Returns whether [`next`](Self::next) can now
     /// be called without waiting for another thread.
     #[doc(hidden)]
     pub fn wait(&self, timeout: Duration) -> bool {
-        self.workers().is_none_or(|workers| lock(workers).wait(timeout))
+        let started = Instant::now();
+        let is_ready = self.workers().is_none_or(|workers| lock(workers).wait(timeout));
+        self.count_wait(started);
+        is_ready
+    }
+
+    fn count_wait(&self, started: Instant) {
+        let waiting = started.elapsed();
+        self.recipe.maker.counters.add(&LoaderStats { waiting, ..LoaderStats::default() });
     }
 
     /// A forked child has none of the threads, so it makes the same batches by itself.
@@ -104,42 +174,56 @@ impl TypedEpoch {
 
     fn order(&self, batch: usize) -> Order {
         let pushed = batch.checked_sub(self.left.end - self.pushed.len());
-        Order { batch, positions: pushed.map(|at| Arc::clone(&self.pushed[at])) }
+        let positions = pushed.map(|at| Arc::clone(&self.pushed[at]));
+        Order { batch, positions, watched: Arc::clone(&self.watched) }
     }
 
     fn order_ahead(&self) {
         let Some(mut workers) = self.workers().map(lock) else { return };
-        let loader = &self.recipe.loader;
-        for batch in self.left.clone().take(loader.job.options.prefetch).skip(workers.on_order()) {
-            workers.order(self.order(batch), loader.tables.write_counts());
+        let prefetch = self.recipe.maker.options.prefetch;
+        for batch in self.left.clone().take(prefetch).skip(workers.on_order()) {
+            workers.order(self.order(batch));
         }
     }
 
-    fn receive(&self, workers: &Mutex<Workers>) -> Result<TypedBatch> {
-        let loader = &self.recipe.loader;
-        let context = loader.job.side_stream.get().get().and_then(Stream::own_context);
+    /// The next batch, with all its rows as they are now.
+    fn complete_draft(&self, batch: usize) -> Result<Draft> {
+        let (maker, tables) = (&self.recipe.maker, &self.watched.tables);
+        let Some(mut workers) = self.workers().map(lock) else {
+            let mut draft = self.recipe.draft(&self.order(batch))?;
+            return maker.gather(&mut draft, tables, |_| true).map(|()| draft);
+        };
+        let context = maker.side_stream.get().get().and_then(Stream::own_context);
         let reclaimed = context.map_or(Ok(()), Context::reclaim);
-        let (batch, write_counts) = lock(workers).take();
-        loader.warn_of_writes(&write_counts);
-        reclaimed.and(batch)
+        let mut delivery = workers.take()?;
+        delivery.drop_stale_rows(&self.watched);
+        match reclaimed.and_then(|()| maker.gather(&mut delivery.draft, tables, |_| true)) {
+            Err(Error::Interrupted) => {
+                workers.put_back(delivery);
+                Err(Error::Interrupted)
+            }
+            outcome => outcome.map(|()| delivery.draft),
+        }
     }
 }
 
-impl Iterator for TypedEpoch {
-    type Item = Result<TypedBatch>;
+impl<B> Iterator for Epoch<B> {
+    type Item = Result<B>;
 
-    fn next(&mut self) -> Option<Result<TypedBatch>> {
-        let order = self.order(self.left.clone().next()?);
-        self.left.start += 1;
-        if order.positions.is_some() {
-            self.pushed.pop_front();
+    fn next(&mut self) -> Option<Result<B>> {
+        let (batch, started) = (self.left.clone().next()?, Instant::now());
+        let draft = self.complete_draft(batch);
+        // Nothing is wrong with a batch that was interrupted, so it stays the next.
+        if !matches!(draft, Err(Error::Interrupted)) {
+            if self.left.len() == self.pushed.len() {
+                self.pushed.pop_front();
+            }
+            self.left.start += 1;
+            self.order_ahead();
         }
-        let batch = match self.workers() {
-            Some(workers) => self.receive(workers),
-            None => self.recipe.make(&order),
-        };
-        self.order_ahead();
-        Some(batch)
+        let batch = draft.map(|draft| self.recipe.maker.finish(draft, &self.watched.tables));
+        self.count_wait(started);
+        Some(batch.map(self.present))
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
@@ -147,46 +231,10 @@ impl Iterator for TypedEpoch {
     }
 }
 
-impl ExactSizeIterator for TypedEpoch {}
+impl<B> ExactSizeIterator for Epoch<B> {}
 
-impl fmt::Debug for TypedEpoch {
+impl<B> fmt::Debug for Epoch<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Epoch({}, {} batches left)", self.recipe.epoch, self.left.len())
-    }
-}
-
-/// The batches of one epoch of a [`Loader`](crate::Loader), in order.
-///
-/// A batch that fails gives its error in its own place, and those after it still follow. Dropping
-/// the iterator stops the batches that threads have begun, and waits for those threads.
-pub struct Epoch(pub(super) TypedEpoch);
-
-impl Epoch {
-    /// As [`TypedEpoch::wait`].
-    #[doc(hidden)]
-    pub fn wait(&self, timeout: Duration) -> bool {
-        self.0.wait(timeout)
-    }
-}
-
-impl Iterator for Epoch {
-    type Item = Result<Batch>;
-
-    fn next(&mut self) -> Option<Result<Batch>> {
-        self.0.next().map(|batch| batch.map(Batch::of))
-    }
-
-    fn size_hint(&self) -> (usize, Option<usize>) {
-        self.0.size_hint()
-    }
-}
-
-impl ExactSizeIterator for Epoch {}
-
-impl FusedIterator for Epoch {}
-
-impl fmt::Debug for Epoch {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
     }
 }

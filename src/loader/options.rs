@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use crate::error::invalid;
-use crate::{Device, NeighborSampler, Result, Sampler, UnifiedTensor};
+use crate::{DType, Device, Result, Sampler, UnifiedTensor};
 
-/// How a [`Loader`](crate::Loader) or a [`TypedLoader`](crate::TypedLoader) makes its batches.
+/// How a [`Loader`](crate::Loader) makes its batches.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct LoaderOptions {
@@ -21,6 +21,8 @@ pub struct LoaderOptions {
     pub(super) prefetch: usize,
     pub(super) threads: Option<usize>,
     pub(super) max_sms: Option<u32>,
+    pub(super) max_edges: Option<usize>,
+    pub(super) dtype: Option<DType>,
 }
 
 impl LoaderOptions {
@@ -39,15 +41,17 @@ impl LoaderOptions {
             prefetch: 2,
             threads: None,
             max_sms: None,
+            max_edges: None,
+            dtype: None,
         }
     }
 
     /// Adds each batch's sampled neighbourhood to its seeds.
-    pub fn sampler(self, sampler: &NeighborSampler) -> Self {
+    pub fn sampler(self, sampler: &(impl Sampler + Clone + 'static)) -> Self {
         self.typed_sampler(Arc::new(sampler.clone()))
     }
 
-    /// The same with any sampler, such as a [`TypedSampler`](crate::TypedSampler).
+    /// The same for a sampler that is shared, or whose type is not known.
     pub fn typed_sampler(self, sampler: Arc<dyn Sampler>) -> Self {
         Self { sampler: Some(sampler), ..self }
     }
@@ -104,11 +108,45 @@ impl LoaderOptions {
         Self { max_sms: Some(max_sms), ..self }
     }
 
+    /// Ends a batch before the seed that could bring it above this many edges. No edge is left out,
+    /// so a seed that alone has more gets a batch of its own.
+    ///
+    /// It needs a sampler that [has bounds](Sampler::most_edges), and combines with neither
+    /// [`shuffle`](Self::shuffle) nor [`drop_last`](Self::drop_last).
+    ///
+    /// ```
+    /// use hostgather::{Graph, Loader, LoaderOptions, NeighborSampler, TypedTables};
+    ///
+    /// let graph = Graph::from_edges(&[1, 2, 0, 0], &[0, 0, 1, 2], None)?;
+    /// let every_edge = NeighborSampler::new(&graph, &[-1])?;
+    /// let options = LoaderOptions::new(100).sampler(&every_edge).max_edges(2);
+    /// let batches = Loader::new(&TypedTables::new(), &[0, 1, 2], &options)?.epoch(0)?;
+    /// assert!(batches.map(|batch| batch.unwrap().batch_size).eq([1, 2]));
+    /// # Ok::<(), hostgather::Error>(())
+    /// ```
+    pub fn max_edges(self, max_edges: usize) -> Self {
+        Self { max_edges: Some(max_edges), ..self }
+    }
+
+    /// Converts the rows of every table of floats to this type of float, as they are gathered. Other
+    /// tables, such as labels, keep their type.
+    pub fn dtype(self, dtype: DType) -> Self {
+        Self { dtype: Some(dtype), ..self }
+    }
+
     pub(super) fn check(&self) -> Result<()> {
+        if let Some(dtype) = self.dtype.filter(|dtype| !dtype.is_real_float()) {
+            return Err(invalid!("a loader's dtype must be a float, not {}", dtype.name()));
+        }
+        if self.max_edges.is_some() && (self.shuffle || self.drop_last) {
+            let other = if self.shuffle { "shuffle" } else { "drop_last" };
+            return Err(invalid!("max_edges does not combine with {other}"));
+        }
         let counts = [
             ("batch_size", Some(self.batch_size)),
             ("world_size", Some(self.world_size)),
             ("threads", self.threads),
+            ("max_edges", self.max_edges),
             ("max_sms", self.max_sms.map(|sms| sms as usize)),
         ];
         let Self { rank, world_size, .. } = self;

@@ -16,6 +16,9 @@ pub(super) struct Schedule {
     share: usize,
     batch_size: usize,
     batches: usize,
+    /// With `max_edges`, the positions of the seeds of each of this rank's batches. Any batches
+    /// after these are empty.
+    bounded: Option<Vec<Range<usize>>>,
 }
 
 impl Schedule {
@@ -29,7 +32,42 @@ impl Schedule {
             let share = seeds.saturating_sub(rank).div_ceil(world_size);
             (share, seeds.div_ceil(world_size).div_ceil(batch_size))
         };
-        Self { seeds, rank, world_size, share, batch_size, batches }
+        Self { seeds, rank, world_size, share, batch_size, batches, bounded: None }
+    }
+
+    /// Batches of neighbouring seeds, dealt to the ranks in turn. `edges` has a bound for each seed.
+    pub(super) fn within(
+        max_edges: usize,
+        edges: &[usize],
+        options: &LoaderOptions,
+    ) -> Result<Self> {
+        let LoaderOptions { batch_size, rank, world_size, .. } = *options;
+        let mut starts_batch: Vec<bool> = fallible::zeroed(edges.len())?;
+        let (mut batches, mut size, mut total) = (0usize, 0, 0usize);
+        for (starts_batch, &edges) in starts_batch.iter_mut().zip(edges) {
+            *starts_batch = size % batch_size == 0 || total.saturating_add(edges) > max_edges;
+            if *starts_batch {
+                (batches, size, total) = (batches + 1, 0, 0);
+            }
+            (size, total) = (size + 1, total.saturating_add(edges));
+        }
+        // So that no rank is short of a batch, the last seeds get one each.
+        let short = (world_size - batches % world_size) % world_size;
+        starts_batch
+            .iter_mut()
+            .rev()
+            .filter(|starts| !**starts)
+            .take(short)
+            .for_each(|it| *it = true);
+
+        let (batches, mut end) = (batches.div_ceil(world_size), 0);
+        let all = starts_batch.chunk_by(|_, starts| !starts).map(|batch| {
+            end += batch.len();
+            end - batch.len()..end
+        });
+        let mut own = fallible::with_capacity(batches)?;
+        own.extend(all.skip(rank).step_by(world_size));
+        Ok(Self { batches, bounded: Some(own), ..Self::new(edges.len(), options) })
     }
 
     pub(super) fn batches(&self) -> usize {
@@ -56,6 +94,11 @@ impl Schedule {
 
     /// The positions of a batch's seeds, from a [`shuffled`](Self::shuffled) order or as they come.
     pub(super) fn positions(&self, batch: usize, order: Option<&Array>) -> Result<Vec<i64>> {
+        if let Some(bounded) = &self.bounded {
+            return fallible::collect(
+                bounded.get(batch).cloned().unwrap_or(0..0).map(|at| at as i64),
+            );
+        }
         let order = order.map(Array::as_slice::<i64>).transpose()?;
         let in_turn = |at| (self.rank + at * self.world_size) as i64;
         fallible::collect(self.part(batch).map(|at| order.map_or(in_turn(at), |order| order[at])))

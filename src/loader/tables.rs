@@ -3,15 +3,24 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use super::maker::Rows;
 use crate::error::invalid;
-use crate::{Array, ArrayRef, EdgeType, GatherOptions, Result, TypedGraph, UnifiedTensor};
+use crate::{DType, EdgeType, GatherOptions, Result, TypedBatch, TypedGraph, UnifiedTensor};
 
 /// Named tables, each with a row for every node or every edge of one type.
 ///
 /// For a graph that has one type, or for no graph, the type may be left empty.
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct TypedTables(Vec<(Owner, String, Arc<UnifiedTensor>)>);
+pub struct TypedTables(Vec<GivenTable>);
+
+#[derive(Clone, Debug)]
+struct GivenTable {
+    owner: Owner,
+    name: String,
+    rows: Arc<UnifiedTensor>,
+    dtype: Option<DType>,
+}
 
 #[derive(Clone, Debug)]
 enum Owner {
@@ -32,7 +41,8 @@ impl TypedTables {
         name: impl Into<String>,
         table: Arc<UnifiedTensor>,
     ) -> Self {
-        self.0.push((Owner::Nodes(node_type.into()), name.into(), table));
+        let owner = Owner::Nodes(node_type.into());
+        self.0.push(GivenTable { owner, name: name.into(), rows: table, dtype: None });
         self
     }
 
@@ -43,13 +53,22 @@ impl TypedTables {
         name: impl Into<String>,
         table: Arc<UnifiedTensor>,
     ) -> Self {
-        self.0.push((Owner::Edges(edge_type.into()), name.into(), table));
+        let owner = Owner::Edges(edge_type.into());
+        self.0.push(GivenTable { owner, name: name.into(), rows: table, dtype: None });
+        self
+    }
+
+    /// Has the rows of the table that was added last converted to `dtype`, whatever the
+    /// [loader's](crate::LoaderOptions::dtype) is.
+    pub fn dtype(mut self, dtype: DType) -> Self {
+        if let Some(last) = self.0.last_mut() {
+            last.dtype = Some(dtype);
+        }
         self
     }
 }
 
 /// Tables that have been checked against a graph.
-#[derive(Default)]
 pub(super) struct Tables {
     /// In the order in which they were given.
     pub all: Vec<Table>,
@@ -60,15 +79,23 @@ pub(super) struct Tables {
 pub(super) struct Table {
     pub name: String,
     pub rows: Arc<UnifiedTensor>,
+    /// Its place in `by_type`.
+    pub type_index: usize,
+    /// What its rows are converted to, if anything.
+    dtype: Option<DType>,
 }
 
 impl Tables {
-    /// Without a graph there is one type, of nodes.
-    pub(super) fn new(tables: &TypedTables, graph: Option<&TypedGraph>) -> Result<Self> {
+    /// Without a graph there is one type, of nodes. `floats` is the type for rows of floats.
+    pub(super) fn new(
+        tables: &TypedTables,
+        graph: Option<&TypedGraph>,
+        floats: Option<DType>,
+    ) -> Result<Self> {
         let types = graph.map_or(1, |graph| graph.node_types().len() + graph.edge_types().len());
         let mut placed = Self { all: Vec::new(), by_type: vec![Vec::new(); types] };
         let mut seen = HashSet::new();
-        for (owner, name, rows) in &tables.0 {
+        for GivenTable { owner, name, rows, dtype } in &tables.0 {
             let index = match (graph, owner) {
                 (Some(graph), _) => type_index(graph, owner, name, rows.len())?,
                 (None, Owner::Nodes(node_type)) if node_type.is_empty() => 0,
@@ -83,38 +110,53 @@ impl Tables {
                 return Err(invalid!("two tables are named {name:?}"));
             }
             placed.by_type[index].push(placed.all.len());
-            placed.all.push(Table { name: name.clone(), rows: Arc::clone(rows) });
+            let dtype = dtype.or(floats.filter(|_| rows.dtype().is_real_float()));
+            placed.all.push(Table {
+                name: name.clone(),
+                rows: Arc::clone(rows),
+                type_index: index,
+                dtype: dtype.filter(|&dtype| dtype != rows.dtype()),
+            });
         }
         Ok(placed)
     }
 
-    /// Gathers a type's tables as a store does, uploading and ordering the ids once for them all.
+    /// Fills the gaps in `rows`, which is by table, for the tables that are wanted. Those of one
+    /// type and one conversion are gathered in one call.
     ///
     /// The ids start on the host, where they are checked at once. A kernel would report a bad one
     /// only during a later batch, unless this thread waited for it.
     pub(super) fn gather(
         &self,
-        type_index: usize,
-        ids: Option<ArrayRef<'_>>,
+        sample: &TypedBatch,
         options: &GatherOptions,
-    ) -> Result<Vec<(String, Array)>> {
-        let tables = self.by_type[type_index].iter().map(|&index| &self.all[index]);
-        match (tables.clone().next(), ids) {
-            (None, _) => Ok(Vec::new()),
-            (Some(Table { name, .. }), None) => Err(invalid!(
-                "the edge table {name:?} cannot be gathered: in a bidirectional sample its type \
-                 gains the reverses of another, which have no ids"
-            )),
-            (_, Some(ids)) => {
-                let rows: Vec<_> = tables.clone().map(|table| table.rows.as_ref()).collect();
-                let rows = UnifiedTensor::gather_each(&rows, &ids, options)?;
-                Ok(tables.map(|table| table.name.clone()).zip(rows).collect())
+        is_wanted: impl Fn(usize) -> bool,
+        rows: &mut [Option<Rows>],
+    ) -> Result<()> {
+        let device = options.device.filter(|device| !device.is_cpu());
+        for (indices, ids) in self.by_type.iter().zip(sample.ids_by_type()) {
+            let is_missing = |&index: &usize| rows[index].is_none() && is_wanted(index);
+            let mut missing: Vec<_> = indices.iter().copied().filter(is_missing).collect();
+            while let Some(Table { name, dtype, .. }) = missing.first().map(|&at| &self.all[at]) {
+                let ids = ids.ok_or_else(|| {
+                    invalid!(
+                        "the edge table {name:?} cannot be gathered: in a bidirectional sample its \
+                         type gains the reverses of another, which have no ids"
+                    )
+                })?;
+                let alike: Vec<_> =
+                    missing.extract_if(.., |at| self.all[*at].dtype == *dtype).collect();
+                let tables: Vec<_> = alike.iter().map(|&at| self.all[at].rows.as_ref()).collect();
+                let options = dtype.iter().copied().fold(options.clone(), GatherOptions::dtype);
+                let arrays = UnifiedTensor::gather_each(&tables, &ids.into(), &options)?;
+                let ids = ids.as_slice()?;
+                for ((index, table), array) in alike.into_iter().zip(tables).zip(arrays) {
+                    let cache_hits = device.map_or(0, |device| table.count_cached(device, ids));
+                    rows[index] = Some(Rows { array, cache_hits });
+                }
             }
         }
-    }
-
-    pub(super) fn write_counts(&self) -> Vec<u64> {
-        self.all.iter().map(|table| table.rows.write_count()).collect()
+        Ok(())
     }
 }
 

@@ -12,12 +12,12 @@ use std::time::Duration;
 
 use crossbeam::channel::{self, Receiver, Select, Sender};
 
-use super::epoch::{Order, Recipe};
+use super::epoch::{Delivery, Order, Recipe};
 use crate::backend::runtime::run_in_background;
 use crate::memory::fallible;
 use crate::os::limits::MemoryLimits;
 use crate::os::stop;
-use crate::{Error, Result, TypedBatch};
+use crate::{Error, Result};
 
 /// What an order's channels and an empty batch take, rounded up.
 const BYTES_AN_ORDER: usize = 2048;
@@ -25,14 +25,14 @@ const BYTES_AN_ORDER: usize = 2048;
 const FEWEST_CHECKED_ORDERS: usize = 1 << 12;
 
 /// A batch, its error, or the panic that it caused.
-type Outcome = thread::Result<Result<TypedBatch>>;
+type Outcome = thread::Result<Result<Delivery>>;
 
 pub(super) struct Workers {
     /// `None` only while dropping.
     orders: Option<Sender<(Order, Sender<Outcome>)>>,
     unclaimed: Receiver<(Order, Sender<Outcome>)>,
-    /// Oldest first, each with its tables' write counts from when it was ordered.
-    deliveries: VecDeque<(Receiver<Outcome>, Vec<u64>)>,
+    /// Oldest first.
+    deliveries: VecDeque<Receiver<Outcome>>,
     stop: stop::Flag,
     threads: Vec<JoinHandle<()>>,
 }
@@ -60,7 +60,7 @@ impl Workers {
             let work = move || {
                 run_in_background();
                 for (order, delivery) in orders {
-                    let make = || stop::obeying(stop.clone(), || recipe.make(&order));
+                    let make = || stop::obeying(stop.clone(), || recipe.make_ahead(order));
                     // If the consumer has left, the batch is dropped here.
                     let _ = delivery.send(panic::catch_unwind(AssertUnwindSafe(make)));
                 }
@@ -78,27 +78,34 @@ impl Workers {
         self.deliveries.len()
     }
 
-    pub(super) fn order(&mut self, order: Order, write_counts: Vec<u64>) {
+    pub(super) fn order(&mut self, order: Order) {
         let (delivery, awaited) = channel::bounded(1);
         let orders = self.orders.as_ref().expect("taken only while dropping");
         orders.send((order, delivery)).expect("`unclaimed` keeps the channel open");
-        self.deliveries.push_back((awaited, write_counts));
+        self.deliveries.push_back(awaited);
     }
 
     /// Whether the oldest order, if there is one, is ready within `timeout`.
     pub(super) fn wait(&self, timeout: Duration) -> bool {
-        self.deliveries.front().is_none_or(|(delivery, _)| {
+        self.deliveries.front().is_none_or(|delivery| {
             let mut select = Select::new();
             select.recv(delivery);
             select.ready_timeout(timeout).is_ok()
         })
     }
 
-    /// Waits for the oldest order, and returns it with the write counts that it was given.
-    pub(super) fn take(&mut self) -> (Result<TypedBatch>, Vec<u64>) {
-        let (delivery, counts) = self.deliveries.pop_front().expect("the next batch is on order");
+    /// Waits for the oldest order.
+    pub(super) fn take(&mut self) -> Result<Delivery> {
+        let delivery = self.deliveries.pop_front().expect("the next batch is on order");
         let outcome = delivery.recv().expect("a thread answers every order");
-        (outcome.unwrap_or_else(|payload| panic::resume_unwind(payload)), counts)
+        outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))
+    }
+
+    /// Undoes [`take`](Self::take).
+    pub(super) fn put_back(&mut self, delivery: Delivery) {
+        let (sender, awaited) = channel::bounded(1);
+        sender.send(Ok(Ok(delivery))).expect("`awaited` keeps the channel open");
+        self.deliveries.push_front(awaited);
     }
 }
 

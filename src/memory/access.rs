@@ -10,7 +10,7 @@
 //! under a guard and is known to a [`DeviceWork`], for which the host's readers and writers wait.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
@@ -123,6 +123,8 @@ struct Line {
     claims: Vec<Claim>,
     next_ticket: u64,
     waiting: usize,
+    /// Those of [`count_writes`].
+    write_counts: Vec<(Span, Weak<AtomicU64>)>,
 }
 
 struct Claim {
@@ -169,6 +171,12 @@ fn join_line(wanted: &[(Span, Access)]) -> (Guard, MutexGuard<'static, Line>) {
     line.next_ticket += 1;
     for (span, access) in wanted {
         line.claims.push(Claim { ticket, span: span.clone(), access: *access });
+        if *access == Access::Write {
+            let counts = line.write_counts.iter().filter(|(its, _)| its.shares_bytes_with(span));
+            for count in counts.filter_map(|(_, count)| count.upgrade()) {
+                count.fetch_add(1, Ordering::Relaxed);
+            }
+        }
     }
     (Guard { locks, ticket }, line)
 }
@@ -245,6 +253,15 @@ pub(crate) fn try_read(span: Span) -> Option<Guard> {
     let devices_are_done =
         || guard.locks.devices.find(&wanted[0].0).iter().all(|work| work.has_finished_writing());
     (!is_blocked && (!a_device_has_written() || devices_are_done())).then_some(guard)
+}
+
+/// A number that rises whenever a writer of any byte of `span` joins the line. Rows that are read
+/// after a look at it are therefore current until it changes.
+pub(crate) fn count_writes(span: Span) -> Arc<AtomicU64> {
+    let (count, mut line) = (Arc::default(), lock(&LOCKS.get().line));
+    line.write_counts.retain(|(_, count)| count.strong_count() > 0);
+    line.write_counts.push((span, Arc::downgrade(&count)));
+    count
 }
 
 /// Makes the host's users of `span` wait for `work`, for as long as that lives.

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::{Error, Result};
 
@@ -19,11 +19,19 @@ const POLL_EVERY: Duration = Duration::from_millis(20);
 
 /// Set once a supervised call has been asked to stop.
 #[derive(Clone, Default)]
-pub(crate) struct Flag(Arc<AtomicBool>);
+pub(crate) struct Flag {
+    is_raised: Arc<AtomicBool>,
+    /// When it counts as raised in any case.
+    deadline: Option<Instant>,
+}
 
 impl Flag {
     pub(crate) fn raise(&self) {
-        self.0.store(true, Relaxed);
+        self.is_raised.store(true, Relaxed);
+    }
+
+    fn is_raised(&self) -> bool {
+        self.is_raised.load(Relaxed) || self.deadline.is_some_and(|end| Instant::now() > end)
     }
 }
 
@@ -54,10 +62,17 @@ pub(crate) fn obeying<T>(flag: Option<Flag>, work: impl FnOnce() -> T) -> T {
 
 /// Fails once the call has been asked to stop. Long loops call it every few milliseconds.
 pub(crate) fn check() -> Result<()> {
-    match FLAG.with(|flag| flag.borrow().as_ref().is_some_and(|flag| flag.0.load(Relaxed))) {
+    match FLAG.with(|flag| flag.borrow().as_ref().is_some_and(Flag::is_raised)) {
         true => Err(Error::Interrupted),
         false => Ok(()),
     }
+}
+
+/// Runs `work` on this thread. Once `limit` has passed, the library's long calls inside it end with
+/// [`Error::Interrupted`].
+pub fn with_time_limit<T>(limit: Duration, work: impl FnOnce() -> T) -> T {
+    let deadline = Instant::now().checked_add(limit);
+    obeying(Some(Flag { deadline, ..flag().unwrap_or_default() }), work)
 }
 
 /// Runs `work` on a new thread, and calls `poll` on this one every 20 ms until the work ends.

@@ -61,7 +61,7 @@ impl UnifiedTensor {
 
     /// Reads the cached rows again, on every device and for every tensor that wraps the same bytes.
     /// It is needed after a write that did not go through this library, or came from another process.
-    /// A table on disk empties its cache.
+    /// A table on disk empties its cache, and loaders gather the batches that they hold again.
     ///
     /// See the example on [`cache`](Self::cache).
     ///
@@ -71,7 +71,17 @@ impl UnifiedTensor {
         if let Some(table) = self.stored.on_disk() {
             table.refresh();
         }
+        self.count_write();
         self.stored.in_memory().map_or(Ok(()), |table| refill_caches(&table.span()))
+    }
+
+    /// How many of `ids` name a row that is cached on `device`. A negative one counts from the end.
+    pub(crate) fn count_cached(&self, device: Device, ids: &[i64]) -> usize {
+        let states = self.states();
+        let state = states.iter().find(|state| state.device() == device);
+        let Some(index) = state.and_then(|state| state.mapped()?.cache_index()) else { return 0 };
+        let rows = ids.iter().map(|&id| if id < 0 { id + self.len() as i64 } else { id } as usize);
+        rows.filter(|&row| hot_rows::is_cached(&index, row)).count()
     }
 
     /// The bytes that a cache takes before its first row, and for each row. `None` if the table

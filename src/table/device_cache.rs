@@ -34,6 +34,8 @@ impl CacheSlot {
 pub(crate) struct Cache {
     memory: DeviceMemory,
     allotment: Allotment,
+    /// The host's copy of the index.
+    index: Arc<Index>,
     /// The fills that gathers must wait for. Fills do not wait for one another.
     fills: InFlight,
     /// Whether every row must be read again before the next gather.
@@ -65,11 +67,12 @@ impl Cache {
         mapping: &Arc<dyn Mapping>,
         pending: &PendingWork,
         allotment: Allotment,
-        index: &Index,
+        index: Index,
     ) -> Result<Self> {
         let mut cache = Self {
             memory: DeviceMemory::allocate(context, allotment.bytes)?,
             allotment,
+            index: Arc::new(index),
             fills: InFlight::default(),
             stale: true,
             stream: Stream::new(context.device())?,
@@ -78,13 +81,21 @@ impl Cache {
             context: Arc::clone(context),
         };
         let queue = Queue::new(context, Some(&cache.stream))?;
-        queue.upload_bytes(bytemuck::cast_slice(index), &cache.memory, allotment.index_offset)?;
+        queue.upload_bytes(
+            bytemuck::cast_slice(&cache.index),
+            &cache.memory,
+            allotment.index_offset,
+        )?;
         cache.refill_and_wait(pending)?;
         Ok(cache)
     }
 
     pub(crate) fn allotment(&self) -> Allotment {
         self.allotment
+    }
+
+    pub(crate) fn index(&self) -> Arc<Index> {
+        Arc::clone(&self.index)
     }
 
     fn place(&self) -> DeviceCache {

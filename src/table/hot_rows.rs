@@ -13,6 +13,11 @@ const WORD: usize = 16;
 /// For each 32 rows: a bit for each that is cached, and the number cached before them.
 pub(crate) type Index = Vec<[u32; 2]>;
 
+#[inline]
+pub(crate) fn is_cached(index: &Index, row: usize) -> bool {
+    index.get(row / ROWS_PER_ENTRY).is_some_and(|[bits, _]| bits >> (row % ROWS_PER_ENTRY) & 1 == 1)
+}
+
 /// How a budget is spent: the rows first, then the index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Allotment {

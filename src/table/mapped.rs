@@ -115,13 +115,17 @@ impl MappedTable {
         if let Some((allotment, index)) = choice {
             counters.lock().prepare(context)?;
             *cache =
-                Some(Cache::new(context, &self.table, mapping, &self.pending, allotment, &index)?);
+                Some(Cache::new(context, &self.table, mapping, &self.pending, allotment, index)?);
         }
         Ok(())
     }
 
     pub(crate) fn cache_allotment(&self) -> Option<Allotment> {
         self.pending.cache().lock().as_ref().map(Cache::allotment)
+    }
+
+    pub(crate) fn cache_index(&self) -> Option<Arc<Index>> {
+        self.pending.cache().lock().as_ref().map(Cache::index)
     }
 
     /// Adds what this device has done to `stats`, waiting for it first. `reset` then starts again.

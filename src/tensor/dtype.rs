@@ -72,6 +72,11 @@ impl DType {
         self.is_signed_integer() || matches!(self, Self::U8 | Self::U16 | Self::U32 | Self::U64)
     }
 
+    /// Whether it is a floating-point type, and not a complex one.
+    pub(crate) const fn is_real_float(self) -> bool {
+        !self.is_integer() && !matches!(self, Self::Bool | Self::Complex64 | Self::Complex128)
+    }
+
     pub(crate) const fn is_signed_integer(self) -> bool {
         matches!(self, Self::I8 | Self::I16 | Self::I32 | Self::I64)
     }

@@ -299,7 +299,28 @@ typedef struct hg_loader_options {
     size_t threads;
     // The most multiprocessors that a gather may occupy. 0 leaves it to the library.
     uint64_t max_sms;
+    // If not 0, a batch ends before the seed that could bring it above this many edges.
+    uint32_t max_edges;
+    // If not 0, the type of float that the rows of every table of floats are converted to.
+    hg_dtype dtype;
 } hg_loader_options;
+
+// What a loader has done, over all its epochs.
+typedef struct hg_loader_stats {
+    size_t size;
+    // Summed over the threads.
+    double sampling_seconds;
+    // Likewise. A device's own work is only queued, so its time is not in here.
+    double gathering_seconds;
+    // Spent in hg_epoch_next.
+    double waiting_seconds;
+    // The batches that were handed over, their rows, and the size of those.
+    uint64_t batches;
+    uint64_t rows;
+    uint64_t bytes;
+    // Those of the rows that were in their table's cache on the device.
+    uint64_t cache_hits;
+} hg_loader_stats;
 
 // How much a message matters. Lower is graver.
 typedef uint32_t hg_log_level;
@@ -421,6 +442,8 @@ typedef struct hg_sampler_options {
     uint32_t disjoint;
     // Not 0 to take the latest edges that are early enough, rather than draw among them.
     uint64_t latest;
+    // "uniform" or NULL, or "labor" for nodes to prefer the same neighbours, which gives fewer rows.
+    const char *method;
 } hg_sampler_options;
 
 // What a table is. The pointers are good until it is closed.
@@ -841,6 +864,11 @@ hg_status hg_loader_count(const struct hg_loader *loader, size_t *count);
 // Keeps the rows that the loader will visit most in `bytes` of its device's memory, shared among
 // its tables, in place of their caches there. hg_table_get_mapping says what each got.
 hg_status hg_loader_cache(const struct hg_loader *loader, size_t bytes);
+
+// Says where the loader's time has gone. If `reset` is not 0, it then starts again from zero.
+hg_status hg_loader_get_stats(const struct hg_loader *loader,
+                              uint32_t reset,
+                              struct hg_loader_stats *stats);
 
 // Starts on the batches of one epoch. Each `number` is shuffled and sampled differently. Free it
 // with hg_epoch_free.

@@ -9,9 +9,11 @@ use hostgather::{
 };
 
 use crate::arguments::{
-    self, Growing, borrow, free, give, give_handle, item, present, read_all, read_required, text,
+    self, Growing, borrow, fill, free, give, give_handle, item, present, read_all, read_required,
+    text,
 };
 use crate::batch::hg_batch;
+use crate::codes::{self, hg_dtype};
 use crate::sampler::hg_sampler;
 use crate::seeds::{self, hg_seeds};
 use crate::status::{Outcome, call, hg_status};
@@ -68,15 +70,39 @@ pub struct hg_loader_options {
     pub threads: usize,
     /// The most multiprocessors that a gather may occupy. 0 leaves it to the library.
     pub max_sms: u64,
+    /// If not 0, a batch ends before the seed that could bring it above this many edges.
+    pub max_edges: u32,
+    /// If not 0, the type of float that the rows of every table of floats are converted to.
+    pub dtype: hg_dtype,
+}
+
+/// What a loader has done, over all its epochs.
+#[repr(C)]
+pub struct hg_loader_stats {
+    pub size: usize,
+    /// Summed over the threads.
+    pub sampling_seconds: f64,
+    /// Likewise. A device's own work is only queued, so its time is not in here.
+    pub gathering_seconds: f64,
+    /// Spent in hg_epoch_next.
+    pub waiting_seconds: f64,
+    /// The batches that were handed over, their rows, and the size of those.
+    pub batches: u64,
+    pub rows: u64,
+    pub bytes: u64,
+    /// Those of the rows that were in their table's cache on the device.
+    pub cache_hits: u64,
 }
 
 // SAFETY: it starts with its size, has no padding, and holds only numbers and pointers.
 unsafe impl Growing for hg_loader_table {}
 // SAFETY: as above.
 unsafe impl Growing for hg_loader_options {}
+// SAFETY: as above.
+unsafe impl Growing for hg_loader_stats {}
 
 impl hg_loader_options {
-    fn convert(&self, device: Device, prefetch: Option<&usize>) -> LoaderOptions {
+    fn convert(&self, device: Device, prefetch: Option<&usize>) -> Outcome<LoaderOptions> {
         let mut options = LoaderOptions::new(self.batch_size)
             .device(device)
             .shuffle(self.shuffle != 0)
@@ -92,7 +118,10 @@ impl hg_loader_options {
         if self.max_sms != 0 {
             options = options.max_sms(self.max_sms.try_into().unwrap_or(u32::MAX));
         }
-        options
+        if self.max_edges != 0 {
+            options = options.max_edges(self.max_edges as usize);
+        }
+        Ok(codes::optional_dtype(self.dtype)?.into_iter().fold(options, LoaderOptions::dtype))
     }
 }
 
@@ -127,7 +156,7 @@ pub unsafe extern "C" fn hg_loader_new(
     call(|| unsafe {
         let given = read_required(options, "options")?;
         let (device, sampler) = (arguments::device(given.device)?, given.sampler.as_ref());
-        let mut options = given.convert(device, given.prefetch.as_ref());
+        let mut options = given.convert(device, given.prefetch.as_ref())?;
         if let Some(hg_sampler(sampler)) = sampler {
             options = options.typed_sampler(Arc::clone(sampler));
         }
@@ -153,6 +182,30 @@ pub unsafe extern "C" fn hg_loader_count(loader: *const hg_loader, count: *mut u
 pub unsafe extern "C" fn hg_loader_cache(loader: *const hg_loader, bytes: usize) -> hg_status {
     // SAFETY: the caller keeps the header's terms.
     call(|| Ok(unsafe { borrow(loader, "loader") }?.loader.cache(bytes).map(drop)?))
+}
+
+/// Says where the loader's time has gone. If `reset` is not 0, it then starts again from zero.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hg_loader_get_stats(
+    loader: *const hg_loader,
+    reset: u32,
+    stats: *mut hg_loader_stats,
+) -> hg_status {
+    let describe = |hg_loader { loader, .. }: &hg_loader| {
+        let counts = if reset == 0 { loader.stats() } else { loader.reset_stats() };
+        hg_loader_stats {
+            size: 0,
+            sampling_seconds: counts.sampling.as_secs_f64(),
+            gathering_seconds: counts.gathering.as_secs_f64(),
+            waiting_seconds: counts.waiting.as_secs_f64(),
+            batches: counts.batches,
+            rows: counts.rows,
+            bytes: counts.bytes,
+            cache_hits: counts.cache_hits,
+        }
+    };
+    // SAFETY: the caller keeps the header's terms.
+    call(|| unsafe { fill(stats, || Ok(describe(borrow(loader, "loader")?))) })
 }
 
 /// Starts on the batches of one epoch. Each `number` is shuffled and sampled differently. Free it

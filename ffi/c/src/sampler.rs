@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 use std::sync::Arc;
 
-use hostgather::{ArrayRef, Sampler, SamplerOptions, TypedGraph, TypedSampler};
+use hostgather::{ArrayRef, NeighborSampler, Sampler, SamplerOptions, TypedGraph};
 
 use crate::arguments::{Growing, borrow, choice, free, give_handle, list, read_required};
 use crate::batch::hg_batch;
@@ -38,6 +38,8 @@ pub struct hg_sampler_options {
     pub disjoint: u32,
     /// Not 0 to take the latest edges that are early enough, rather than draw among them.
     pub latest: u64,
+    /// "uniform" or NULL, or "labor" for nodes to prefer the same neighbours, which gives fewer rows.
+    pub method: *const c_char,
 }
 
 // SAFETY: it starts with its size, has no padding, and holds only numbers and pointers.
@@ -83,6 +85,7 @@ impl hg_sampler_options {
             }
             Ok(options
                 .subgraph(choice(self.subgraph, "subgraph")?.unwrap_or_default())
+                .method(choice(self.method, "method")?.unwrap_or_default())
                 .replace(self.replace != 0)
                 .disjoint(self.disjoint != 0)
                 .latest(self.latest != 0))
@@ -101,7 +104,7 @@ pub unsafe extern "C" fn hg_sampler_new(
     call(|| unsafe {
         let graph = &borrow(graph, "graph")?.typed;
         let options = read_required(options, "options")?.convert(graph)?;
-        give_handle(sampler, || Ok(hg_sampler(Arc::new(TypedSampler::new(graph, &options)?))))
+        give_handle(sampler, || Ok(hg_sampler(Arc::new(NeighborSampler::new(graph, options)?))))
     })
 }
 

@@ -1,10 +1,12 @@
 //! Graphs, and the graph of nearest neighbours.
 
+mod pace;
 mod sampler;
 
 use hostgather::{EdgeType, KnnOptions};
 use pyo3::prelude::*;
 
+pub use self::pace::Pace;
 pub use self::sampler::{Sampler, Seeds, batch_to_python};
 use crate::array::Array;
 use crate::call::{detached, exception, interruptible, parse, sized};
@@ -27,9 +29,14 @@ impl Graph {
         sources: &Array,
         targets: &Array,
         nodes: Option<usize>,
+        undirected: bool,
     ) -> PyResult<Self> {
         let (sources, targets) = (input(sources)?, input(targets)?);
-        interruptible(py, || hostgather::Graph::from_edges(sources, targets, nodes)).map(Self)
+        let build = || match undirected {
+            true => hostgather::Graph::from_undirected_edges(sources, targets, nodes),
+            false => hostgather::Graph::from_edges(sources, targets, nodes),
+        };
+        interruptible(py, build).map(Self)
     }
 
     #[staticmethod]
@@ -61,12 +68,17 @@ impl TypedGraph {
         py: Python<'_>,
         nodes: Vec<(String, usize)>,
         edges: Vec<(Names, Bound<'_, Array>, Bound<'_, Array>)>,
+        undirected: bool,
     ) -> PyResult<Self> {
         let mut lists = Vec::new();
         for (names, sources, targets) in &edges {
             lists.push((names.clone(), input(sources.get())?, input(targets.get())?));
         }
-        interruptible(py, || hostgather::TypedGraph::from_edges(nodes, lists)).map(Self)
+        let build = || match undirected {
+            true => hostgather::TypedGraph::from_undirected_edges(nodes, lists),
+            false => hostgather::TypedGraph::from_edges(nodes, lists),
+        };
+        interruptible(py, build).map(Self)
     }
 
     #[staticmethod]
@@ -148,6 +160,7 @@ pub fn input(array: &Array) -> PyResult<hostgather::ArrayRef<'_>> {
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("MOST_FANOUTS", hostgather::SamplerOptions::MOST_FANOUTS)?;
     module.add_class::<Graph>()?;
     module.add_class::<TypedGraph>()?;
     module.add_class::<Sampler>()?;

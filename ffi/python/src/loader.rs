@@ -1,4 +1,4 @@
-//! The crate's `TypedLoader`, and the batches of one epoch.
+//! The crate's `Loader`, and the batches of one epoch.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::Poll;
@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use hostgather::{LoaderOptions, TypedEpoch, TypedLoader, TypedTables};
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyDict, PyTuple};
 
 use crate::array::Array;
 use crate::call::{detached, dispose, interruptible, parse, sized};
-use crate::graph::{Names, Sampler, Seeds, batch_to_python, input};
+use crate::graph::{Names, Pace, Sampler, Seeds, batch_to_python, input};
 use crate::table::Table;
 
 /// How long Ctrl-C may go unnoticed.
@@ -30,6 +30,8 @@ struct Options<'py> {
     prefetch: usize,
     threads: Option<usize>,
     max_sms: Option<u32>,
+    max_edges: Option<usize>,
+    dtype: Option<String>,
 }
 
 impl Options<'_> {
@@ -42,13 +44,19 @@ impl Options<'_> {
             .device(parse(&self.device)?)
             .prefetch(self.prefetch);
         if let Some(sampler) = self.sampler {
-            options = options.typed_sampler(sampler.get().sampler.clone());
+            options = options.sampler(&sampler.get().sampler);
         }
         if let Some(threads) = self.threads {
             options = options.threads(threads);
         }
         if let Some(max_sms) = self.max_sms {
             options = options.max_sms(max_sms);
+        }
+        if let Some(max_edges) = self.max_edges {
+            options = options.max_edges(max_edges);
+        }
+        if let Some(dtype) = self.dtype {
+            options = options.dtype(parse(&dtype)?);
         }
         Ok(options)
     }
@@ -60,20 +68,22 @@ enum Owner {
     Edges(Names),
 }
 
-type NamedTables<'py> = Vec<(Owner, String, Bound<'py, Table>)>;
+/// Each with the type that its rows are converted to, if it has one of its own.
+type NamedTables<'py> = Vec<(Owner, String, Bound<'py, Table>, Option<String>)>;
 
-/// The tables, and whether gathering even a few of their rows can take long.
-fn open(py: Python<'_>, tables: NamedTables<'_>) -> PyResult<(TypedTables, bool)> {
-    let (mut all, mut on_disk) = (TypedTables::new(), false);
-    for (owner, name, table) in tables {
+fn open(py: Python<'_>, tables: NamedTables<'_>) -> PyResult<TypedTables> {
+    let mut all = TypedTables::new();
+    for (owner, name, table, dtype) in tables {
         let table = table.get().shared(py)?;
-        on_disk |= !table.has_views() && table.encoded().is_none();
         all = match owner {
             Owner::Nodes(node_type) => all.nodes(node_type, name, table),
             Owner::Edges(edge_type) => all.edges(edge_type, name, table),
         };
+        if let Some(dtype) = dtype {
+            all = all.dtype(parse(&dtype)?);
+        }
     }
-    Ok((all, on_disk))
+    Ok(all)
 }
 
 /// It holds no tables: each call is given them. So between epochs they can be closed, or follow a
@@ -82,15 +92,17 @@ fn open(py: Python<'_>, tables: NamedTables<'_>) -> PyResult<(TypedTables, bool)
 pub struct Loader {
     /// `None` only while dropping.
     loader: Option<TypedLoader>,
-    /// What a batch costs, for [`sized`].
-    batch_bytes: usize,
-    batch_size: usize,
-    prefetches: bool,
+    num_seeds: usize,
+    pace: Pace,
 }
 
 impl Loader {
+    fn without_tables(&self) -> &TypedLoader {
+        self.loader.as_ref().expect("taken only while dropping")
+    }
+
     fn with(&self, tables: TypedTables) -> hostgather::Result<TypedLoader> {
-        self.loader.as_ref().expect("taken only while dropping").with_tables(&tables)
+        self.without_tables().with_tables(&tables)
     }
 }
 
@@ -104,19 +116,16 @@ impl Loader {
         seeds: &Seeds,
         options: Options<'_>,
     ) -> PyResult<Self> {
-        let reach = options.sampler.as_ref().map(|sampler| sampler.get().reach).unwrap_or_default();
-        let (batch_size, prefetches) = (options.batch_size, options.prefetch > 0);
-        let batch_bytes = seeds.sample_bytes(batch_size.min(seeds.seeds.len()), reach);
-        let (options, (tables, _)) = (options.convert()?, open(py, tables)?);
+        let (options, tables) = (options.convert()?, open(py, tables)?);
         let loader = interruptible(py, move || {
             TypedLoader::new(&tables, seeds.seeds.clone(), &options)?
                 .with_tables(&TypedTables::new())
         })?;
-        Ok(Self { loader: Some(loader), batch_bytes, batch_size, prefetches })
+        Ok(Self { loader: Some(loader), num_seeds: seeds.seeds.len(), pace: Pace::default() })
     }
 
     fn __len__(&self) -> usize {
-        self.loader.as_ref().map_or(0, TypedLoader::len)
+        self.without_tables().len()
     }
 
     /// An `is_open` epoch has only the batches that are pushed to it.
@@ -127,19 +136,13 @@ impl Loader {
         epoch: u64,
         is_open: bool,
     ) -> PyResult<Epoch> {
-        let (tables, on_disk) = open(py, tables)?;
+        let tables = open(py, tables)?;
         // A shuffle misses the cache once for each seed.
-        let bytes = self.__len__().saturating_mul(self.batch_size).saturating_mul(64);
-        let running = sized(py, bytes, move || match is_open {
+        let running = sized(py, self.num_seeds.saturating_mul(64), move || match is_open {
             true => self.with(tables)?.open_epoch(epoch),
             false => self.with(tables)?.epoch(epoch),
         })?;
-        let wait_bytes = match self.prefetches {
-            true => 0,
-            false if on_disk => usize::MAX,
-            false => self.batch_bytes,
-        };
-        Ok(Epoch { running: Mutex::new(Some(running)), is_open, wait_bytes })
+        Ok(Epoch { running: Mutex::new(Some(running)), is_open, pace: Pace::default() })
     }
 
     fn make_batch<'py>(
@@ -149,11 +152,9 @@ impl Loader {
         seed: u64,
         convert: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyTuple>> {
-        let (tables, on_disk) = open(convert.py(), tables)?;
-        let bytes = (self.batch_bytes / self.batch_size).saturating_mul(positions.len());
-        let bytes = if on_disk { usize::MAX } else { bytes };
-        let make = move || self.with(tables)?.make_batch(&positions, seed);
-        batch_to_python(sized(convert.py(), bytes, make)?, convert)
+        let tables = open(convert.py(), tables)?;
+        let make = || self.without_tables().with_tables(&tables)?.make_batch(&positions, seed);
+        batch_to_python(self.pace.run(convert.py(), make)?, convert)
     }
 
     fn cache(
@@ -162,8 +163,21 @@ impl Loader {
         tables: NamedTables<'_>,
         nbytes: usize,
     ) -> PyResult<Vec<usize>> {
-        let (tables, _) = open(py, tables)?;
+        let tables = open(py, tables)?;
         interruptible(py, move || self.with(tables)?.cache(nbytes))
+    }
+
+    fn stats<'py>(&self, py: Python<'py>, reset: bool) -> PyResult<Bound<'py, PyDict>> {
+        let (loader, entries) = (self.without_tables(), PyDict::new(py));
+        let stats = if reset { loader.reset_stats() } else { loader.stats() };
+        entries.set_item("sampling_seconds", stats.sampling.as_secs_f64())?;
+        entries.set_item("gathering_seconds", stats.gathering.as_secs_f64())?;
+        entries.set_item("waiting_seconds", stats.waiting.as_secs_f64())?;
+        entries.set_item("batches", stats.batches)?;
+        entries.set_item("rows", stats.rows)?;
+        entries.set_item("bytes", stats.bytes)?;
+        entries.set_item("cache_hits", stats.cache_hits)?;
+        Ok(entries)
     }
 }
 
@@ -179,8 +193,7 @@ pub struct Epoch {
     /// `None` once it has ended, so that it lets go of its tables. Locked only without the GIL.
     running: Mutex<Option<TypedEpoch>>,
     is_open: bool,
-    /// What taking a batch costs the consumer's thread, for [`sized`].
-    wait_bytes: usize,
+    pace: Pace,
 }
 
 impl Epoch {
@@ -208,7 +221,7 @@ impl Epoch {
         convert: &Bound<'py, PyAny>,
     ) -> PyResult<Option<Bound<'py, PyTuple>>> {
         loop {
-            match sized(convert.py(), self.wait_bytes, || self.poll())? {
+            match self.pace.run(convert.py(), || self.poll())? {
                 Poll::Ready(batch) => {
                     return batch.map(|it| batch_to_python(it, convert)).transpose();
                 }
@@ -222,9 +235,25 @@ impl Epoch {
         detached(py, || self.running().as_mut().map_or(Ok(()), |epoch| epoch.push(positions)))
     }
 
-    /// Ends it early, and returns how many batches it still had.
-    fn close(&self, py: Python<'_>) -> PyResult<usize> {
-        detached(py, || Ok(self.running().take().map_or(0, |epoch| epoch.len())))
+    fn set_tables(&self, py: Python<'_>, tables: NamedTables<'_>) -> PyResult<()> {
+        let tables = open(py, tables)?;
+        interruptible(py, move || {
+            self.running().as_mut().map_or(Ok(()), |epoch| epoch.set_tables(&tables))
+        })
+    }
+
+    fn mark_written(&self, py: Python<'_>, tables: Vec<usize>) -> PyResult<()> {
+        detached(py, || {
+            if let Some(epoch) = self.running().as_ref() {
+                tables.into_iter().for_each(|table| epoch.mark_written(table));
+            }
+            Ok(())
+        })
+    }
+
+    /// Ends it early.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        detached(py, || Ok(self.running().take().map_or((), drop)))
     }
 }
 

@@ -89,7 +89,7 @@ impl TypedBatch {
 
     /// Calls [`Array::use_on`] for every array: `stream` waits for the batch, and the host does not.
     ///
-    /// See the example on [`TypedLoader::make_batch`](crate::TypedLoader::make_batch).
+    /// See the example on [`Loader::make_batch`](crate::Loader::make_batch).
     ///
     /// # Errors
     /// [`InvalidArgument`](crate::Error::InvalidArgument) if the batch is on a device and `stream`
@@ -105,6 +105,12 @@ impl TypedBatch {
         let of_seeds = [&self.seed_times, &self.link_index, &self.negative_index, &self.labels];
         let mut arrays = of_types.chain(of_seeds.into_iter().flatten()).chain([&self.input_ids]);
         arrays.try_for_each(|array| array.use_on(stream))
+    }
+
+    /// The ids that tables are gathered by: those of each node type, and then of each edge type.
+    pub(crate) fn ids_by_type(&self) -> impl Iterator<Item = Option<&Array>> {
+        let nodes = self.nodes.iter().map(|nodes| Some(&nodes.ids));
+        nodes.chain(self.edges.iter().map(|edges| edges.edge_ids.as_ref()))
     }
 
     /// Every array but the rows.

@@ -3,15 +3,16 @@
 use std::ops::Range;
 
 use super::columns::is_hidden;
+use super::labor::Labor;
 use super::options::Rules;
-use super::relation::Weights;
+use super::weights::{Urn, Weights};
 use crate::Result;
 use crate::graph::Random;
 use crate::graph::csc::Edges;
 use crate::memory::fallible;
 
-/// Drawing and rejecting is tried for this many draws per edge wanted, and only on a column with
-/// that many edges per edge wanted. After that, one pass over the column is the quicker way.
+/// Hidden edges are drawn and rejected for this many draws per edge wanted, and only on a column
+/// with that many edges per edge wanted. After that, one pass over the column is the quicker way.
 const TRIES_AN_EDGE: usize = 4;
 const FEWEST_TAKEN_BITS: usize = 4096;
 
@@ -22,21 +23,20 @@ pub(super) struct Draws<'a> {
     pub fanout: Option<usize>,
     pub edges: Edges<'a>,
     pub weights: Option<&'a Weights>,
-    pub random: Random,
-    pub taken: Taken,
+    /// With LABOR, what gives the sources their priorities.
+    pub priorities: Option<Random>,
+    pub scratch: &'a mut Scratch,
+}
+
+/// Memory that all the draws of a sample reuse.
+#[derive(Default)]
+pub(super) struct Scratch {
+    taken: Taken,
+    urn: Urn,
+    labor: Labor,
 }
 
 impl Draws<'_> {
-    /// The most edges that a column of `degree` gives. `degree` is at least 1.
-    #[inline]
-    pub(super) fn most(&self, degree: usize) -> usize {
-        match self.fanout {
-            Some(fanout) if self.rules.replace => fanout,
-            Some(fanout) => fanout.min(degree),
-            None => degree,
-        }
-    }
-
     /// Writes some of the positions in `column` to the start of `out`, and returns how many.
     /// `hidden` lists the links into the node that must be left out, as sorted targets and sources.
     #[inline]
@@ -44,15 +44,19 @@ impl Draws<'_> {
         &mut self,
         column: Range<usize>,
         hidden: &[[i64; 2]],
+        mut random: Random,
         out: &mut [usize],
     ) -> Result<usize> {
-        let out = &mut out[..self.most(column.len())];
+        let out = &mut out[..self.rules.most_drawn(self.fanout, column.len())];
+        if let Some(priorities) = self.priorities.filter(|_| out.len() < column.len()) {
+            return self.scratch.labor.draw(self.edges, column, priorities, hidden, out);
+        }
         if self.weights.is_some() || !hidden.is_empty() {
-            return self.draw_unequal(column, hidden, out);
+            return self.draw_unequal(column, hidden, random, out);
         }
         let wanted = self.fanout.filter(|_| self.rules.latest).unwrap_or(usize::MAX);
         let degree = column.len().min(wanted);
-        let (start, mut random) = (column.end - degree, self.random);
+        let start = column.end - degree;
         if self.rules.replace && self.fanout.is_some() {
             out.fill_with(|| start + random.below(degree));
         } else if out.len() == degree {
@@ -67,7 +71,7 @@ impl Draws<'_> {
                 *out = start + edge;
             }
         } else {
-            let mut taken = self.taken.for_column(degree, out.len())?;
+            let mut taken = self.scratch.taken.for_column(degree, out.len())?;
             for (count, newest) in (degree - out.len()..degree).enumerate() {
                 let drawn = start + random.below(newest + 1);
                 let repeats = taken.contains(drawn, &out[..count]);
@@ -76,7 +80,6 @@ impl Draws<'_> {
             }
             taken.clear(out);
         }
-        self.random = random;
         Ok(out.len())
     }
 
@@ -85,83 +88,71 @@ impl Draws<'_> {
         &mut self,
         mut column: Range<usize>,
         hidden: &[[i64; 2]],
+        mut random: Random,
         out: &mut [usize],
     ) -> Result<usize> {
-        let (edges, weights) = (self.edges, self.weights.map(|all| (&all.each[..], &all.sums[..])));
-        let weight = |at: usize| match !hidden.is_empty() && is_hidden(hidden, edges.get(at)[0]) {
-            true => 0.0,
-            false => weights.map_or(1.0, |(each, _)| f64::from(each[at])),
-        };
-        let (Rules { replace, latest, .. }, wanted) = (self.rules, out.len());
-        let replace = replace && self.fanout.is_some();
+        let Self { edges, weights, fanout, .. } = *self;
+        let is_hidden = |at: usize| !hidden.is_empty() && is_hidden(hidden, edges.get(at)[0]);
+        let is_allowed =
+            |&at: &usize| !is_hidden(at) && !weights.is_some_and(|all| all.is_zero(at));
+        let (latest, replace) = (self.rules.latest, self.rules.replace && fanout.is_some());
         if latest {
-            let newest = column.clone().rev().filter(|&at| weight(at) > 0.0);
-            column.start =
-                newest.take(self.fanout.unwrap_or(usize::MAX)).last().unwrap_or(column.end);
+            let newest = column.clone().rev().filter(is_allowed).take(fanout.unwrap_or(usize::MAX));
+            let Some(oldest) = newest.last() else { return Ok(0) };
+            column.start = oldest;
         }
-        if !replace && (latest || column.len() <= wanted) {
-            let all = column.filter(|&at| weight(at) > 0.0);
+        if !replace && (latest || column.len() <= out.len()) {
+            let all = column.filter(is_allowed);
             return Ok(out.iter_mut().zip(all).map(|(out, at)| *out = at).count());
         }
+        match weights {
+            Some(all) => self.scratch.urn.draw(all, column, replace, is_hidden, &mut random, out),
+            None => self.draw_unhidden(column, replace, is_hidden, random, out),
+        }
+    }
 
-        let (mut count, random) = (0, &mut self.random);
-        let mut taken = self.taken.for_column(column.len(), wanted)?;
-        if !latest && (replace || column.len() / TRIES_AN_EDGE > wanted) {
-            for _ in 0..TRIES_AN_EDGE * (wanted + 4) {
-                let at = column.start
-                    + match weights {
-                        Some((_, sums)) => random.weighted(&sums[column.clone()]),
-                        None => random.below(column.len()),
-                    };
-                if weight(at) > 0.0 && (replace || !taken.contains(at, &out[..count])) {
-                    taken.insert(at);
-                    out[count] = at;
-                    count += 1;
-                    if count == wanted {
-                        taken.clear(out);
-                        return Ok(count);
-                    }
+    fn draw_unhidden(
+        &mut self,
+        column: Range<usize>,
+        replace: bool,
+        is_hidden: impl Fn(usize) -> bool,
+        mut random: Random,
+        out: &mut [usize],
+    ) -> Result<usize> {
+        let (mut count, wanted) = (0, out.len());
+        let mut taken = self.scratch.taken.for_column(column.len(), wanted)?;
+        let is_long = replace || column.len() / TRIES_AN_EDGE > wanted;
+        for _ in 0..if is_long { TRIES_AN_EDGE * (wanted + 4) } else { 0 } {
+            let at = column.start + random.below(column.len());
+            if !is_hidden(at) && (replace || !taken.contains(at, &out[..count])) {
+                taken.insert(at);
+                out[count] = at;
+                count += 1;
+                if count == wanted {
+                    taken.clear(out);
+                    return Ok(count);
                 }
             }
         }
         let (drawn, rest) = out.split_at_mut(count);
         let mut left = fallible::with_capacity(column.len())?;
-        let is_left = |&(weight, at): &_| weight > 0.0 && (replace || !taken.contains(at, drawn));
-        left.extend(column.map(|at| (weight(at), at)).filter(is_left));
+        left.extend(column.filter(|&at| !is_hidden(at) && (replace || !taken.contains(at, drawn))));
         taken.clear(drawn);
-        let more = if replace { draw_repeating } else { draw_different };
-        Ok(count + more(&mut left, random, rest))
+        for out in rest {
+            if left.is_empty() {
+                break;
+            }
+            let index = random.below(left.len());
+            *out = if replace { left[index] } else { left.swap_remove(index) };
+            count += 1;
+        }
+        Ok(count)
     }
-}
-
-/// With replacement, from weights and positions.
-fn draw_repeating(left: &mut [(f64, usize)], random: &mut Random, out: &mut [usize]) -> usize {
-    let mut total = 0.0;
-    for (weight, _) in left.iter_mut() {
-        total += *weight;
-        *weight = total;
-    }
-    let Some((_, but_last)) = left.split_last() else { return 0 };
-    out.fill_with(|| {
-        let drawn = random.fraction() * total;
-        left[but_last.partition_point(|&(sum, _)| sum <= drawn)].1
-    });
-    out.len()
-}
-
-/// Without replacement, by Efraimidis and Spirakis's race: each edge arrives after a random wait
-/// whose rate is its weight, and the first to arrive are taken.
-fn draw_different(left: &mut [(f64, usize)], random: &mut Random, out: &mut [usize]) -> usize {
-    if left.len() > out.len() {
-        left.iter_mut().for_each(|(weight, _)| *weight = -random.fraction().ln() / *weight);
-        left.select_nth_unstable_by(out.len(), |a, b| a.0.total_cmp(&b.0));
-    }
-    out.iter_mut().zip(left).map(|(out, (_, at))| *out = *at).count()
 }
 
 /// Bits that mark the edges drawn so far from the column in hand. All are clear between columns.
 #[derive(Default)]
-pub(super) struct Taken(Vec<u64>);
+struct Taken(Vec<u64>);
 
 struct TakenBits<'a> {
     /// A power of two of them.

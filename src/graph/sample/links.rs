@@ -2,9 +2,10 @@
 
 use super::batch::indices;
 use super::negatives::Candidates;
+use super::prepared::Prepared;
 use super::seeds::in_range;
 use super::walk::Walk;
-use super::{Exclude, LinkSeeds, Negatives, SubgraphKind, TypedBatch, TypedSampler};
+use super::{Exclude, LinkSeeds, Negatives, SubgraphKind, TypedBatch};
 use crate::Result;
 use crate::backend::{Array, Device};
 use crate::error::invalid;
@@ -18,7 +19,7 @@ const NEGATIVES_BRANCH: u64 = u64::MAX;
 
 /// Links that have been checked against a sampler.
 pub(super) struct Links<'a> {
-    sampler: &'a TypedSampler,
+    sampler: &'a Prepared,
     seeds: &'a LinkSeeds,
     edge_type: &'a EdgeType,
     /// The index of `edge_type`, if the graph has it.
@@ -28,7 +29,7 @@ pub(super) struct Links<'a> {
 }
 
 impl<'a> Links<'a> {
-    pub(super) fn new(sampler: &'a TypedSampler, seeds: &'a LinkSeeds) -> Result<Self> {
+    pub(super) fn new(sampler: &'a Prepared, seeds: &'a LinkSeeds) -> Result<Self> {
         let graph = &sampler.graph;
         let edge_type = match (&seeds.edge_type, graph.edge_types()) {
             (Some(edge_type), _) | (None, [edge_type]) => edge_type,

@@ -174,9 +174,11 @@ impl<F: Fn([i64; 2]) -> bool> Candidates<'_, F> {
         let others = (1..others).map(|step| (first as usize + step) % self.nodes[0]);
         let others = others.filter(|&source| self.chance(0, source, time) > 0.0);
         for source in [first].into_iter().chain(others.map(|source| source as i64)) {
-            stop::check()?;
             let (mut total, mut chosen) = (0.0, None);
             for target in 0..self.nodes[1] {
+                if target.is_multiple_of(1 << 16) {
+                    stop::check()?;
+                }
                 let (pair, chance) = ([source, target as i64], self.chance(1, target, time));
                 if chance > 0.0 && !(self.is_real)(pair) {
                     total += chance;

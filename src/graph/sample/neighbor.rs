@@ -1,16 +1,18 @@
-//! Uniform sampling from a graph without types.
+//! The sampler, for every kind of graph, seed and draw.
 
-use super::{NodeSeeds, Sampler, SamplerOptions, Seeds, TypedBatch, TypedSampler};
+use std::fmt;
+
+use super::prepared::Prepared;
+use super::{NodeSeeds, Sampler, SamplerOptions, Seeds, TypedBatch};
 use crate::Result;
 use crate::backend::{Array, ArrayRef};
 use crate::graph::{Graph, TypedGraph};
 use crate::memory::fallible;
 
-/// Samples the neighbourhood of some seeds, as GraphSAGE does.
+/// Samples around nodes or links of a [`Graph`] or a [`TypedGraph`], as GraphSAGE does.
 ///
-/// The first hop draws edges into the seeds, uniformly. Each later hop draws edges into the nodes
-/// that the hop before it reached for the first time. [`TypedSampler`] has every other way of
-/// sampling, for a [`Graph`] too.
+/// The first hop draws edges of every type into the seeds. Each later hop draws edges into the nodes
+/// that the hop before it reached for the first time. Clones share their memory.
 ///
 /// ```
 /// use hostgather::{Graph, NeighborSampler};
@@ -22,11 +24,28 @@ use crate::memory::fallible;
 /// assert_eq!(sample.edge_ids, [2, 1]);
 /// # Ok::<(), hostgather::Error>(())
 /// ```
-#[derive(Clone, Debug)]
-pub struct NeighborSampler {
-    graph: Graph,
-    sampler: TypedSampler,
+///
+/// [`SamplerOptions`] go in place of the fan-outs:
+///
+/// ```
+/// use hostgather::{NeighborSampler, NodeSeeds, Sampler, SamplerOptions, TypedGraph};
+///
+/// let rates = ("user", "rates", "film");
+/// let graph = TypedGraph::from_edges([("user", 3)], [(rates, &[0, 1, 2], &[0, 0, 0])])?;
+/// let options = SamplerOptions::new(&[10]).edge_times(rates, &[1999, 2024, 2001]);
+/// let seeds = NodeSeeds::new(&[0])?.of_type("film").times(&[2010])?;
+/// let batch = NeighborSampler::new(&graph, &options)?.sample_seeds(&seeds.into(), 0)?;
+/// assert_eq!(batch.nodes[graph.node_type_index("user")?].ids.as_slice::<i64>()?, [0, 2]);
+/// # Ok::<(), hostgather::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct NeighborSampler<G = Graph> {
+    graph: G,
+    prepared: Prepared,
 }
+
+/// A [`NeighborSampler`] of a [`TypedGraph`].
+pub type TypedSampler = NeighborSampler<TypedGraph>;
 
 /// A sampled neighbourhood.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -44,30 +63,41 @@ pub struct Subgraph {
     pub num_sampled_edges: Vec<usize>,
 }
 
-impl NeighborSampler {
-    /// A sampler that draws up to `fanouts[hop]` different edges into each node. -1 takes them all.
+impl<G: AsRef<TypedGraph> + Clone> NeighborSampler<G> {
+    /// A sampler of `graph`, from [`SamplerOptions`] or from just the fan-outs: the most edges to
+    /// draw into each node at each hop, or -1 for all.
     ///
-    /// See the example on [`NeighborSampler`].
+    /// It uses the graph in place. It copies times and weights, which take 8 and 9 bytes an edge. If
+    /// the edges into some node are not in order of time, a sorted copy of them takes 8 more.
+    ///
+    /// See the examples on [`NeighborSampler`].
     ///
     /// # Errors
-    /// [`InvalidArgument`](crate::Error::InvalidArgument) for a fan-out below -1.
-    pub fn new(graph: &Graph, fanouts: &[i64]) -> Result<Self> {
-        let sampler = TypedSampler::new(&graph.into(), &SamplerOptions::new(fanouts))?;
-        Ok(Self { graph: graph.clone(), sampler })
+    /// - [`InvalidArgument`](crate::Error::InvalidArgument) for a type that the graph lacks;
+    ///   fan-outs that are missing, below -1, of unequal hops or
+    ///   [too many](SamplerOptions::MOST_FANOUTS); a list of the wrong shape; a weight that is
+    ///   negative or not finite; [`latest`](SamplerOptions::latest) without times; or an option that
+    ///   the [method](SamplerOptions::method) does not take.
+    /// - [`WrongDType`](crate::Error::WrongDType) unless times are integers and weights are real
+    ///   numbers.
+    pub fn new<'a>(graph: &G, options: impl Into<SamplerOptions<'a>>) -> Result<Self> {
+        Ok(Self { prepared: Prepared::new(graph.as_ref(), &options.into())?, graph: graph.clone() })
     }
 
-    /// Whether to draw with replacement, so that a node with any edge gets its whole fan-out.
+    /// The same sampler with another [`replace`](SamplerOptions::replace).
     #[must_use]
     pub fn replace(mut self, replace: bool) -> Self {
-        self.sampler.rules.replace = replace;
+        self.prepared.rules.replace = replace;
         self
     }
 
     /// The graph that is sampled.
-    pub fn graph(&self) -> &Graph {
+    pub fn graph(&self) -> &G {
         &self.graph
     }
+}
 
+impl NeighborSampler {
     /// Samples around `seeds`, on this thread. The same `seed` gives the same sample.
     ///
     /// Each copy of a repeated seed draws its own edges. A negative seed counts from the end.
@@ -92,16 +122,27 @@ impl NeighborSampler {
     }
 }
 
-impl Sampler for NeighborSampler {
+impl<G: Send + Sync> Sampler for NeighborSampler<G> {
     fn typed_graph(&self) -> &TypedGraph {
-        self.sampler.typed_graph()
+        &self.prepared.graph
     }
 
     fn check(&self, seeds: &Seeds) -> Result<()> {
-        self.sampler.check(seeds)
+        self.prepared.check(seeds)
     }
 
     fn sample_seeds(&self, seeds: &Seeds, seed: u64) -> Result<TypedBatch> {
-        self.sampler.sample_seeds(seeds, seed)
+        self.prepared.sample(seeds, seed)
+    }
+
+    fn most_edges(&self, seeds: &Seeds) -> Result<Vec<usize>> {
+        self.prepared.most_edges(seeds)
+    }
+}
+
+impl<G> fmt::Debug for NeighborSampler<G> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Prepared { graph, hops, rules, .. } = &self.prepared;
+        write!(f, "NeighborSampler({graph:?}, {hops} hops, {rules:?})")
     }
 }

@@ -39,6 +39,31 @@ impl FromStr for SubgraphKind {
     }
 }
 
+/// How the nodes of one hop pick their edges. Either way, each node's own draw is uniform.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Method {
+    /// Each node draws by itself.
+    #[default]
+    Uniform,
+    /// Layer-neighbour sampling: nodes prefer the same neighbours, so a batch has fewer rows. A node
+    /// costs its degree and not its fan-out. It does not combine with replacement, weights, times
+    /// or disjoint samples.
+    Labor,
+}
+
+impl FromStr for Method {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text {
+            "uniform" => Ok(Self::Uniform),
+            "labor" => Ok(Self::Labor),
+            _ => Err(invalid!("method must be \"uniform\" or \"labor\", not {text:?}")),
+        }
+    }
+}
+
 /// The options that hold for every type.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Rules {
@@ -46,9 +71,35 @@ pub(super) struct Rules {
     pub disjoint: bool,
     pub latest: bool,
     pub subgraph: SubgraphKind,
+    pub method: Method,
 }
 
-/// How a [`TypedSampler`](crate::TypedSampler) draws. The default has no fan-outs, so that every
+impl Rules {
+    /// The most edges that are drawn into a node that has `degree`, which is at least 1.
+    #[inline]
+    pub(super) fn most_drawn(self, fanout: Option<usize>, degree: usize) -> usize {
+        match fanout {
+            Some(fanout) if self.replace => fanout,
+            Some(fanout) => fanout.min(degree),
+            None => degree,
+        }
+    }
+
+    pub(super) fn check_method(self, has_weights: bool, has_times: bool) -> Result<()> {
+        let others = [
+            (self.replace, "replace"),
+            (has_weights, "weights"),
+            (has_times, "node_times or edge_times"),
+            (self.disjoint, "disjoint"),
+        ];
+        match others.into_iter().find(|&(is_set, _)| is_set && self.method == Method::Labor) {
+            Some((_, name)) => Err(invalid!("the method \"labor\" does not combine with {name}")),
+            None => Ok(()),
+        }
+    }
+}
+
+/// How a [`NeighborSampler`](crate::NeighborSampler) draws. The default has no fan-outs, so that every
 /// edge type needs [its own](Self::fanouts_of).
 ///
 /// For a [`Graph`](crate::Graph), the node type is `""` and the edge type is [`EdgeType::default`].
@@ -64,14 +115,23 @@ pub struct SamplerOptions<'a> {
 }
 
 impl<'a> SamplerOptions<'a> {
+    /// The limit on the number of hops times the number of edge types.
+    pub const MOST_FANOUTS: usize = 1 << 20;
+
     /// Draws up to `fanouts[hop]` different edges of each type into each node. -1 takes them all.
     pub fn new(fanouts: &[i64]) -> Self {
-        Self { fanouts: Some(fanouts.into()), ..Self::default() }
+        Self { fanouts: Some(copy_of(fanouts)), ..Self::default() }
     }
 
     /// Gives one edge type its own fan-outs. All types need as many hops.
     pub fn fanouts_of(mut self, edge_type: impl Into<EdgeType>, fanouts: &[i64]) -> Self {
-        self.own_fanouts.push((edge_type.into(), fanouts.into()));
+        self.own_fanouts.push((edge_type.into(), copy_of(fanouts)));
+        self
+    }
+
+    /// How the nodes of one hop pick their edges.
+    pub fn method(mut self, method: Method) -> Self {
+        self.rules.method = method;
         self
     }
 
@@ -126,5 +186,23 @@ impl<'a> SamplerOptions<'a> {
     ) -> Self {
         self.weights.push((edge_type.into(), weights.into()));
         self
+    }
+}
+
+/// Of a list that is too long, only enough is kept for the sampler to refuse it.
+fn copy_of(fanouts: &[i64]) -> Vec<i64> {
+    fanouts.iter().copied().take(SamplerOptions::MOST_FANOUTS + 1).collect()
+}
+
+impl From<&Self> for SamplerOptions<'_> {
+    fn from(options: &Self) -> Self {
+        options.clone()
+    }
+}
+
+/// Fan-outs alone.
+impl<T: AsRef<[i64]> + ?Sized> From<&T> for SamplerOptions<'_> {
+    fn from(fanouts: &T) -> Self {
+        Self::new(fanouts.as_ref())
     }
 }

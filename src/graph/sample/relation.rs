@@ -9,6 +9,7 @@ use crate::memory::{Pooled, fallible};
 use crate::tensor::{HostTensor, Layout};
 
 use super::list::List;
+use super::weights::Weights;
 
 pub(super) struct NodeTimes {
     pub times: Vec<i64>,
@@ -33,13 +34,6 @@ pub(super) struct Relation {
     pub weights: Option<Weights>,
     /// The low halves of the sources, sorted within each column. Made when negatives first need it.
     sources: OnceLock<List<u32>>,
-}
-
-pub(super) struct Weights {
-    /// Each as a part of the largest in its column.
-    pub each: List<f32>,
-    /// Their running totals, which start again with each column.
-    pub sums: List<f64>,
 }
 
 impl Relation {
@@ -81,25 +75,7 @@ impl Relation {
 
     /// `by_id` has a weight for each edge. The times must be set first, as they move the edges.
     pub(super) fn set_weights(&mut self, graph: &TypedGraph, by_id: &[f64]) -> Result<()> {
-        let (csc, mut each, mut sums) = (self.csc(graph), List::default(), List::default());
-        csc.for_each_column(each.grow(csc.num_edges())?, |column, each: &mut [f32]| {
-            let weights = column.map(|at| by_id[csc.edges.get(at)[1]]);
-            let largest = weights.clone().fold(0.0, f64::max);
-            let scaled = |weight: f64| ((weight / largest) as f32).max(f32::MIN_POSITIVE);
-            for (part, weight) in each.iter_mut().zip(weights) {
-                *part = if weight > 0.0 { scaled(weight) } else { 0.0 };
-            }
-            Ok(())
-        })?;
-        csc.for_each_column(sums.grow(csc.num_edges())?, |column, sums| {
-            let mut total = 0.0;
-            for (sum, &weight) in sums.iter_mut().zip(&each[column]) {
-                total += f64::from(weight);
-                *sum = total;
-            }
-            Ok(())
-        })?;
-        self.weights = Some(Weights { each, sums });
+        self.weights = Some(Weights::new(self.csc(graph), by_id)?);
         Ok(())
     }
 

@@ -38,11 +38,11 @@ pub struct NodeSeeds {
 /// of those nodes comes once, in order of id.
 ///
 /// ```
-/// use hostgather::{EdgeType, Graph, LinkSeeds, Sampler, SamplerOptions, TypedSampler};
+/// use hostgather::{EdgeType, Graph, LinkSeeds, NeighborSampler, Sampler, SamplerOptions};
 ///
 /// let graph = Graph::from_edges(&[0, 1], &[1, 2], None)?;
 /// let options = SamplerOptions::new(&[10]).edge_times(EdgeType::default(), &[1999, 2024]);
-/// let sampler = TypedSampler::new(&(&graph).into(), &options)?;
+/// let sampler = NeighborSampler::new(&graph, &options)?;
 /// let links = LinkSeeds::new(&[1], &[2])?.times(&[2010])?.labels(&[4.5f32])?.into();
 /// sampler.check(&links)?;
 /// let batch = sampler.sample_seeds(&links, 0)?;
@@ -98,7 +98,7 @@ impl NodeSeeds {
     /// From 1-D ids, of which a negative one counts from the end, or from a mask with an entry for
     /// each node.
     ///
-    /// See the example on [`TypedSampler`](crate::TypedSampler).
+    /// See the example on [`NeighborSampler`](crate::NeighborSampler).
     ///
     /// # Errors
     /// [`Error::WrongDType`] unless they are integers or a 1-D mask. [`Error::InvalidArgument`]
@@ -119,7 +119,7 @@ impl NodeSeeds {
 
     /// An integer time for each seed, which nothing in its sample is later than.
     ///
-    /// See the example on [`TypedSampler`](crate::TypedSampler).
+    /// See the example on [`NeighborSampler`](crate::NeighborSampler).
     ///
     /// # Errors
     /// [`Error::WrongDType`] unless they are integers. [`Error::InvalidArgument`] unless they are

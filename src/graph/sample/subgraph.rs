@@ -49,10 +49,13 @@ impl Walk<'_> {
         let hidden = self.hidden.get(edge_type).copied().unwrap_or_default();
         let mut found = SampledEdges::default();
         for &[start, end, target] in self.columns(edge_type, 0..targets.len())?.iter() {
-            stop::check()?;
             let subgraph = self.keys.subgraph(targets[target]);
             let hidden = links_into(hidden, self.keys.id(targets[target]));
-            for [source, id] in (start..end).map(|at| edges.get(at)) {
+            for at in start..end {
+                if (at - start).is_multiple_of(1 << 16) {
+                    stop::check()?;
+                }
+                let [source, id] = edges.get(at);
                 if let Some(number) = sources.get(self.keys.join(subgraph, source))
                     && !is_hidden(hidden, source)
                 {

@@ -3,19 +3,20 @@
 //! Nearly every edge and every node costs a cache miss. So a hop works on blocks of edges, and asks
 //! for a whole block's memory before it reads any, which lets the CPU overlap the misses.
 
-use std::mem;
 use std::ops::Range;
 
-use super::TypedSampler;
+use super::Method;
 use super::columns::{Column, cut_by_time, links_into};
-use super::draws::{Draws, Taken};
+use super::draws::{Draws, Scratch};
 use super::list::List;
 use super::numbering::Numbering;
+use super::prepared::Prepared;
 use crate::Result;
 use crate::backend::cpu::prefetch_near;
 use crate::error::invalid;
 use crate::graph::Random;
 use crate::graph::csc::Edges;
+use crate::memory::fallible;
 use crate::os::limits::MemoryLimits;
 use crate::os::stop;
 
@@ -23,13 +24,16 @@ const BLOCK: usize = 256;
 /// A CPU overlaps page walks only for requests that come close together, so the pages of this many
 /// columns are asked for in one short loop.
 const COLUMNS_AHEAD: usize = 64;
+/// LABOR reads whole columns, and asks for this many lines of one before the CPU's own prefetcher
+/// takes over.
+const LINES_AHEAD: usize = 16;
 /// What a sampled edge can cost in all the lists of a sample together.
 const BYTES_AN_EDGE: usize = 96;
 /// Reading the memory limits takes too long to do it for fewer.
 const FEWEST_CHECKED_EDGES: usize = 1 << 22;
 
 pub(super) struct Walk<'a> {
-    pub sampler: &'a TypedSampler,
+    pub sampler: &'a Prepared,
     /// By node type.
     pub nodes: Vec<SampledNodes>,
     /// By edge type.
@@ -40,7 +44,7 @@ pub(super) struct Walk<'a> {
     /// By edge type, the targets and the sources of the links to leave out, sorted. It may be empty.
     pub hidden: Vec<&'a [[i64; 2]]>,
     subgraphs: usize,
-    taken: Taken,
+    scratch: Scratch,
 }
 
 pub(super) struct SampledNodes {
@@ -82,7 +86,7 @@ impl Keys {
 
 impl<'a> Walk<'a> {
     /// A walk that will be given `seeds` nodes in all.
-    pub(super) fn new(sampler: &'a TypedSampler, seeds: usize) -> Result<Self> {
+    pub(super) fn new(sampler: &'a Prepared, seeds: usize) -> Result<Self> {
         let counts = sampler.graph.node_types().iter().map(|&(_, count)| count);
         let id_bits =
             usize::BITS - counts.clone().max().unwrap_or(0).saturating_sub(1).leading_zeros();
@@ -102,7 +106,7 @@ impl<'a> Walk<'a> {
             seed_times: Vec::new(),
             hidden: Vec::new(),
             subgraphs: 0,
-            taken: Taken::default(),
+            scratch: Scratch::default(),
         })
     }
 
@@ -118,18 +122,17 @@ impl<'a> Walk<'a> {
 
     pub(super) fn run(&mut self, random: Random) -> Result<()> {
         let sampler = self.sampler;
-        // The plainest sampling draws from one stream, as its samples are fixed for every release.
-        let mut stream = (sampler.is_plain() && self.hidden.is_empty()).then_some(random);
         let mut frontiers = vec![0..0; self.nodes.len()];
         for hop in 0..=sampler.hops {
             for (nodes, frontier) in self.nodes.iter_mut().zip(&mut frontiers) {
                 *frontier = frontier.end..nodes.numbering.keys().len();
+                fallible::reserve(&mut nodes.num_sampled, 1)?;
                 nodes.num_sampled.push(frontier.len());
             }
             for edge_type in (0..self.edges.len()).filter(|_| hop < sampler.hops) {
                 let frontier = frontiers[self.ends(edge_type)[1]].clone();
-                let random = random.branch(hop as u64).branch(edge_type as u64);
-                let count = self.follow(edge_type, hop, frontier, random, &mut stream)?;
+                let count = self.follow(edge_type, hop, frontier, random.branch(hop as u64))?;
+                fallible::reserve(&mut self.edges[edge_type].num_sampled, 1)?;
                 self.edges[edge_type].num_sampled.push(count);
             }
         }
@@ -162,15 +165,13 @@ impl<'a> Walk<'a> {
         Ok(list)
     }
 
-    /// Draws edges of one type into the nodes of `frontier`, and returns how many. Without a `stream`,
-    /// each node draws from its own branch of `random`.
+    /// Draws edges of one type into the nodes of `frontier`, and returns how many.
     fn follow(
         &mut self,
         edge_type: usize,
         hop: usize,
         frontier: Range<usize>,
-        random: Random,
-        stream: &mut Option<Random>,
+        of_hop: Random,
     ) -> Result<usize> {
         let (sampler, [from, to]) = (self.sampler, self.ends(edge_type));
         let relation = &sampler.relations[edge_type];
@@ -181,10 +182,12 @@ impl<'a> Walk<'a> {
         let columns = self.columns(edge_type, frontier)?;
         let mut rules = sampler.rules;
         rules.latest &= relation.times.is_some();
-        let (weights, taken) = (relation.weights.as_ref(), mem::take(&mut self.taken));
+        // A node has one priority for all the edge types that leave it.
+        let priorities = (rules.method == Method::Labor).then(|| of_hop.branch(!from as u64));
+        let (random, weights) = (of_hop.branch(edge_type as u64), relation.weights.as_ref());
         let mut draws =
-            Draws { rules, fanout, edges, weights, random: stream.unwrap_or(random), taken };
-        let most = columns.iter().map(|[start, end, _]| draws.most(end - start));
+            Draws { rules, fanout, edges, weights, priorities, scratch: &mut self.scratch };
+        let most = columns.iter().map(|[start, end, _]| rules.most_drawn(fanout, end - start));
         let most = most.fold(0, usize::saturating_add);
         if most >= FEWEST_CHECKED_EDGES {
             MemoryLimits::now().check(most.saturating_mul(BYTES_AN_EDGE))?;
@@ -206,15 +209,17 @@ impl<'a> Walk<'a> {
                     .iter()
                     .take(COLUMNS_AHEAD)
                     .for_each(|column| edges.prefetch(column[0]));
+                stop::check()?;
             }
-            if stream.is_none() {
-                draws.random = random.branch(number as u64);
+            if let (Some(_), Some(&[start, end, _])) = (priorities, columns.get(index + 2)) {
+                (start..end).step_by(8).take(LINES_AHEAD).for_each(|at| edges.prefetch(at));
             }
             let hidden = match hidden {
                 [] => hidden,
                 _ => links_into(hidden, self.keys.id(reader.nodes[to].numbering.keys()[number])),
             };
-            let count = draws.draw(start..end, hidden, &mut ids[drawn..])?;
+            let count =
+                draws.draw(start..end, hidden, random.branch(number as u64), &mut ids[drawn..])?;
             for (target, &at) in targets[drawn..].iter_mut().zip(&ids[drawn..drawn + count]) {
                 *target = number as u32;
                 edges.prefetch(at);
@@ -231,7 +236,6 @@ impl<'a> Walk<'a> {
         lists.ids.set_len(first + drawn);
         lists.sources.set_len(first + drawn);
         lists.targets.set_len(first + drawn);
-        (*stream, self.taken) = (stream.map(|_| draws.random), draws.taken);
         Ok(drawn)
     }
 }

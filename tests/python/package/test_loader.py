@@ -6,7 +6,6 @@ import itertools
 import pickle
 import signal
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -200,28 +199,72 @@ def test_a_mask_of_another_length_is_refused():
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
-def test_a_tensor_that_moves_within_an_epoch_ends_it(prefetch):
+def test_an_epoch_follows_a_tensor_that_moves_within_it(prefetch):
     x = torch.zeros(100)
     batches = iter(hg.Loader({"x": hg.UnifiedTensor(x)}, range(9), batch_size=1, prefetch=prefetch))
     next(batches)
-    x.share_memory_()
-    with pytest.raises(RuntimeError, match="moved the tensor 'x'"):
-        next(batches)
-    assert list(batches) == []
+    x.share_memory_()[:] = 1
+    assert [batch["x"].item() for batch in batches] == [1] * 8
 
 
-@pytest.mark.parametrize("through_torch", [False, True])
-@pytest.mark.parametrize("prefetch", [0, 2])
-def test_a_write_under_prefetched_batches_warns_once(prefetch, through_torch):
-    x = torch.zeros(1)
-    table = hg.UnifiedTensor(x)
-    loader = hg.Loader({"x": table}, [0] * 4, batch_size=1, prefetch=prefetch)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+@pytest.mark.parametrize("writer", ["table", "other table", "torch", "inference", "numpy"])
+def test_a_batch_that_was_made_ahead_has_the_rows_that_were_written_since(writer):
+    with torch.inference_mode(writer == "inference"):
+        x = torch.zeros(2)
+        table = hg.UnifiedTensor(x)
+        target = {"table": table, "other table": hg.UnifiedTensor(x[:1]), "numpy": x.numpy()}
+        loader = hg.Loader({"x": table}, [0] * 5, batch_size=1)
         for batch in itertools.chain(loader, loader):
-            (x if through_torch else table)[batch.ids] = batch["x"] + 1
-    assert ["prefetch=0" in str(warning.message) for warning in caught] == [True] * (prefetch > 0)
-    assert prefetch or x.item() == 8
+            time.sleep(0.005)
+            target.get(writer, x)[0] = batch["x"].item() + 1
+            if writer == "numpy":
+                table.refresh()
+    assert x[0] == 10
+
+
+def test_an_undirected_graph_has_each_edge_both_ways():
+    graph = hg.Graph.from_edges([0, 1], [1, 2], undirected=True)
+    assert [ends.tolist() for ends in graph.to_edges()] == [[0, 1, 1, 2], [1, 2, 0, 1]]
+    typed = hg.TypedGraph.from_edges({("a", "r", "b"): ([0], [1])}, undirected=True)
+    assert typed.num_edges == {("a", "r", "b"): 1, ("b", "rev_r", "a"): 1}
+
+
+def test_labor_fetches_fewer_rows_and_stats_say_so(tables, sampler):
+    def rows(method):
+        drawing = pickle.loads(pickle.dumps(hg.NeighborSampler(sampler.graph, [2], method=method)))
+        loader = hg.Loader(tables, range(NODES), names=["x"], batch_size=100, sampler=drawing)
+        count, stats = sum(len(batch.ids) for batch in loader), loader.stats(reset=True)
+        assert (stats["batches"], stats["rows"], stats["bytes"]) == (3, count, 20 * count)
+        assert stats["sampling_seconds"] > 0 and not any(loader.stats().values())
+        return count
+
+    assert rows("labor") < 0.9 * rows("uniform")
+    with pytest.raises(ValueError, match="does not combine with replace"):
+        hg.NeighborSampler(sampler.graph, [2], method="labor", replace=True)
+
+
+def test_dtype_converts_floats_or_the_tables_that_it_names(tables):
+    def dtypes(dtype):
+        (batch,) = hg.Loader(tables | {"z": tables["x"]}, [1], batch_size=1, dtype=dtype)
+        np.testing.assert_allclose(batch["x"], X[[1]], rtol=1e-3)
+        return [rows.dtype for rows in batch.values()]
+
+    assert dtypes("float16") == [np.float16, np.int64, np.float16]
+    assert dtypes({"x": np.float64}) == [np.float64, np.int64, np.float32]
+    with pytest.raises(ValueError, match="dtype names 'w'"):
+        dtypes({"w": "float16"})
+
+
+def test_max_edges_bounds_batches_that_take_every_edge(tables, sampler):
+    every = hg.NeighborSampler(sampler.graph, [-1])
+    loader = hg.Loader(tables, range(NODES), batch_size=NODES, sampler=every, max_edges=200)
+    sizes = [len(batch.edge_ids) for batch in loader]
+    assert max(sizes) <= 200 and sum(sizes) == EDGES and len(sizes) == len(loader) <= 14
+
+
+def test_endless_hops_are_refused(sampler):
+    with pytest.raises(ValueError, match="too many hops"):
+        hg.NeighborSampler(sampler.graph, itertools.repeat(1))
 
 
 @pytest.mark.parametrize("prefetch", [0, 3])
@@ -236,17 +279,36 @@ def test_threads_that_share_an_iterator_get_each_batch_once(tables, sampler, pre
     assert all(np.array_equal(batch["x"], X[batch.ids]) for batch in batches)
 
 
-def test_a_signal_stops_a_search_that_would_take_minutes():
+@contextlib.contextmanager
+def stopped_by_a_signal():
     def stop(*_):
         raise TimeoutError
 
-    points, usual = (
-        np.random.default_rng(0).random((300_000, 16), np.float32),
-        signal.signal(signal.SIGALRM, stop),
-    )
+    usual, started = signal.signal(signal.SIGALRM, stop), time.process_time()
     try:
         signal.setitimer(signal.ITIMER_REAL, 0.3)
         with pytest.raises(TimeoutError):
-            hg.knn_graph(points, 5)
+            yield
     finally:
         signal.signal(signal.SIGALRM, usual)
+    assert time.process_time() - started < 10
+
+
+def test_a_signal_stops_a_search_that_would_take_minutes():
+    points = np.random.default_rng(0).random((300_000, 16), np.float32)
+    with stopped_by_a_signal():
+        hg.knn_graph(points, 5)
+
+
+@pytest.mark.parametrize(
+    "options", [{"method": "labor"}, {"subgraph": "induced", "disjoint": True}]
+)
+def test_a_signal_stops_a_sample_that_would_take_minutes_at_a_hub(options):
+    hub, seeds = np.zeros(300_000, int), np.zeros(200_000, int)
+    sampler = hg.NeighborSampler(hg.Graph.from_edges(np.arange(len(hub)) + 1, hub), [1], **options)
+    with stopped_by_a_signal():
+        sampler.sample(seeds)
+    for prefetch in (0, 2):
+        loader = hg.Loader({}, seeds, batch_size=len(seeds), sampler=sampler, prefetch=prefetch)
+        with stopped_by_a_signal():
+            next(iter(loader))

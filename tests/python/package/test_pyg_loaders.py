@@ -4,7 +4,7 @@ import copy
 import itertools
 import os
 import pickle
-import warnings
+import time
 
 import numpy as np
 import pandas as pd
@@ -265,14 +265,13 @@ def test_a_pair_of_stores(kind):
     assert torch.equal(batch.x[batch.edge_label_index], X[EDGE_INDEX[:, [8]]])
 
 
-def test_a_write_to_a_table_warns_unless_nothing_is_made_ahead(data):
-    data.x = table = hg.UnifiedTensor(X, copy=True)
-    for factor, expected in ((None, 1), (0, 0)):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for batch in NeighborLoader(data, [2], batch_size=10, prefetch_factor=factor):
-                table[batch.n_id] = batch.x + 1
-        assert len(caught) == expected
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: as_tensor(hg.UnifiedTensor(x, copy=True))])
+def test_no_update_through_the_batches_is_lost(data, wrap):
+    data.x = wrap(torch.zeros(40, 1))
+    for batch in NeighborLoader(data, [2], [0] * 10):
+        time.sleep(0.005)
+        data.x[batch.n_id[:1]] = batch.x[:1] + 1
+    assert data.x[0] == 10
 
 
 def test_mistakes_are_named(data, ratings):

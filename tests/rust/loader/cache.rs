@@ -39,6 +39,7 @@ fn the_budget_goes_to_the_visited_rows_of_the_tables_that_save_most() {
     loader.epoch(0).unwrap().for_each(|batch| drop(batch.unwrap()));
     let hits = |table: &UnifiedTensor| table.reset_stats().unwrap().cache_hits;
     assert_eq!([hits(&narrow), hits(&wide)], [0, 40]);
+    assert_eq!((loader.stats().rows, loader.stats().cache_hits), (80, 40));
 
     assert_eq!(loader.cache(usize::MAX).unwrap(), [ROWS; 2]);
     assert_eq!(loader.cache(0).unwrap(), [0, 0]);

@@ -67,7 +67,6 @@ fn disjoint_draws_are_uniform() {
 #[test]
 fn weighted_draws_follow_the_weights_in_short_columns_and_long_ones() {
     let long: Vec<_> = (0..16).map(|edge| f64::from(edge % 4)).collect();
-    // With the last, rejecting repeats of the heavy edge gives up about half of the time.
     let lopsided: Vec<_> = [500.0].into_iter().chain([1.0, 2.0, 0.0].repeat(4)).collect();
     for weights in [vec![3e300, 0.0, 1e300, 2e300], long] {
         let options = SamplerOptions::new(&[2]).weights(EdgeType::default(), &weights);
@@ -119,4 +118,25 @@ fn a_hubs_edges_are_equally_likely_and_never_repeat() {
     let hundreds =
         list(batch.edges[0].edge_ids.as_ref().unwrap()).iter().map(|edge| vec![edge / 100]);
     assert_chances(hundreds, &(0..200).map(|hundred| (vec![hundred], 1.0)).collect());
+}
+
+/// The heavy edges are always drawn, or are too late, and must not drown the differences among the rest.
+#[test]
+fn light_edges_keep_their_proportions_beside_far_heavier_ones() {
+    // Node 1's edges lie between those of two others, and are not aligned with the tree of sums.
+    let targets = [vec![0; 37], vec![1; 700], vec![2; 50]].concat();
+    let graph = Graph::from_edges(&vec![3; targets.len()], &targets, None).unwrap();
+    let mut weights: Vec<_> = (0..targets.len()).map(|edge| (edge % 3) as f64).collect();
+    [40, 300, 301].into_iter().zip([1e200, 1e100, 1e50]).for_each(|(at, it)| weights[at] = it);
+    weights[600..].fill(1e250);
+    let (kind, times) = (EdgeType::default(), Vec::from_iter(0..targets.len()));
+    let options = SamplerOptions::new(&[4]).weights(&kind, &weights).edge_times(&kind, &times);
+    let seeds = NodeSeeds::new(&[1; DRAWS]).unwrap().times(&[599; DRAWS]).unwrap();
+    let batch =
+        NeighborSampler::new(&graph, options).unwrap().sample_seeds(&seeds.into(), 0).unwrap();
+    let draws = list(batch.edges[0].edge_ids.as_ref().unwrap()).chunks(4);
+    assert!(draws.len() == DRAWS && draws.clone().all(|drawn| drawn[..3] == [40, 300, 301]));
+    let light = (37..600).filter(|&edge| (1.0..=2.0).contains(&weights[edge]));
+    let chances = light.map(|edge| (vec![edge as i64], weights[edge])).collect();
+    assert_chances(draws.map(|drawn| vec![drawn[3]]), &chances);
 }

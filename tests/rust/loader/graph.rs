@@ -1,4 +1,4 @@
-use hostgather::{ArrayRef, Error, Graph, NeighborSampler};
+use hostgather::{ArrayRef, Error, Graph, NeighborSampler, TypedGraph};
 
 use crate::random_edges;
 use crate::support::{assert_refused, gpus, on};
@@ -19,6 +19,26 @@ fn a_graph_keeps_every_edge_and_its_id() {
         assert_eq!(all.edge_ids, into_first.collect::<Vec<_>>());
         assert_eq!(graph.to_edges(), (sources, targets));
     }
+}
+
+#[test]
+fn an_undirected_graph_is_its_edges_and_then_their_reverses() {
+    for (nodes, edges) in [(3, 0), (5, 40), (1_025, 70_000)] {
+        let (sources, targets) = random_edges(nodes, edges);
+        let graph = Graph::from_undirected_edges(&sources, &targets, Some(nodes as usize)).unwrap();
+        let both = [[&sources[..], &targets], [&targets, &sources]].map(|lists| lists.concat());
+        let by_hand = Graph::from_edges(&both[0], &both[1], Some(nodes as usize)).unwrap();
+        let sample =
+            |graph| NeighborSampler::new(graph, &[-1]).unwrap().sample(&[0, 2], 0).unwrap();
+        assert_eq!((graph.to_edges(), sample(&graph)), (by_hand.to_edges(), sample(&by_hand)));
+    }
+    let kinds = [("a", "r", "b"), ("a", "s", "a"), ("b", "rev_r", "a")];
+    let graph = TypedGraph::from_undirected_edges([("a", 2)], kinds.map(|kind| (kind, &[0], &[1])));
+    let ends = |kind| graph.as_ref().unwrap().to_edges(kind).unwrap();
+    assert_eq!(
+        [ends(kinds[2]), ends(("a", "rev_s", "a"))],
+        [(vec![0], vec![1]), (vec![1], vec![0])]
+    );
 }
 
 #[test]

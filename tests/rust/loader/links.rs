@@ -1,6 +1,6 @@
 //! Links as seeds: their labels, times and negatives.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use hostgather::*;
 
@@ -15,7 +15,7 @@ fn graph(users: &[i64], films: &[i64]) -> TypedGraph {
 }
 
 fn sample(graph: &TypedGraph, options: SamplerOptions<'_>, links: LinkSeeds) -> Result<TypedBatch> {
-    TypedSampler::new(graph, &options)?.sample_seeds(&links.into(), 1)
+    NeighborSampler::new(graph, options)?.sample_seeds(&links.into(), 1)
 }
 
 fn links(users: &[i64], films: &[i64], negatives: Negatives) -> LinkSeeds {
@@ -98,6 +98,22 @@ fn a_negative_is_no_later_than_its_link_or_else_is_the_earliest_node() {
     let chances = [0, 2, 3].map(|film| (vec![film], 1.0)).into();
     assert_chances(films[..2_000].iter().map(|&film| vec![film]), &chances);
     assert_eq!(films[2_000..], [2; 2_000]);
+}
+
+#[test]
+fn a_node_one_tick_later_than_its_link_is_no_negative() {
+    let options =
+        SamplerOptions::new(&[]).node_times("user", &[7, 8, 0]).node_times("film", &[0, 8, 7, 9]);
+    let drawn = |negatives| {
+        let seeds = links(&[2], &[0], negatives).times(&[7]).unwrap();
+        sample(&graph(&[], &[]), options.clone(), seeds).unwrap()
+    };
+    let binary = pairs(&drawn(Negatives::binary(200.0).unwrap()));
+    assert_eq!(BTreeSet::from_iter(binary), [[0, 0], [0, 2], [2, 0], [2, 2]].map(Vec::from).into());
+
+    // Nearly every draw is the link itself, so the negatives come from a search of all the films.
+    let rare = Negatives::triplet(200).unwrap().target_weights(&[1e9, 1.0, 1.0, 1.0]).unwrap();
+    assert_eq!(wrong_films(&drawn(rare.avoid_edges(true))), [2; 200]);
 }
 
 #[test]

@@ -1,9 +1,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hostgather::{
-    Array, Batch, Device, Graph, Loader, LoaderOptions, NeighborSampler, Result, UnifiedTensor,
-};
+use hostgather::*;
 
 use crate::random_edges;
 use crate::support::process::{forked, isolated};
@@ -184,4 +182,54 @@ fn bad_options_are_named() {
     refuse(sampled().edge_table("x", table(EDGES, 1)), "two tables are named \"x\"");
     refuse(sampled().edge_table("w", table(NODES, 1)), "200 rows, but the graph has 1500 edges");
     assert_refused(Loader::new([("x", table(9, 1))], &[0], &sampled()), "the graph has 200 nodes");
+}
+
+#[test]
+fn links_come_in_a_plain_batch_too() {
+    let links = LinkSeeds::new(&[3, 5], &[4, 3]).unwrap().labels(&[7i64, 8]).unwrap();
+    let loader =
+        Loader::new([("x", table(NODES, 3))], links, &LoaderOptions::new(2).sampler(&sampler()));
+    let batch = loader.unwrap().epoch(0).unwrap().next().unwrap().unwrap();
+    assert_rows(&batch["x"], &batch.ids);
+    assert_eq!(
+        [batch.link_index, batch.labels].map(|it| list(&it.unwrap())),
+        [&[0, 2, 1, 0][..], &[7, 8]]
+    );
+}
+
+#[test]
+fn dtype_converts_the_tables_of_floats() {
+    let floats =
+        || Arc::new(UnifiedTensor::from(HostTensor::from_vec(vec![0.5f32, 1.5], &[2]).unwrap()));
+    let tables = TypedTables::new().nodes("", "x", floats()).nodes("", "y", table(2, 1));
+    let tables = tables.nodes("", "kept", floats()).dtype(DType::F32);
+    for device in gpus().into_iter().take(1).chain([Device::CPU]) {
+        let options = LoaderOptions::new(1).device(device).dtype(DType::F64);
+        let batch = Loader::new(&tables, &[1], &options).unwrap().make_batch(&[0], 0).unwrap();
+        let [(_, x), (_, y), (_, kept)] = &batch.nodes[0].rows[..] else { panic!("{batch:?}") };
+        assert_eq!((x.to_vec().unwrap(), y.to_vec().unwrap()), (vec![1.5f64], vec![1u32]));
+        assert_eq!(kept.to_vec::<f32>().unwrap(), [1.5]);
+    }
+    assert_refused(Loader::new(&tables, &[1], &LoaderOptions::new(1).dtype(DType::I32)), "a float");
+}
+
+#[test]
+fn stats_count_what_was_handed_over() {
+    let loader = loader(&LoaderOptions::new(8).sampler(&sampler()));
+    assert_eq!(loader.stats(), LoaderStats::default());
+    let rows =
+        contents(loader.epoch(0).unwrap().take(3)).iter().map(|[ids, _]| ids.len() as u64).sum();
+    let stats = loader.reset_stats();
+    assert_eq!([stats.batches, stats.rows, stats.bytes, stats.cache_hits], [3, rows, rows * 12, 0]);
+    assert!([stats.sampling, stats.gathering, stats.waiting].iter().all(|time| !time.is_zero()));
+    assert_eq!(loader.stats(), LoaderStats::default());
+}
+
+#[test]
+fn an_interrupted_batch_is_still_the_next() {
+    let loader = loader(&LoaderOptions::new(8).sampler(&sampler()).prefetch(0));
+    let mut batches = loader.epoch(0).unwrap();
+    let stopped = with_time_limit(Duration::ZERO, || batches.next());
+    assert!(matches!(stopped, Some(Err(Error::Interrupted))));
+    assert_eq!(contents(batches), contents(loader.epoch(0).unwrap()));
 }

@@ -1,9 +1,11 @@
 //! Tests of graphs, samplers and loaders through the public interface.
 
+mod bounded;
 mod cache;
 mod chances;
 mod graph;
 mod knn;
+mod labor;
 mod links;
 mod loader;
 mod oracle;
@@ -14,6 +16,7 @@ mod streams;
 #[path = "../support/mod.rs"]
 mod support;
 mod typed;
+mod writes;
 
 /// Seeded sources and targets. Low ids are far more often targets than high ones.
 fn random_edges(nodes: i64, edges: usize) -> (Vec<i64>, Vec<i64>) {

@@ -31,6 +31,8 @@ struct Case {
     replace: bool,
     disjoint: bool,
     latest: bool,
+    /// Whether to use LABOR, if the other options allow it.
+    wants_labor: bool,
     /// The seeds are links of this type, or else nodes of type "a".
     link_type: Option<usize>,
     exclude: Exclude,
@@ -77,6 +79,7 @@ impl Case {
             latest: (has_node_times || has_edge_times) && random.bool(),
             exclude: [Exclude::Nothing, Exclude::Links, Exclude::LinksAndReverses]
                 [random.usize(0..3)],
+            wants_labor: random.u8(0..3) > 0,
             node_times,
             edges,
             has_node_times,
@@ -96,6 +99,9 @@ impl Case {
         let graph = TypedGraph::from_edges(nodes, edges).unwrap();
         let mut options = SamplerOptions::default().subgraph(kind);
         options = options.replace(self.replace).disjoint(self.disjoint).latest(self.latest);
+        if self.wants_labor && !(self.replace || self.disjoint || self.has_weights) {
+            options = options.method(Method::Labor);
+        }
         for (kind, (_, times, weights)) in lists.iter().enumerate() {
             options = options.fanouts_of(edge_type(kind), &self.fanouts[kind]);
             if self.has_edge_times {
@@ -121,7 +127,7 @@ impl Case {
                 times.try_fold(links.exclude(self.exclude), LinkSeeds::times).map(Seeds::from)
             }
         };
-        TypedSampler::new(&graph, &options).unwrap().sample_seeds(&seeds.unwrap(), 5).unwrap()
+        NeighborSampler::new(&graph, options).unwrap().sample_seeds(&seeds.unwrap(), 5).unwrap()
     }
 
     fn time_of(&self, kind: usize, id: usize) -> i64 {

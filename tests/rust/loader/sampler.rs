@@ -1,6 +1,6 @@
 use std::collections::{HashMap, HashSet};
 
-use hostgather::{Error, Graph, NeighborSampler};
+use hostgather::{Error, Graph, NeighborSampler, SamplerOptions};
 
 use crate::random_edges;
 use crate::support::{assert_refused, bad_id};
@@ -54,7 +54,7 @@ fn samples_are_layered_subgraphs() {
 
 /// Pearson's statistic is within five standard deviations of what `kinds` equal chances give.
 #[track_caller]
-fn assert_uniform(outcomes: impl Iterator<Item = Vec<i64>>, kinds: usize) {
+pub fn assert_uniform(outcomes: impl Iterator<Item = Vec<i64>>, kinds: usize) {
     let mut counts = HashMap::new();
     outcomes.for_each(|outcome| *counts.entry(outcome).or_insert(0.0) += 1.0);
     assert_eq!(counts.len(), kinds);
@@ -77,9 +77,37 @@ fn every_subset_is_as_likely_across_seeds_and_within_a_batch() {
         56,
     );
     assert_uniform(sampler.sample(&[0; 20_000], 1).unwrap().edge_ids.chunks(3).map(sorted), 56);
+}
 
-    let of_a_hub = NeighborSampler::new(&star(300), &[5]).unwrap().sample(&[0; 10_000], 2).unwrap();
-    assert_uniform(of_a_hub.edge_ids.into_iter().map(|edge| vec![edge]), 300);
+/// The draws change their method above 64 edges, and again above 4,096.
+#[test]
+fn every_edge_is_as_likely_at_any_degree() {
+    for (degree, fanout, draws) in
+        [(64, 9, 8_000), (65, 2, 30_000), (70, 60, 2_000), (300, 40, 3_000), (5_000, 20, 8_000)]
+    {
+        let sampler = NeighborSampler::new(&star(degree), &[fanout]).unwrap();
+        let mut counts = vec![0.0; degree];
+        for drawn in sampler.sample(&vec![0; draws], 2).unwrap().edge_ids.chunks(fanout as usize) {
+            assert_eq!(drawn.iter().collect::<HashSet<_>>().len(), drawn.len());
+            drawn.iter().for_each(|&edge| counts[edge as usize] += 1.0);
+        }
+        assert_equally_often(&counts, draws, fanout as usize);
+    }
+    let pairs = NeighborSampler::new(&star(66), &[2]).unwrap().sample(&vec![0; 60_000], 4).unwrap();
+    let pairs =
+        pairs.edge_ids.chunks(2).map(|pair| vec![pair[0].min(pair[1]), pair[0].max(pair[1])]);
+    assert_uniform(pairs, 66 * 65 / 2);
+}
+
+/// `counts` has how often each edge was among `fanout` different ones, in so many `draws`. None is
+/// five standard deviations from its share, and nor are they all together.
+#[track_caller]
+pub fn assert_equally_often(counts: &[f64], draws: usize, fanout: usize) {
+    let (edges, chance) = (counts.len() as f64, fanout as f64 / counts.len() as f64);
+    let (mean, variance) = (draws as f64 * chance, draws as f64 * chance * (1.0 - chance));
+    let squares: Vec<_> = counts.iter().map(|count| (count - mean).powi(2) / variance).collect();
+    assert_eq!(squares.iter().position(|&square| square > 25.0), None, "{counts:?}");
+    assert!(squares.iter().sum::<f64>() - edges < 5.0 * (2.0 * edges).sqrt(), "{counts:?}");
 }
 
 #[test]
@@ -94,21 +122,6 @@ fn the_seed_fixes_the_sample() {
     let sample = |seed| sampler.sample(&[0], seed).unwrap();
     assert_eq!(sample(1), sample(1));
     assert_ne!(sample(1), sample(2));
-}
-
-/// Programs rely on a seed's samples, so these values, from the first release, must never change.
-#[test]
-fn a_seeds_samples_are_the_same_in_every_release() {
-    let (sources, targets): (Vec<i64>, Vec<i64>) =
-        (0..30_000).map(|edge| (edge * 7 % 101, (edge % 173).min(edge % 5 * 25))).unzip();
-    let graph = Graph::from_edges(&sources, &targets, None).unwrap();
-    let digest = |replace| {
-        let sampler = NeighborSampler::new(&graph, &[4, 3]).unwrap().replace(replace);
-        let sample = sampler.sample(&[0, 99, 50, 0], 7).unwrap();
-        let values = [sample.ids, sample.edge_index, sample.edge_ids].concat();
-        values.into_iter().fold(0, |digest, value| (digest * 31 + value) % 1_000_000_007)
-    };
-    assert_eq!([false, true].map(digest), [611656481, 946015452]);
 }
 
 #[test]
@@ -127,6 +140,8 @@ fn bad_seeds_and_fanouts_are_named() {
     assert_refused(sampler.sample(&[u64::MAX], 0), "does not fit in int64");
     assert_refused(sampler.sample(&[0.5], 0), "seeds must be integers");
     assert_refused(NeighborSampler::new(&star(4), &[2, -2]), "or -1 for all, not -2");
+    let too_many = vec![1; SamplerOptions::MOST_FANOUTS + 1];
+    assert_refused(NeighborSampler::new(&star(4), &too_many), "too many hops");
     let endless = NeighborSampler::new(&star(4), &[i64::MAX]).unwrap();
     assert_eq!(endless.sample(&[0], 0).unwrap().edge_ids.len(), 4);
     assert!(matches!(endless.replace(true).sample(&[0; 3], 0), Err(Error::OutOfMemory { .. })));

@@ -21,8 +21,8 @@ fn table(first: i64, rows: usize) -> Arc<UnifiedTensor> {
 }
 
 fn options(batch_size: usize) -> LoaderOptions {
-    let sampler = TypedSampler::new(&graph(), &SamplerOptions::new(&[2, 2])).unwrap();
-    LoaderOptions::new(batch_size).typed_sampler(Arc::new(sampler))
+    let sampler = NeighborSampler::new(&graph(), &SamplerOptions::new(&[2, 2])).unwrap();
+    LoaderOptions::new(batch_size).sampler(&sampler)
 }
 
 fn films() -> NodeSeeds {
@@ -71,8 +71,7 @@ fn each_type_gets_its_own_rows_on_every_device() {
         .labels(&[7i64, 8, 9])
         .unwrap();
     for device in gpus().into_iter().take(1).chain([Device::CPU]) {
-        let loader =
-            TypedLoader::new(&tables, links.clone(), &options(2).shuffle(true).device(device));
+        let loader = Loader::new(&tables, links.clone(), &options(2).shuffle(true).device(device));
         let mut seen = Vec::new();
         for batch in loader.unwrap().epoch(0).unwrap().map(Result::unwrap) {
             let (users, films, rates) = (&batch.nodes[1], &batch.nodes[2], &batch.edges[0]);
@@ -99,7 +98,7 @@ fn each_type_gets_its_own_rows_on_every_device() {
 #[test]
 fn an_open_epoch_makes_the_batches_that_are_pushed_to_it() {
     for prefetch in [0, 2] {
-        let loader = TypedLoader::new(&TypedTables::new(), films(), &options(1).prefetch(prefetch));
+        let loader = Loader::new(&TypedTables::new(), films(), &options(1).prefetch(prefetch));
         let mut epoch = loader.unwrap().open_epoch(0).unwrap();
         assert!(epoch.next().is_none());
         [&[2, 2][..], &[3], &[-3], &[1]].into_iter().try_for_each(|at| epoch.push(at)).unwrap();
@@ -116,7 +115,7 @@ fn a_mask_is_seeds_if_it_has_an_entry_for_each_row() {
     assert_refused(load(&[true]), "each of the 3 rows, not 1");
     let seeds = NodeSeeds::new(&[true; 3][..]).unwrap().of_type("film");
     assert_refused(
-        TypedLoader::new(&TypedTables::new(), seeds, &options(1)),
+        Loader::new(&TypedTables::new(), seeds, &options(1)),
         "each of the 5 rows, not 3",
     );
 }
@@ -130,7 +129,7 @@ fn what_does_not_fit_the_graph_is_named() {
     assert_refused(build(&[(RATES, &[], &[]), (RATES, &[], &[])]), "is given twice");
 
     let (sampler, one) =
-        (|options| TypedSampler::new(&graph(), &options), SamplerOptions::new(&[1]));
+        (|options| NeighborSampler::new(&graph(), &options), SamplerOptions::new(&[1]));
     assert_refused(
         sampler(SamplerOptions::default().fanouts_of(RATES, &[1])),
         "knows, user) has no fan-outs",
@@ -156,7 +155,7 @@ fn what_does_not_fit_the_graph_is_named() {
     let timed = sampler(one.clone().edge_times(KNOWS, &[1, 2])).unwrap();
     assert_refused(timed.check(&films().into()), "the seeds need times too");
 
-    let load = |tables, seeds, options| TypedLoader::new(&tables, seeds, &options);
+    let load = |tables, seeds, options| Loader::new(&tables, seeds, &options);
     let none = TypedTables::new;
     assert_refused(
         load(none(), NodeSeeds::new(&[0]).unwrap(), options(1)),
@@ -171,5 +170,5 @@ fn what_does_not_fit_the_graph_is_named() {
         load(none().nodes("film", "x", table(0, 3)), films(), options(1)),
         "has 5 film nodes",
     );
-    assert_refused(Loader::new([("x", table(0, 3))], &[0], &options(1)), "needs a TypedLoader");
+    assert_refused(Loader::new([("x", table(0, 3))], &[0], &options(1)), "needs TypedTables");
 }

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import operator
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import _devices, _native
 from ._arrays import count, integers
 from ._batch import RawBatch, converter
 from ._devices import TorchOnly
-from ._errors import warn
 from ._frameworks import Framework
 from ._gather import note_staging
 from ._graph import NeighborSampler
+from ._options import dtype_name
 from ._sampling import EdgeType, Seeds
 from ._source import Source
 
@@ -22,12 +23,21 @@ class NamedTable(NamedTuple):
     owner: str | EdgeType
     name: str
     source: Source
-    # Whether the caller reads the rows again when torch has written to the tensor behind them.
-    is_reread: bool = False
+    # What its rows are converted to, in place of the loader's `dtype`.
+    dtype: str | None = None
 
 
-def _native_tables(tables: Sequence[NamedTable]) -> list[tuple[Any, str, _native.Table]]:
-    return [(owner, name, source.table()) for owner, name, source, _ in tables]
+def _native_tables(tables: Sequence[NamedTable]) -> list[tuple[Any, str, _native.Table, Any]]:
+    return [(owner, name, source.table(), dtype) for owner, name, source, dtype in tables]
+
+
+def dtypes_by_name(dtype: Any, names: Iterable[Any]) -> dict[Any, str]:
+    """What a loader's `dtype` says of single tables: nothing, unless it is a mapping."""
+    if not isinstance(dtype, Mapping):
+        return {}
+    if unknown := dtype.keys() - (names := list(names)):
+        raise ValueError(f"dtype names {unknown.pop()!r}, which is not one of {names}")
+    return {name: dtype_name(dtype[name]) for name in dtype}
 
 
 class Epochs:
@@ -50,13 +60,14 @@ class Epochs:
         prefetch: int,
         threads: int | None,
         max_sms: int | None = None,
+        max_edges: int | None = None,
+        dtype: Any = None,
     ) -> None:
         if isinstance(device, TorchOnly):
             for table in tables:
                 note_staging(table.source, device)
         self.device, self.convert = device, converter(framework, device)
         self.prefetch = count(prefetch, "prefetch")
-        self.warns_of_writes = self.prefetch > 0
         options = {
             "batch_size": count(batch_size, "batch_size"),
             "seed": count(seed, "seed"),
@@ -65,6 +76,8 @@ class Epochs:
             "prefetch": self.prefetch,
             "threads": None if threads is None else count(threads, "threads"),
             "max_sms": None if max_sms is None else count(max_sms, "max_sms"),
+            "max_edges": None if max_edges is None else count(max_edges, "max_edges"),
+            "dtype": None if dtype is None or isinstance(dtype, Mapping) else dtype_name(dtype),
             "sampler": sampler and sampler._native,
             "shuffle": bool(shuffle),
             "drop_last": bool(drop_last),
@@ -77,11 +90,11 @@ class Epochs:
 
     def start(
         self, tables: Sequence[NamedTable], epoch: int, order: Iterable[Any] | None = None
-    ) -> Iterator[RawBatch]:
+    ) -> RawBatches:
         """`order` gives each batch's positions among the seeds, in place of the loader's own."""
         native = self._native.epoch(_native_tables(tables), epoch, order is not None)
         if order is None:
-            return _Batches(self, native, tables)
+            return RawBatches(self, native, tables)
         return _OrderedBatches(self, native, tables, iter(order))
 
     def make_batch(self, tables: Sequence[NamedTable], positions: list[int], seed: int) -> RawBatch:
@@ -92,50 +105,60 @@ class Epochs:
         nbytes = min(count(nbytes, "nbytes"), sys.maxsize)
         return self._native.cache(_native_tables(tables), nbytes)
 
-
-def version_of(tensor: Any) -> int:
-    """A number that each of torch's in-place operations on `tensor` raises."""
-    return 0 if tensor.is_inference() else int(tensor._version)
+    def stats(self, reset: bool) -> dict[str, Any]:
+        return self._native.stats(bool(reset))
 
 
-class _Batches(Iterator[RawBatch]):
+_version_of = operator.attrgetter("_version")
+_address_of = operator.methodcaller("data_ptr")
+
+
+class RawBatches(Iterator[RawBatch]):
+    """An epoch. It tells the core what torch does to wrapped tensors, which the core cannot see."""
+
     def __init__(self, epochs: Epochs, native: _native.Epoch, tables: Sequence[NamedTable]) -> None:
         self._epochs, self._native = epochs, native
-        wrapped: list[tuple[NamedTable, Any]]
-        wrapped = [(table, getattr(table.source, "tensor", None)) for table in tables]
-        wrapped = [(table, tensor) for table, tensor in wrapped if tensor is not None]
-        self._addresses = [(table.name, tensor, tensor.data_ptr()) for table, tensor in wrapped]
-        self._versions = [
-            (t.name, tensor, version_of(tensor)) for t, tensor in wrapped if not t.is_reread
-        ]
+        self._watch(tables)
+
+    def set_tables(self, tables: Sequence[NamedTable]) -> None:
+        """Takes the rows of all the batches that are left from these."""
+        self._native.set_tables(_native_tables(tables))
+        self._watch(tables)
+
+    def _watch(self, tables: Sequence[NamedTable]) -> None:
+        tensors = (getattr(table.source, "tensor", None) for table in tables)
+        wrapped = {at: tensor for at, tensor in enumerate(tensors) if tensor is not None}
+        self._tables, self._natives = tables, [table.source.table() for table in tables]
+        self._tensors = list(wrapped.values())
+        # A tensor that was made in inference mode has no version, so any batch may be out of date.
+        self._unversioned = [at for at, tensor in wrapped.items() if tensor.is_inference()]
+        self._versioned = {at: it for at, it in wrapped.items() if not it.is_inference()}
+        self._seen = self._look()
+
+    def _look(self) -> tuple[list[int], list[int]]:
+        versions = list(map(_version_of, self._versioned.values()))
+        return versions, list(map(_address_of, self._tensors))
+
+    def _catch_up(self) -> None:
+        sources = zip(self._tables, self._natives, strict=True)
+        if any(table.source.table() is not native for table, native in sources):
+            return self.set_tables(self._tables)
+        before, self._seen = self._seen, self._look()
+        versions = zip(self._versioned, before[0], self._seen[0], strict=True)
+        self._native.mark_written(
+            [at for at, old, new in versions if old != new] + self._unversioned
+        )
 
     def __next__(self) -> RawBatch:
-        # The core cannot see what torch does to a tensor that a table wraps.
-        for name, tensor, address in self._addresses:
-            if tensor.data_ptr() != address and self._native.close():
-                raise RuntimeError(
-                    f"torch moved the tensor {name!r} while a loader was reading it, so this epoch "
-                    "has ended; call share_memory_() or resize_() before the loop, not inside it"
-                )
+        if self._tensors and (self._unversioned or self._look() != self._seen):
+            self._catch_up()
         fields = self._native.next_batch(self._epochs.convert)
         if fields is None:
             raise StopIteration
-        if self._epochs.warns_of_writes:
-            self._warn_of_writes()
         return RawBatch._make(fields)
 
-    def _warn_of_writes(self) -> None:
-        for name, tensor, version in self._versions:
-            if version_of(tensor) != version:
-                self._epochs.warns_of_writes = False
-                return warn(
-                    f"torch wrote to the table {name!r} while a loader held batches of it, which may "
-                    "have the rows from before; to read the newest rows, use prefetch=0, or leave "
-                    "the table out of the loader and look its rows up by batch.ids"
-                )
 
-
-class _OrderedBatches(_Batches):
+class _OrderedBatches(RawBatches):
     """The order is read only as far ahead as the batches are made, so it may be endless."""
 
     def __init__(

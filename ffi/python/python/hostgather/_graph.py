@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -32,7 +33,9 @@ class Graph:
         self._native, self._typed = native, TypedGraph(native.typed())
 
     @classmethod
-    def from_edges(cls, src: Any, dst: Any, num_nodes: int | None = None) -> Graph:
+    def from_edges(
+        cls, src: Any, dst: Any, num_nodes: int | None = None, *, undirected: bool = False
+    ) -> Graph:
         """The graph with an edge from each of `src` to the matching one of `dst`.
 
         Self loops and repeated edges are kept.
@@ -40,9 +43,10 @@ class Graph:
         Args:
             src, dst: 1-D integers, in any framework and on any device.
             num_nodes: By default, the last node is the highest that an edge names.
+            undirected: Add each edge's reverse. Of `n` edges, that of edge `e` has the id `n + e`.
         """
         nodes = None if num_nodes is None else count(num_nodes, "num_nodes")
-        return cls(_native.Graph(integers(src), integers(dst), nodes))
+        return cls(_native.Graph(integers(src), integers(dst), nodes, bool(undirected)))
 
     @classmethod
     def load(cls, store: FeatureStore, name: str) -> Graph:
@@ -79,6 +83,10 @@ class Graph:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).from_edges, (*self.to_edges(), self.num_nodes)
 
+    def __deepcopy__(self, memo: Any) -> Graph:
+        """It never changes, so it is its own copy."""
+        return self
+
     def __repr__(self) -> str:
         return f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges})"
 
@@ -93,6 +101,9 @@ class NeighborSampler:
         fanouts: The most edges of each type to draw into each seed, then into each node that those
             reached for the first time, and so on. -1 takes them all. Or a dict of such lists, with
             one for every edge type.
+        method: "labor" has the nodes of a hop prefer the same neighbours, so that a batch has fewer
+            rows, while each node's own draw stays uniform. It does not combine with `replace`,
+            `weights`, times or `disjoint`.
         replace: Draw with replacement, so that a node with any edge gets its whole fan-out.
         weights: A weight for each edge. Draws are in proportion to it, so one of 0 is never drawn.
         node_times, edge_times: An integer for each node or each edge. A sample holds nothing later
@@ -110,6 +121,7 @@ class NeighborSampler:
         graph: Graph | TypedGraph,
         fanouts: Iterable[int] | Mapping[Any, Iterable[int]],
         *,
+        method: str = "uniform",
         replace: bool = False,
         weights: Any = None,
         node_times: Any = None,
@@ -122,13 +134,14 @@ class NeighborSampler:
             kind = type(graph).__name__
             raise TypeError(f"graph must be a hostgather.Graph or TypedGraph, not {kind}")
         lists: Any
+        edge_types = len(graph.num_edges) if isinstance(graph, TypedGraph) else 1
         if isinstance(fanouts, Mapping):
-            lists = {edge_type(names): _fanouts(fanouts[names]) for names in fanouts}
+            lists = {edge_type(names): _fanouts(fanouts[names], len(fanouts)) for names in fanouts}
         else:
-            lists = _fanouts(fanouts)
+            lists = _fanouts(fanouts, edge_types)
         arrays = {"weights": weights, "node_times": node_times, "edge_times": edge_times}
         rules = {"latest": bool(latest), "disjoint": bool(disjoint), "subgraph": subgraph}
-        self._build(graph, lists, bool(replace), arrays | rules)
+        self._build(graph, lists, bool(replace), arrays | rules | {"method": method})
 
     def _build(self, graph: Any, fanouts: Any, replace: bool, more: dict[str, Any]) -> None:
         self._arguments = graph, fanouts, replace, more
@@ -177,8 +190,10 @@ class NeighborSampler:
         return "NeighborSampler({}, fanouts={}, replace={})".format(*self._arguments)
 
 
-def _fanouts(given: Iterable[int]) -> list[int]:
-    fanouts = [operator.index(fanout) for fanout in given]
+def _fanouts(given: Iterable[int], edge_types: int) -> list[int]:
+    """Of a list that is too long, only enough is read for the core to refuse it."""
+    enough = _native.MOST_FANOUTS // max(edge_types, 1) + 1
+    fanouts = [operator.index(fanout) for fanout in itertools.islice(given, enough)]
     if any(abs(fanout) >= 2**63 for fanout in fanouts):
         raise ValueError(f"a fan-out must fit in 64 bits, unlike one of {fanouts}")
     return fanouts

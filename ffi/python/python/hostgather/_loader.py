@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from ._arrays import count
 from ._batch import Batch
-from ._epochs import Epochs, NamedTable
+from ._epochs import Epochs, NamedTable, dtypes_by_name
 from ._frameworks import NUMPY
 from ._gather import _destination
 from ._graph import NeighborSampler
@@ -28,7 +28,8 @@ class Loader:
 
     Each pass over it is the next epoch. Batches come in the seeds' framework, or in the first
     table's for NumPy and plain seeds, and do not depend on `prefetch`, `threads` or `device`. An
-    error is raised at the batch that caused it.
+    error is raised at the batch that caused it. If a table is written after a batch was made ahead,
+    its rows are gathered again.
 
     Args:
         store: A `FeatureStore`, or any mapping of names to `UnifiedTensor`s. For a typed graph,
@@ -48,6 +49,10 @@ class Loader:
         prefetch: The most batches that are ready or being made. With 0 no thread is started.
         threads: The most batches that are made at once. By default `prefetch`, within the CPUs.
         max_sms: The most multiprocessors that a gather may occupy.
+        max_edges: End a batch before the seed that could bring it above this many edges. No edge is
+            left out, so a seed that alone has more gets a batch of its own.
+        dtype: The type that every table of floats is converted to as it is gathered, or a dict of
+            types by table. Other tables, such as labels, keep theirs.
     """
 
     __module__ = "hostgather"
@@ -70,6 +75,8 @@ class Loader:
         prefetch: int = 2,
         threads: int | None = None,
         max_sms: int | None = None,
+        max_edges: int | None = None,
+        dtype: Any = None,
     ) -> None:
         if not isinstance(sampler, NeighborSampler | None):
             raise TypeError(f"sampler must be a hostgather.NeighborSampler, not {sampler!r}")
@@ -78,6 +85,10 @@ class Loader:
         self._names = [table.name for table in self._tables]
         if edge_tables is not None:
             self._tables += _named(edge_tables, None, self._types is not None, UNTYPED)
+        self._keys = [t.name if self._types is None else (t.owner, t.name) for t in self._tables]
+        own = dtypes_by_name(dtype, self._keys)
+        tables = zip(self._tables, self._keys, strict=True)
+        self._tables = [table._replace(dtype=own.get(key)) for table, key in tables]
         seeds, home = as_seeds(seeds), self._tables[0].source.framework if self._tables else NUMPY
         framework, where = _destination(home, seeds._framework, seeds._device, None, device)
         self._epochs = Epochs(
@@ -95,6 +106,8 @@ class Loader:
             prefetch=prefetch,
             threads=threads,
             max_sms=max_sms,
+            max_edges=max_edges,
+            dtype=dtype,
         )
         self._epoch = 0
 
@@ -111,8 +124,16 @@ class Loader:
         Returns:
             The number of rows that each table has cached, by name.
         """
-        names = (t.name if self._types is None else (t.owner, t.name) for t in self._tables)
-        return dict(zip(names, self._epochs.cache(self._tables, nbytes), strict=True))
+        return dict(zip(self._keys, self._epochs.cache(self._tables, nbytes), strict=True))
+
+    def stats(self, *, reset: bool = False) -> dict[str, Any]:
+        """Where the time has gone, over all epochs. `reset` then starts again at zero.
+
+        `sampling_seconds` and `gathering_seconds` are summed over the threads, and leave out the time
+        that a GPU takes. `waiting_seconds` is how long the consumer waited. `batches`, `rows`,
+        `bytes` and `cache_hits` count what was handed over.
+        """
+        return self._epochs.stats(reset)
 
     def __len__(self) -> int:
         """The number of batches in an epoch, which is the same on every rank."""

@@ -37,7 +37,11 @@ class TypedGraph:
 
     @classmethod
     def from_edges(
-        cls, edges: Mapping[EdgeType, Any], num_nodes: Mapping[str, int] | None = None
+        cls,
+        edges: Mapping[EdgeType, Any],
+        num_nodes: Mapping[str, int] | None = None,
+        *,
+        undirected: bool = False,
     ) -> TypedGraph:
         """The graph with these edges. Self loops and repeated edges are kept.
 
@@ -45,6 +49,8 @@ class TypedGraph:
             edges: For each edge type, its sources and its targets, or an array with those two rows.
             num_nodes: The number of nodes of each type. By default, a type's last node is the
                 highest that an edge names.
+            undirected: Give each type `(a, r, b)` a type `(b, rev_r, a)` that holds its reverses
+                under the same ids, unless that type is among `edges`.
         """
         if not isinstance(edges, Mapping) or not isinstance(num_nodes, Mapping | None):
             raise TypeError("edges and num_nodes must be mappings by type")
@@ -54,7 +60,7 @@ class TypedGraph:
                 raise ValueError(f"{names} needs sources and targets, not {len(ends)} lists")
             lists.append((edge_type(names), on_host(ends[0]), on_host(ends[1])))
         nodes = [(name, count(nodes, "num_nodes")) for name, nodes in (num_nodes or {}).items()]
-        return cls(_native.TypedGraph(nodes, lists))
+        return cls(_native.TypedGraph(nodes, lists, bool(undirected)))
 
     @classmethod
     def from_ogb(cls, store: Any, *, reverses: bool = False) -> TypedGraph:
@@ -104,6 +110,10 @@ class TypedGraph:
     def __reduce__(self) -> tuple[Any, ...]:
         edges = {names: self.to_edges(names) for names in self.num_edges}
         return type(self).from_edges, (edges, self.num_nodes)
+
+    def __deepcopy__(self, memo: Any) -> TypedGraph:
+        """It never changes, so it is its own copy."""
+        return self
 
     def __repr__(self) -> str:
         return f"TypedGraph(num_nodes={self.num_nodes}, num_edges={self.num_edges})"

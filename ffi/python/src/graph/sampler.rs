@@ -1,14 +1,12 @@
 //! Samplers, their seeds, and their batches as tuples.
 
-use std::sync::Arc;
-
 use hostgather::{
     LinkSeeds, Negatives, NodeSeeds, Sampler as _, SamplerOptions, TypedBatch, TypedSampler,
 };
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
 
-use super::{BYTES_AN_EDGE, Names, TypedGraph, input};
+use super::{BYTES_AN_EDGE, Names, Pace, TypedGraph, input};
 use crate::array::Array;
 use crate::call::{parse, sized};
 
@@ -20,6 +18,7 @@ struct Options<'py> {
     replace: bool,
     disjoint: bool,
     subgraph: String,
+    method: String,
     latest: bool,
     node_times: Vec<(String, Bound<'py, Array>)>,
     edge_times: Vec<(Names, Bound<'py, Array>)>,
@@ -32,6 +31,7 @@ impl Options<'_> {
             .replace(self.replace)
             .disjoint(self.disjoint)
             .subgraph(parse(&self.subgraph)?)
+            .method(parse(&self.method)?)
             .latest(self.latest);
         for (names, fanouts) in &self.own_fanouts {
             options = options.fanouts_of(names.clone(), fanouts);
@@ -47,33 +47,12 @@ impl Options<'_> {
         }
         Ok(options)
     }
-
-    /// In a graph of that many edges.
-    fn reach(&self, edges: usize) -> Reach {
-        let lists = self.fanouts.iter().chain(self.own_fanouts.iter().map(|(_, list)| list));
-        let count = |&fanout: &i64| usize::try_from(fanout).unwrap_or(edges).max(1);
-        let reach = |list: &Vec<i64>| list.iter().map(count).fold(1, usize::saturating_mul);
-        let has_times = !self.node_times.is_empty() || !self.edge_times.is_empty();
-        let repeats_edges = self.replace || self.disjoint || has_times;
-        Reach {
-            each: lists.map(reach).fold(0, usize::saturating_add),
-            in_all: if repeats_edges { usize::MAX } else { edges },
-        }
-    }
-}
-
-/// Roughly the most edges in a sample, to judge whether it needs a thread that Ctrl-C can stop.
-#[derive(Clone, Copy, Default)]
-pub struct Reach {
-    /// For each node that it starts from.
-    each: usize,
-    in_all: usize,
 }
 
 #[pyclass(frozen, module = "hostgather._native")]
 pub struct Sampler {
-    pub sampler: Arc<TypedSampler>,
-    pub reach: Reach,
+    pub sampler: TypedSampler,
+    pace: Pace,
 }
 
 #[pymethods]
@@ -84,8 +63,8 @@ impl Sampler {
         let edges: usize = graph.edge_types().iter().flat_map(|names| graph.num_edges(names)).sum();
         let lists = options.node_times.len() + options.edge_times.len() + options.weights.len();
         let bytes = if lists == 0 { 0 } else { edges.saturating_mul(BYTES_AN_EDGE) };
-        let sampler = sized(py, bytes, || TypedSampler::new(graph, &converted))?;
-        Ok(Self { sampler: sampler.into(), reach: options.reach(edges) })
+        let sampler = sized(py, bytes, || TypedSampler::new(graph, converted))?;
+        Ok(Self { sampler, pace: Pace::default() })
     }
 
     fn sample<'py>(
@@ -94,8 +73,8 @@ impl Sampler {
         seed: u64,
         convert: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyTuple>> {
-        let bytes = seeds.sample_bytes(seeds.seeds.len(), self.reach);
-        let batch = sized(convert.py(), bytes, || self.sampler.sample_seeds(&seeds.seeds, seed))?;
+        let batch =
+            self.pace.run(convert.py(), || self.sampler.sample_seeds(&seeds.seeds, seed))?;
         batch_to_python(batch, convert)
     }
 }
@@ -118,17 +97,6 @@ struct LinkOptions<'py> {
 #[pyclass(frozen, module = "hostgather._native")]
 pub struct Seeds {
     pub seeds: hostgather::Seeds,
-    /// The nodes that a sample starts from for each.
-    nodes_each: usize,
-}
-
-impl Seeds {
-    /// A sample around `count` of them takes about as long as copying this many bytes.
-    pub fn sample_bytes(&self, count: usize, reach: Reach) -> usize {
-        let nodes = count.saturating_mul(self.nodes_each);
-        let edges = nodes.saturating_mul(reach.each).min(reach.in_all);
-        nodes.saturating_add(edges).saturating_mul(BYTES_AN_EDGE)
-    }
 }
 
 fn optional<'a>(array: &'a Option<Bound<'_, Array>>) -> PyResult<Option<hostgather::ArrayRef<'a>>> {
@@ -152,7 +120,7 @@ impl Seeds {
         sized(py, bytes, || {
             let seeds = node_type.into_iter().fold(NodeSeeds::new(ids)?, NodeSeeds::of_type);
             let seeds = times.into_iter().try_fold(seeds, NodeSeeds::times)?;
-            Ok(Self { seeds: seeds.into(), nodes_each: 1 })
+            Ok(Self { seeds: seeds.into() })
         })
     }
 
@@ -180,8 +148,7 @@ impl Seeds {
                 let negatives = to.into_iter().try_fold(negatives, Negatives::target_weights)?;
                 seeds = seeds.negatives(negatives.avoid_edges(avoid_edges))?;
             }
-            let negatives = triplet.unwrap_or((2.0 * binary.unwrap_or(0.0)) as usize);
-            Ok(Self { seeds: seeds.into(), nodes_each: negatives.saturating_add(2) })
+            Ok(Self { seeds: seeds.into() })
         })
     }
 

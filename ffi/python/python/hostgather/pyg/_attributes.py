@@ -12,7 +12,7 @@ from torch_geometric.sampler.base import SubgraphType
 from torch_geometric.typing import TensorFrame
 
 from .._batch import RawBatch
-from .._epochs import NamedTable, version_of
+from .._epochs import NamedTable
 from .._sampling import UNTYPED
 from .._tensor import UnifiedTensor
 from .._torch_rows import as_table
@@ -109,7 +109,7 @@ class Attributes:
         sampler = self.sampler
         has_ids = not sampler.is_hetero or sampler.subgraph_type != SubgraphType.bidirectional
         return [
-            NamedTable(kind, one.key, one.table._source, not hasattr(one.value, "_table"))
+            NamedTable(kind, one.key, one.table._source)
             for kind, one in self._all
             if one.table is not None and (has_ids or isinstance(kind, str))
         ]
@@ -147,6 +147,11 @@ class Attributes:
 
     def _has_changed(self, attribute: _Attribute) -> bool:
         return self._versions.get((id(attribute.value), attribute.key)) != attribute.version
+
+
+def version_of(tensor: Any) -> int:
+    """A number that each of torch's in-place operations on `tensor` raises."""
+    return 0 if tensor.is_inference() else int(tensor._version)
 
 
 def _rows_in(value: Any, axis: Any) -> int | None:

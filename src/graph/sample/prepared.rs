@@ -1,6 +1,5 @@
-//! The sampler for every kind of graph, seed and draw.
+//! What a sampler works out once, before it is given any seeds.
 
-use std::fmt;
 use std::sync::Arc;
 
 use super::batch::indices;
@@ -9,31 +8,16 @@ use super::options::Rules;
 use super::relation::{NodeTimes, Relation};
 use super::seeds::in_range;
 use super::walk::Walk;
-use super::{NodeSeeds, Sampler, SamplerOptions, Seeds, SubgraphKind, TypedBatch};
+use super::{NodeSeeds, SamplerOptions, Seeds, SubgraphKind, TypedBatch};
 use crate::Result;
 use crate::error::invalid;
 use crate::graph::integers::read_weights;
 use crate::graph::{Integers, Random, TypedGraph};
 use crate::memory::fallible;
 
-/// Samples around nodes or links of a [`TypedGraph`], uniformly, by weight or by time.
-///
-/// The first hop draws edges of every type into the seeds. Each later hop draws edges into the nodes
-/// that the hop before it reached for the first time. Clones share their memory.
-///
-/// ```
-/// use hostgather::{NodeSeeds, Sampler, SamplerOptions, TypedGraph, TypedSampler};
-///
-/// let rates = ("user", "rates", "film");
-/// let graph = TypedGraph::from_edges([("user", 3)], [(rates, &[0, 1, 2], &[0, 0, 0])])?;
-/// let options = SamplerOptions::new(&[10]).edge_times(rates, &[1999, 2024, 2001]);
-/// let seeds = NodeSeeds::new(&[0])?.of_type("film").times(&[2010])?;
-/// let batch = TypedSampler::new(&graph, &options)?.sample_seeds(&seeds.into(), 0)?;
-/// assert_eq!(batch.nodes[graph.node_type_index("user")?].ids.as_slice::<i64>()?, [0, 2]);
-/// # Ok::<(), hostgather::Error>(())
-/// ```
+/// A graph and the options that were checked against it. Clones share their memory.
 #[derive(Clone)]
-pub struct TypedSampler {
+pub(super) struct Prepared {
     pub(super) graph: TypedGraph,
     pub(super) rules: Rules,
     pub(super) hops: usize,
@@ -46,24 +30,14 @@ pub struct TypedSampler {
     has_times: bool,
 }
 
-impl TypedSampler {
-    /// A sampler of `graph`. It copies the times and the weights, which take 8 and 12 bytes an edge.
-    /// If the edges into some node are not in order of time, a sorted copy of them takes 8 more.
-    ///
-    /// See the example on [`TypedSampler`].
-    ///
-    /// # Errors
-    /// - [`InvalidArgument`](crate::Error::InvalidArgument) for a type that the graph lacks;
-    ///   fan-outs that are missing, below -1 or of unequal hops; a list of the wrong shape; a
-    ///   weight that is negative or not finite; or [`latest`](SamplerOptions::latest) without
-    ///   times.
-    /// - [`WrongDType`](crate::Error::WrongDType) unless times are integers and weights are real
-    ///   numbers.
-    pub fn new(graph: &TypedGraph, options: &SamplerOptions<'_>) -> Result<Self> {
+impl Prepared {
+    pub(super) fn new(graph: &TypedGraph, options: &SamplerOptions<'_>) -> Result<Self> {
         let has_times = !options.node_times.is_empty() || !options.edge_times.is_empty();
         if options.rules.latest && !has_times {
             return Err(invalid!("taking the latest edges needs times on the nodes or the edges"));
         }
+        let has_weights = !options.weights.is_empty();
+        options.rules.check_method(has_weights, has_times)?;
         let (hops, mut relations) = with_fanouts(graph, options)?;
         let node_times = read_node_times(graph, options)?;
         set_times(graph, options, &node_times, &mut relations)?;
@@ -89,9 +63,9 @@ impl TypedSampler {
         })
     }
 
-    /// Whether this is uniform sampling of one type of edge into one subgraph.
-    pub(super) fn is_plain(&self) -> bool {
-        matches!(&self.relations[..], [only] if only.weights.is_none()) && !self.rules.disjoint
+    /// [`NeighborSampler::replace`](super::NeighborSampler::replace) changes them unchecked.
+    fn check_rules(&self) -> Result<()> {
+        self.rules.check_method(false, false)
     }
 
     pub(super) fn check_times(&self, are_given: bool, nodes_have_them: bool) -> Result<()> {
@@ -105,7 +79,7 @@ impl TypedSampler {
     }
 
     /// Checks `seeds`, and returns the index of their type.
-    fn type_of(&self, seeds: &NodeSeeds) -> Result<usize> {
+    pub(super) fn type_of(&self, seeds: &NodeSeeds) -> Result<usize> {
         let node_type = match (&seeds.node_type, self.graph.node_types().len()) {
             (Some(name), _) => self.graph.node_type_index(name)?,
             (None, 1) => 0,
@@ -135,31 +109,21 @@ impl TypedSampler {
             ..walk.into_batch(ids.len(), |seed| seed)?
         })
     }
-}
 
-impl Sampler for TypedSampler {
-    fn typed_graph(&self) -> &TypedGraph {
-        &self.graph
-    }
-
-    fn check(&self, seeds: &Seeds) -> Result<()> {
+    pub(super) fn check(&self, seeds: &Seeds) -> Result<()> {
+        self.check_rules()?;
         match seeds {
             Seeds::Nodes(nodes) => self.type_of(nodes).map(drop),
             Seeds::Links(links) => Links::new(self, links).map(drop),
         }
     }
 
-    fn sample_seeds(&self, seeds: &Seeds, seed: u64) -> Result<TypedBatch> {
+    pub(super) fn sample(&self, seeds: &Seeds, seed: u64) -> Result<TypedBatch> {
+        self.check_rules()?;
         match seeds {
             Seeds::Nodes(nodes) => self.sample_nodes(nodes, Random::new(&[seed])),
             Seeds::Links(links) => Links::new(self, links)?.sample(Random::new(&[seed])),
         }
-    }
-}
-
-impl fmt::Debug for TypedSampler {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "TypedSampler({:?}, {} hops, {:?})", self.graph, self.hops, self.rules)
     }
 }
 
@@ -173,6 +137,13 @@ fn with_fanouts(
         lists[graph.edge_type_index(edge_type)?] = Some(fanouts);
     }
     let hops = lists.first().copied().flatten().or(options.fanouts.as_ref()).map_or(0, Vec::len);
+    if hops.saturating_mul(lists.len().max(1)) > SamplerOptions::MOST_FANOUTS {
+        return Err(invalid!(
+            "there are too many hops: a sampler takes at most {} fan-outs, counting one for each \
+             hop of each edge type",
+            SamplerOptions::MOST_FANOUTS
+        ));
+    }
     let mut relations = Vec::new();
     for (edge_type, fanouts) in graph.edge_types().iter().zip(lists) {
         let fanouts =
@@ -187,7 +158,7 @@ fn with_fanouts(
             ));
         }
         let fanouts = fanouts.iter().map(|&fanout| fanout.try_into().ok());
-        relations.push(Relation::new(relations.len(), fanouts.collect()));
+        relations.push(Relation::new(relations.len(), fallible::collect(fanouts)?));
     }
     Ok((hops, relations))
 }
