@@ -253,7 +253,10 @@ impl Epoch {
 
     /// Ends it early.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        detached(py, || Ok(self.running().take().map_or((), drop)))
+        detached(py, || {
+            *self.running() = None;
+            Ok(())
+        })
     }
 }
 

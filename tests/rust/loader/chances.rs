@@ -46,7 +46,7 @@ fn star(degree: usize) -> TypedGraph {
 fn check_pairs(options: SamplerOptions<'_>, seeds: impl Into<Seeds>, weights: &[f64]) {
     let (graph, seeds) = (star(weights.len()), seeds.into());
     for replace in [false, true] {
-        let sampler = TypedSampler::new(&graph, &options.clone().replace(replace)).unwrap();
+        let sampler = NeighborSampler::new(&graph, options.clone().replace(replace)).unwrap();
         let batch = sampler.sample_seeds(&seeds, 3).unwrap();
         let pairs = list(batch.edges[0].edge_ids.as_ref().unwrap()).chunks(2);
         assert_eq!(pairs.len(), DRAWS);
@@ -73,8 +73,10 @@ fn weighted_draws_follow_the_weights_in_short_columns_and_long_ones() {
         check_pairs(options, centres(), &weights);
     }
     let options = SamplerOptions::new(&[2]).weights(EdgeType::default(), &lopsided);
-    let batch =
-        TypedSampler::new(&star(13), &options).unwrap().sample_seeds(&centres().into(), 3).unwrap();
+    let batch = NeighborSampler::new(&star(13), &options)
+        .unwrap()
+        .sample_seeds(&centres().into(), 3)
+        .unwrap();
     let light = list(batch.edges[0].edge_ids.as_ref().unwrap()).iter().filter(|&&edge| edge > 0);
     let chances = (1..13).map(|edge| (vec![edge], lopsided[edge as usize]));
     assert_chances(
@@ -112,7 +114,7 @@ fn the_other_edges_share_an_excluded_links_chance_equally() {
 #[test]
 fn a_hubs_edges_are_equally_likely_and_never_repeat() {
     let sampler =
-        TypedSampler::new(&star(20_000), &SamplerOptions::new(&[30]).disjoint(true)).unwrap();
+        NeighborSampler::new(&star(20_000), SamplerOptions::new(&[30]).disjoint(true)).unwrap();
     let batch = sampler.sample_seeds(&NodeSeeds::new(&[0; 2_000]).unwrap().into(), 1).unwrap();
     assert_eq!(batch.nodes[0].num_sampled, [2_000, 60_000]);
     let hundreds =

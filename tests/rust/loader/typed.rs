@@ -21,7 +21,7 @@ fn table(first: i64, rows: usize) -> Arc<UnifiedTensor> {
 }
 
 fn options(batch_size: usize) -> LoaderOptions {
-    let sampler = NeighborSampler::new(&graph(), &SamplerOptions::new(&[2, 2])).unwrap();
+    let sampler = NeighborSampler::new(&graph(), SamplerOptions::new(&[2, 2])).unwrap();
     LoaderOptions::new(batch_size).sampler(&sampler)
 }
 
