@@ -48,13 +48,14 @@ def test_it_reads_as_the_tensor_would(table, read):
     x = as_tensor(table)
     assert (x.shape, x.dtype, x.device) == (X.shape, X.dtype, X.device)
     rows = read(x)
-    assert type(rows) is torch.Tensor and torch.equal(rows, read(X))
+    assert np.array_equal(rows.numpy(), read(X))
 
 
-def test_rows_of_a_read_only_table_can_be_written_without_harm(tmp_path):
+def test_a_write_to_a_read_only_table_is_refused(tmp_path):
     np.save(tmp_path / "x.npy", X.numpy())
     x = as_tensor(hg.open(tmp_path / "x.npy"))
-    x[:2].zero_()
+    with pytest.raises(RuntimeError, match="read-only"):
+        x[:2].zero_()
     assert torch.equal(x[:2], X[:2])
     with pytest.raises(ValueError, match="read-only"):
         x[IDS] = 0
@@ -66,7 +67,7 @@ def test_writes_reach_the_table():
     assert wrapped[:, 0].tolist() == [-1, 4, 8, 12, -1, 20]
 
 
-@pytest.mark.parametrize("use", [torch.sum, torch.clone, lambda x: X + x, lambda x: x.double()])
+@pytest.mark.parametrize("use", [torch.sum, torch.clone, lambda x: X + x, torch.flatten])
 def test_work_on_the_whole_table_is_refused(table, use):
     with pytest.raises(RuntimeError, match=r"x\[ids\]"):
         use(as_tensor(table))

@@ -228,13 +228,10 @@ def test_a_frozen_module_stands_on_any_table(frozen_table):
         nn.init.zeros_(ours.weight)
 
 
-def test_a_table_that_takes_no_writes_is_never_copied_in_silence(frozen_table):
-    module = hgt.Embedding.from_pretrained(frozen_table)
-    with pytest.warns(RuntimeWarning, match="leaves out weight"):
-        assert module.state_dict() == {}
-    module.load_state_dict({})
-    with pytest.raises(RuntimeError, match="leave that key out"):
-        module.load_state_dict({"weight": X})
+def test_a_table_that_takes_no_writes_is_read_whole_and_never_copied_with_its_module(frozen_table):
+    module, rows = hgt.Embedding.from_pretrained(frozen_table), frozen_table[torch.arange(10)]
+    assert_close(X @ module.weight.T, X @ rows.T)
+    assert_close(F.linear(X, module.weight), X @ rows.T)
     assert copy.deepcopy(module).table is frozen_table
 
 

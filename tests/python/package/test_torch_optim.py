@@ -154,8 +154,8 @@ def test_what_an_optimiser_lacks_is_refused_by_name():
     model = Model(hgt)
     with pytest.raises(ValueError, match="momentum"):
         hgt.optim.SGD(model.parameters(), momentum=0.9)
-    with pytest.raises(ValueError, match=r"shape \(1, 8\)"):
-        hgt.optim.RowwiseAdagrad(model.parameters())
+    with pytest.raises(ValueError, match="amsgrad"):
+        hgt.optim.Adam(model.parameters(), amsgrad=True)
     with pytest.raises(ValueError, match="learning rate"):
         hgt.optim.SparseAdam(model.users.parameters(), lr=-1)
     groups = [

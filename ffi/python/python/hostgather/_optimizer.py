@@ -118,6 +118,14 @@ class Optimizer:
             self._bind(self.steps)
         return self._native
 
+    def _prepare(self, steps: int, changes: dict[str, Any]) -> None:
+        """Sets the count and some settings, which are plain already, in few native calls."""
+        if self._native.steps != steps:
+            self.steps = steps
+        if (settings := self._settings | changes) != self._settings:
+            self._native.configure(settings)
+            self._settings = settings
+
     @property
     def table(self) -> UnifiedTensor:
         """The table that is trained."""

@@ -18,6 +18,11 @@ def torch_device(device: Any) -> torch.device | None:
 
 def as_table(value: Any) -> UnifiedTensor:
     """The table that `value` is or stands for, or else one that wraps it in place."""
+    if hasattr(value, "_casts"):
+        raise TypeError(
+            "this needs a hostgather table as it is stored; give it the tensor that as_tensor made, "
+            "before its type or shape was changed"
+        )
     table = getattr(value, "_table", value) if isinstance(value, torch.Tensor) else value
     return table if isinstance(table, UnifiedTensor) else UnifiedTensor(table)
 

@@ -11,9 +11,8 @@ import numpy as np
 import torch
 
 from .._store import FeatureStore
-from .._tensor import UnifiedTensor
-from ._stand_in import StandIn, as_tensor
-from ._views import table_under
+from ._stand_in import as_tensor
+from ._views import table_of
 
 # The entry that holds everything but the tables, as `torch.save` writes it.
 _REST = "checkpoint.pt"
@@ -35,7 +34,7 @@ def save(state: Any, store: FeatureStore) -> None:
     names: dict[_Path, str] = {}
 
     def take_out(path: _Path, value: Any) -> Any:
-        if (table := _table_of(value)) is None:
+        if (table := table_of(value)) is None:
             return value
         name = "/".join(map(str, path))
         while name in entries or name in ("", _REST):
@@ -63,12 +62,6 @@ def load(store: FeatureStore) -> Any:
     saved = torch.load(rest, map_location="cpu", weights_only=True)
     tables = {path: as_tensor(store[name]) for path, name in saved["tables"].items()}
     return _map(tables.get, saved["state"])
-
-
-def _table_of(value: Any) -> UnifiedTensor | None:
-    if isinstance(value, torch.Tensor):
-        value = value._table if isinstance(value, StandIn) else table_under.get(value)
-    return value if isinstance(value, UnifiedTensor) else None
 
 
 def _map(change: Callable[[_Path, Any], Any], value: Any, path: _Path = ()) -> Any:

@@ -5,26 +5,31 @@ from typing import Any
 
 import torch
 
-from .._compile import NO_CAPTURE
-from . import _lookup
+from .._compile import NO_CAPTURE, eagerly
+from . import _anchor, _lookup
+from ._gradient import Contribution
 from ._lookup import Lookup
-from ._weight import Handle, by_number, pools_in_torch
+from ._weight import Weight, by_number, pools_in_torch
 
 _calls = itertools.count()
+_anchor.start(list(by_number.values()))
 
 
-def look_up(handle: Handle, is_trained: bool, lookup: Lookup) -> torch.Tensor:
+def look_up(weight: Weight, is_trained: bool, lookup: Lookup) -> torch.Tensor:
     """`Weight.look_up` as nodes of the graph."""
+    handle = weight._handle
+    if is_trained and handle.anchor is None:
+        return eagerly(Weight.look_up, weight, lookup)  # type: ignore[no-any-return]
     if pools_in_torch(lookup, is_trained, handle.is_sharded):
-        return _lookup.pool(look_up(handle, is_trained, lookup.unpooled()), lookup)
-    anchor = handle.anchor if is_trained else handle.anchor.detach()
+        return _lookup.pool(look_up(weight, is_trained, lookup.unpooled()), lookup)
+    anchor = handle.anchor if is_trained else None
     result: torch.Tensor = _look_up(anchor, handle.number, handle.width, handle.dtype, *lookup)
     return result
 
 
 @torch.library.custom_op("hostgather::look_up", mutates_args=(), **NO_CAPTURE)
 def _look_up(
-    anchor: torch.Tensor,
+    anchor: torch.Tensor | None,
     weight: int,
     width: int,
     dtype: torch.dtype,
@@ -61,18 +66,14 @@ def _add_gradient(
     include_last_offset: bool,
     padding_idx: int | None,
 ) -> torch.Tensor:
-    """Adds to the weight's `.grad`, and returns the anchor's, so that the op is not pruned.
+    """Sets the rows' gradient aside, and returns the anchor's, so that the op is not pruned.
 
     `call` differs from node to node, since the compiler would merge two equal nodes into one.
     """
     lookup = Lookup(ids, offsets, weights, mode, include_last_offset, padding_idx)
     parameter = by_number[weight]
-    gradient = parameter.gradient_of(lookup, result_gradient)
-    if parameter.grad is None:
-        parameter.grad = gradient
-    else:
-        parameter.grad.add_(gradient)
-    return torch.zeros_like(parameter._handle.anchor)
+    _anchor.set_aside(parameter, Contribution.of(lookup, result_gradient, parameter._table))
+    return torch.zeros((), dtype=torch.float32, device="cpu")
 
 
 @_add_gradient.register_fake

@@ -193,7 +193,9 @@ class Gradient(torch.Tensor):
         """The result, if the operation can be done on the contributions."""
         own = self._contributions
         other: Any = args[0] if args else None
-        if operation in (_aten.detach, _aten.alias):
+        if operation in (_aten.detach, _aten.alias) or (
+            operation is _aten.view and other == list(self.shape)
+        ):
             return self._like(own)
         if operation in (_aten.clone, _aten._to_copy):
             return self._like(list(own), options.get("device"), options.get("dtype"))
@@ -257,8 +259,10 @@ def _unscale(func: Any, gradients: list[Any], found_inf: torch.Tensor, scale: to
     if plain := [gradient for gradient in gradients if not isinstance(gradient, Gradient)]:
         func(plain, found_inf, scale)
     for gradient in (gradient for gradient in gradients if isinstance(gradient, Gradient)):
-        for part in gradient.mul_(scale)._contributions:  # type: ignore[attr-defined]
-            found_inf.masked_fill_(~part.rows.isfinite().all().to(found_inf.device), 1)
+        # Only the rows' sums are the gradient: padding and empty bags add nothing, and weights do.
+        summed = join(gradient._contributions, gradient._table).summed()
+        found_inf.masked_fill_(~summed.rows.isfinite().all().to(found_inf.device), 1)
+        gradient._contributions[:] = [summed.scaled(scale)]
         # A step is a collective, so all ranks must skip it or none.
         if isinstance(gradient._table, ShardedTensor):
             found_inf.copy_(gradient._table._from_each_rank(found_inf).max())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -10,21 +11,27 @@ import torch
 from torch import nn
 
 from .._create import zeros
-from .._errors import warn
-from .._tensor import UnifiedTensor
 from .._torch_rows import torch_device
 from ..distributed import ShardedTensor
-from . import _lookup, _views, optim
-from ._lookup import Lookup, Table
-from ._stand_in import StandIn
-from ._weight import Weight, parameter
+from . import _read_only, _steps, _views
+from ._anchor import Hold
+from ._lookup import Lookup, Table, local_part
+from ._weight import Weight, parameter, table_for
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+_CPU = torch.device("cpu")
+
 
 class OverTable(nn.Module):
-    """What the two modules share: a weight that is moved, saved and loaded without a copy."""
+    """What the modules share: a weight that is moved, saved and loaded without a copy.
+
+    On the meta device there is no table yet, and the weight is torch's own `Parameter`.
+    """
+
+    # A `state_dict` of version 1 leaves out a table that takes no writes.
+    _version = 2
 
     weight: Any
     padding_idx: int | None
@@ -32,35 +39,47 @@ class OverTable(nn.Module):
     def _set_up(
         self, rows: int, width: int, given: Any, freeze: bool, device: Any, dtype: Any
     ) -> None:
-        table: Table
         if given is None:
-            table = zeros((rows, width), dtype or torch.get_default_dtype())
             device = torch.get_default_device() if device is None else device
+            dtype = dtype or torch.get_default_dtype()
         elif tuple(given.shape) != (rows, width):
             raise AssertionError("Shape of weight does not match num_embeddings and embedding_dim")
         else:
-            table = _table_for(given)
             device = getattr(given, "device", "cpu") if device is None else device
-        if not freeze and not _views.is_writable(_lookup.local_part(table)):
+            dtype = given.dtype
+        if str(device) == "meta":
+            self._become_meta(torch.Size((rows, width)), dtype, not freeze)
+            return
+        table = zeros((rows, width), dtype) if given is None else table_for(given)
+        if not freeze and not _views.is_writable(local_part(table)):
             raise ValueError(
                 "a read-only, quantised or disk table cannot be trained; pass freeze=True, or open "
                 "its file with writable=True"
             )
-        self.weight = parameter(table, torch.device("cpu"), None, not freeze)
+        self.weight = parameter(table, _CPU, None, not freeze)
         if given is None:
             self.reset_parameters()
         self.weight.move(torch_device(device), self.weight.dtype)
 
+    def _become_meta(self, shape: torch.Size, dtype: torch.dtype, requires_grad: bool) -> None:
+        empty = torch.empty(shape, dtype=dtype, device="meta")
+        self._parameters["weight"] = nn.Parameter(empty, requires_grad)
+        self._hold_weight()
+
     @property
     def table(self) -> Table:
         """The table under the weight."""
+        if type(self.weight) is not Weight:
+            raise RuntimeError("a module on the meta device has no table; call to_empty first")
         return self.weight._table  # type: ignore[no-any-return]
 
     def reset_parameters(self) -> None:
         """Draws the rows from a normal distribution, as torch does from the same seed."""
+        if self.weight.is_meta:
+            return
         table = self.table
         rows = table._own_rows if isinstance(table, ShardedTensor) else range(len(table))
-        with _views.writing(_lookup.local_part(table)) as view:
+        with _views.writing(local_part(table)) as view:
             view.normal_()
             if self.padding_idx is not None and self.padding_idx in rows:
                 view[rows.index(self.padding_idx)] = 0
@@ -73,11 +92,27 @@ class OverTable(nn.Module):
 
     def register_parameter(self, name: str, param: Any) -> None:
         if name == "weight" and not isinstance(param, Weight):
-            raise TypeError(
-                "this weight stands for a hostgather table, so it cannot be tied to a dense layer or "
-                "replaced by a tensor; to set its values, use from_pretrained or weight.data.copy_"
-            )
+            if not (param is not None and getattr(self._parameters.get(name), "is_meta", False)):
+                raise TypeError(
+                    "this weight stands for a hostgather table, so it cannot be tied to a dense "
+                    "layer or replaced by a tensor; to set its rows, use from_pretrained, "
+                    "weight.data.copy_(rows) or weight.data = rows"
+                )
+            param = param if param.is_meta else weight_over(param)
         super().register_parameter(name, param)
+        if name == "weight":
+            self._hold_weight()
+
+    def _hold_weight(self) -> None:
+        weight = self._parameters["weight"]
+        self._hold = Hold(weight) if isinstance(weight, Weight) else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_hold": None}  # type: ignore[no-untyped-call, no-any-return]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._hold_weight()
 
     @contextlib.contextmanager
     def _without_weight(self) -> Iterator[None]:
@@ -92,10 +127,16 @@ class OverTable(nn.Module):
         """`to`, `cuda`, `half` and the like. They show what they want on a small tensor."""
         weight = self.weight
         sample = fn(torch.zeros(1, dtype=weight.dtype, device=weight.device))
-        weight.move(torch_device(sample.device), sample.dtype)
-        wrapped = getattr(_lookup.local_part(self.table)._source, "tensor", None)
-        if sample.is_cpu and sample.is_shared() and wrapped is not None:  # type: ignore[no-untyped-call]
-            wrapped.share_memory_()
+        if sample.is_meta:
+            if not weight.is_meta or sample.dtype != weight.dtype:
+                self._become_meta(weight.shape, sample.dtype, weight.requires_grad)
+        else:
+            if weight.is_meta:
+                table = zeros(tuple(weight.shape), sample.dtype)
+                weight = self.weight = parameter(table, _CPU, None, weight.requires_grad)
+            weight.move(torch_device(sample.device), sample.dtype)
+            if sample.is_cpu and sample.is_shared():  # type: ignore[no-untyped-call]
+                weight.share_memory_()
         with self._without_weight():
             return super()._apply(fn, recurse)  # type: ignore[no-untyped-call, no-any-return]
 
@@ -107,16 +148,9 @@ class OverTable(nn.Module):
         return f"{prefix}weight"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        local = _lookup.local_part(self.table)
-        if keep_vars:
-            destination[f"{prefix}weight"] = self.weight
-        elif _views.is_writable(local):
-            destination[self._key(prefix)] = _views.view_of(local)
-        else:
-            warn(
-                f"state_dict leaves out {prefix}weight, a read-only, quantised or disk table that "
-                "training cannot have changed; to save it too, put the module's .table in a store"
-            )
+        if keep_vars or not isinstance(self.weight, Weight):
+            return super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[self._key(prefix)] = _read_only.whole(local_part(self.table))
         with self._without_weight():
             super()._save_to_state_dict(destination, prefix, keep_vars)
 
@@ -130,29 +164,57 @@ class OverTable(nn.Module):
         unexpected: list[str],
         errors: list[str],
     ) -> None:
-        table, local = self.table, _lookup.local_part(self.table)
+        arguments = prefix, metadata, strict, missing, unexpected, errors
+        if not isinstance(self.weight, Weight):
+            return super()._load_from_state_dict(state, *arguments)
+        # The hooks must see the weight and its key, which torch's own method then must not.
+        hooks = self._load_state_dict_pre_hooks
+        for hook in list(hooks.values()):
+            hook(state, *arguments)
         key = self._key(prefix) if self._key(prefix) in state else f"{prefix}weight"
         rest = {name: value for name, value in state.items() if name != key}
-        with self._without_weight():
-            super()._load_from_state_dict(
-                rest, prefix, metadata, strict, missing, unexpected, errors
-            )
-        is_whole = key == f"{prefix}weight"
+        self._load_state_dict_pre_hooks = OrderedDict()
+        try:
+            with self._without_weight():
+                super()._load_from_state_dict(rest, *arguments)
+        finally:
+            self._load_state_dict_pre_hooks = hooks
+        if key in state:
+            assigns = metadata.get("assign_to_params_buffers", False)
+            if problem := self._load_rows(key, state[key], key == f"{prefix}weight", assigns):
+                errors.append(problem)
+        elif _views.is_writable(local_part(self.table)) or metadata.get("version", 1) > 1:
+            missing.append(self._key(prefix))
+
+    def _load_rows(self, key: str, rows: Any, is_whole: bool, assigns: bool) -> str | None:
+        """Returns what is wrong with them, if anything."""
+        table, local = self.table, local_part(self.table)
         shape = tuple(table.shape if is_whole else local.shape)
-        if key not in state:
-            missing += [self._key(prefix)] if _views.is_writable(local) else []
-        elif not _views.is_writable(local):
-            errors.append(f"{key} is a read-only, quantised or disk table; leave that key out")
-        elif not isinstance(state[key], torch.Tensor):
-            errors.append(f"{key} must be a tensor, not {type(state[key]).__name__}")
-        elif tuple(state[key].shape) != shape:
-            errors.append(
-                f"size mismatch for {key}: the checkpoint has shape {tuple(state[key].shape)}, "
+        if not isinstance(rows, torch.Tensor):
+            return f"{key} must be a tensor, not {type(rows).__name__}"
+        if tuple(rows.shape) != shape:
+            return (
+                f"size mismatch for {key}: the checkpoint has shape {tuple(rows.shape)}, "
                 f"and the table has {shape}"
             )
-        else:
-            takes_a_share = is_whole and isinstance(table, ShardedTensor)
-            _views.copy_rows(local, state[key], table._own_rows if takes_a_share else None)  # type: ignore[union-attr]
+        share = table._own_rows if is_whole and isinstance(table, ShardedTensor) else None
+        if _views.is_writable(local):
+            _views.copy_rows(local, rows, share)
+        elif assigns and table is local:
+            self.weight.rebind(table_for(rows))
+        elif not _views.has_rows(local, rows, share):
+            return (
+                f"{key} has other rows than the module's table, which is read-only, quantised or on "
+                "disk; pass assign=True to use the checkpoint's in its place"
+            )
+        return None
+
+
+def weight_over(dense: torch.Tensor) -> Weight:
+    """A weight that takes the place of torch's parameter, and its memory if that is on the host."""
+    weight = parameter(table_for(dense, dense.requires_grad), _CPU, None, dense.requires_grad)
+    weight.move(torch_device(dense.device) or _CPU, dense.dtype)
+    return weight
 
 
 def exclude_from_ddp(model: nn.Module) -> None:
@@ -167,22 +229,8 @@ def exclude_from_ddp(model: nn.Module) -> None:
     ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
     for name, weight in model.named_parameters(remove_duplicate=False):
         if isinstance(weight, Weight):
-            optim.refuse_replicas(weight)
+            _steps.refuse_replicas(weight)
             weight._is_under_ddp = True
             # DDP spells the model's own parameters both ways.
             ignored |= {name} if "." in name else {name, f".{name}"}
     model._ddp_params_and_buffers_to_ignore = sorted(ignored)  # type: ignore[assignment]
-
-
-def _table_for(rows: Any) -> Table:
-    """The table that `rows` is or stands for, or else one over its memory where that can be."""
-    if isinstance(rows, StandIn):
-        return rows._table  # type: ignore[no-any-return]
-    if isinstance(rows, UnifiedTensor | ShardedTensor):
-        return rows
-    if not isinstance(rows, torch.Tensor):
-        raise TypeError(
-            f"embeddings must be a tensor or a UnifiedTensor, not {type(rows).__name__}"
-        )
-    rows = rows.detach().cpu()
-    return UnifiedTensor(rows, copy=not rows.is_contiguous())

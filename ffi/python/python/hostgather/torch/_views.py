@@ -1,40 +1,113 @@
-"""Plain tensors over a table's own memory."""
+"""Plain tensors over a table's own memory, and who may write through them."""
 
 from __future__ import annotations
 
 import contextlib
+import os
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._create import zeros
+from .._frameworks.torch import TORCH
 from .._source import pieces_of
 from .._tensor import UnifiedTensor
-from ._stand_in import StandIn
 
-# The table under each view, so that `save` can stream it.
+# The table that each whole view shows, so that `save` can stream it.
 table_under: Any = WeakIdKeyDictionary()
+# An empty tensor for each table, whose version counter all of the table's views share.
+_counters: weakref.WeakKeyDictionary[UnifiedTensor, torch.Tensor] = weakref.WeakKeyDictionary()
+
+# A fork copies torch's tensors and shares the library's memory. So that a child cannot change its
+# parent's model unasked, the tables in `_private` become `inherited` there, and take no writes.
+_private: weakref.WeakSet[UnifiedTensor] = weakref.WeakSet()
+inherited: weakref.WeakSet[UnifiedTensor] = weakref.WeakSet()
+os.register_at_fork(after_in_child=lambda: inherited.update(_private))
+
+
+def keep_private(table: UnifiedTensor) -> None:
+    """Keeps forked children from writing to the table, until `share` is called."""
+    _private.add(table)
+
+
+def share(table: UnifiedTensor) -> None:
+    """torch's `share_memory_`: children that are forked from now on write to the same rows."""
+    if (wrapped := _wrapped_by(table)) is not None:
+        wrapped.share_memory_()  # type: ignore[no-untyped-call]
+    _private.discard(table)
+
+
+def is_inherited(table: UnifiedTensor) -> bool:
+    """Whether a write would reach a parent process that did not share the table."""
+    if table in inherited and table.info()["backing"] == "borrowed":
+        inherited.discard(table)
+    return table in inherited
 
 
 def is_writable(table: UnifiedTensor) -> bool:
-    """False for read-only, quantised and disk tables. torch has no tensor that refuses writes."""
+    """False for read-only, quantised and disk tables."""
     source = table._source
     return source.has_views and source.table().memory().writable
+
+
+def is_in_a_file(table: UnifiedTensor) -> bool:
+    """Whether writes to the table reach a file."""
+    return is_writable(table) and table.info()["backing"] == "mapped"
+
+
+def why_read_only(table: UnifiedTensor) -> str | None:
+    """The cause and a remedy, if this process may not write to the table."""
+    if not is_writable(table):
+        return (
+            "this hostgather table is read-only, quantised or on disk; "
+            "clone() the rows to change a copy, or open its file with writable=True"
+        )
+    if is_inherited(table):
+        return (
+            "this process is a fork, and would change its parent's hostgather table; to share the "
+            "rows, call model.share_memory() before the fork, or else use copy.deepcopy(model)"
+        )
+    return None
 
 
 def view_of(table: UnifiedTensor) -> torch.Tensor:
     """The rows of a writable table, once devices have finished with them."""
     table.synchronize()
-    wrapped = getattr(table._source, "tensor", None)
-    view: torch.Tensor = torch.from_dlpack(table) if wrapped is None else wrapped.detach()  # type: ignore[attr-defined]
+    with torch.inference_mode(False):
+        view = _versioned(table).detach()
+        if _wrapped_by(table) is None:
+            view.data = TORCH.adopt(table._source.table().memory())
     table_under[view] = table
     return view
+
+
+def version_of(table: UnifiedTensor) -> int:
+    """A number that changes whenever torch writes through a view of the table."""
+    versioned = _versioned(table)
+    return 0 if versioned.is_inference() else versioned._version
+
+
+def _wrapped_by(table: UnifiedTensor) -> torch.Tensor | None:
+    return getattr(table._source, "tensor", None)
+
+
+def _versioned(table: UnifiedTensor) -> torch.Tensor:
+    if (wrapped := _wrapped_by(table)) is not None:
+        return wrapped
+    if table not in _counters:
+        with torch.inference_mode(False):
+            _counters[table] = torch.empty(0, device="cpu")
+    return _counters[table]
 
 
 @contextlib.contextmanager
 def writing(table: UnifiedTensor) -> Iterator[torch.Tensor]:
     """A view to write through. Caches catch up afterwards."""
+    if reason := why_read_only(table):
+        raise RuntimeError(reason)
     try:
         with torch.no_grad():
             yield view_of(table)
@@ -42,16 +115,57 @@ def writing(table: UnifiedTensor) -> Iterator[torch.Tensor]:
         table.refresh()
 
 
-def copy_rows(table: UnifiedTensor, source: torch.Tensor, rows: range | None = None) -> None:
-    """Overwrites the table with those rows of `source`, by default all, a piece at a time."""
-    rows = range(len(source)) if rows is None else rows
-    if (len(rows), *source.shape[1:]) != tuple(table.shape):
-        raise ValueError(f"the table has shape {tuple(table.shape)}, not {tuple(source.shape)}")
+def table_of(rows: Any) -> UnifiedTensor | None:
+    """The table that `rows` is, stands for, or is a whole view of."""
+    if isinstance(rows, torch.Tensor):
+        table = getattr(rows, "_table", None)
+        rows = table_under.get(rows) if table is None else table
+    return rows if isinstance(rows, UnifiedTensor) else None
+
+
+def pieces(
+    source: torch.Tensor | UnifiedTensor, rows: range | None = None
+) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Those rows of `source`, by default all, a piece at a time. Each comes with its place."""
+    table, rows = table_of(source), range(len(source)) if rows is None else rows
+    row_bytes = torch.Size(source.shape[1:]).numel() * source.element_size()
+    for place in pieces_of(len(rows), row_bytes):
+        wanted = rows[place]
+        if table is None:
+            yield place, source[wanted.start : wanted.stop : wanted.step]
+        else:
+            ids = torch.arange(wanted.start, wanted.stop, wanted.step, device="cpu")
+            yield place, table.gather(ids)
+
+
+def copy_rows(
+    table: UnifiedTensor, source: torch.Tensor | UnifiedTensor, rows: range | None = None
+) -> None:
+    """Overwrites the table with those rows of `source`, by default all."""
+    shape = (len(source if rows is None else rows), *source.shape[1:])
+    if shape != tuple(table.shape):
+        raise ValueError(f"the table has shape {tuple(table.shape)}, not {shape}")
     with writing(table) as view:
-        for piece in pieces_of(len(view), view[:1].nbytes):
-            wanted = rows[piece]
-            if isinstance(source, StandIn):
-                ids = torch.arange(wanted.start, wanted.stop, wanted.step, device="cpu")
-                view[piece] = source._table.gather(ids)
-            else:
-                view[piece] = source[wanted.start : wanted.stop : wanted.step]
+        for place, piece in pieces(source, rows):
+            view[place] = piece
+
+
+def copy_of(source: torch.Tensor | UnifiedTensor, dtype: torch.dtype) -> UnifiedTensor:
+    """A new table in memory, with the rows of `source`."""
+    table = zeros(tuple(source.shape), dtype)
+    copy_rows(table, source)
+    return table
+
+
+def has_rows(table: UnifiedTensor, source: torch.Tensor, rows: range | None = None) -> bool:
+    """Whether `copy_rows` would leave the table as it is."""
+    return table_of(source) is table or all(
+        has_values(table.gather(torch.arange(place.start, place.stop, device="cpu")), piece)
+        for place, piece in pieces(source, rows)
+    )
+
+
+def has_values(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """Whether `target.copy_(source)` would change no bit."""
+    pair = target, source.detach().to(target).expand_as(target)
+    return torch.equal(*(each.flatten().contiguous().view(torch.uint8) for each in pair))

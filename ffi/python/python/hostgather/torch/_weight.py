@@ -3,31 +3,39 @@
 from __future__ import annotations
 
 import copy
-import functools
 import itertools
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NoReturn, final
 
 import torch
 import torch.nn.functional as F
 from torch.autograd.function import once_differentiable
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._tensor import UnifiedTensor
+from .._torch_rows import as_table
 from ..distributed import ShardedTensor
-from . import _lookup, _views
+from . import _anchor, _keys, _lookup, _read_only, _views
 from ._gradient import Contribution, Gradient
-from ._lookup import Lookup, Table, needs_gradient
-from ._stand_in import StandIn
+from ._lookup import Lookup, Table, dtype_of, local_part, needs_gradient
+from ._read_only import Copied, ReadOnly
+from ._stand_in import IS_A_COPY, StandIn
 
+_aten = torch.ops.aten
 _GRAD: Any = torch.Tensor.grad
+_DATA: Any = torch.Tensor.data
 _SELECT = (torch.index_select, torch.Tensor.index_select)
-# Tying to a dense layer, and the state of a dense optimiser.
-_ALWAYS_REFUSED = (F.linear, torch.zeros_like, torch.full_like)
 # These read a tensor's memory without going through the dispatcher.
-_READ_MEMORY = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
+_READ_MEMORY = (
+    torch.Tensor.numpy,
+    torch.Tensor.tolist,
+    torch.Tensor.__array__,
+    torch.Tensor.__dlpack__,
+    torch.Tensor.apply_,
+    torch.Tensor.map_,
+    torch.Tensor.map2_,
+)
 
 by_number: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -45,10 +53,9 @@ class Handle:
     width: int
     dtype: torch.dtype
     is_sharded: bool
-    anchor: torch.Tensor = field(
-        default_factory=lambda: torch.zeros((), dtype=torch.float32, device="cpu").requires_grad_()
-    )
-    """Takes the weight's place as an input, so that the backward pass reaches the lookup."""
+    anchor: torch.Tensor | None = None
+    """Takes the weight's place as an input. `_anchor.py` says how."""
+    holds: int = 0
 
 
 @final
@@ -56,7 +63,7 @@ class Weight(StandIn):
     """An embedding's `.weight`. Its device and type are those that the model was moved to.
 
     Lookups in it have gradients. Other operations that need none, such as initialisers, work in place
-    on a writable table's memory.
+    on the table's memory. `.data` and `detach()` give another `Weight` over the same table.
     """
 
     _handle: Handle
@@ -66,24 +73,41 @@ class Weight(StandIn):
     def __new__(
         cls, table: Table, device: torch.device, dtype: torch.dtype | None = None
     ) -> Weight:
+        dtype = dtype or dtype_of(table)
         weight = StandIn.__new__(cls, table, device, dtype)
         is_sharded = isinstance(table, ShardedTensor)
-        weight._handle = Handle(next(_numbers), table.shape[1], weight.dtype, is_sharded)
+        weight._handle = Handle(next(_numbers), table.shape[1], dtype, is_sharded)
         by_number[weight._handle.number] = weight
         return weight
 
     def move(self, device: torch.device, dtype: torch.dtype) -> None:
         """Maps the table for `device`. It stays the same parameter, which optimisers may hold."""
-        if device.type == "meta":
-            raise ValueError("a hostgather table cannot be on the meta device")
+        self.rebind(self._table, device, dtype)
+
+    def rebind(
+        self, table: Table, device: torch.device | None = None, dtype: torch.dtype | None = None
+    ) -> None:
+        """Makes this same parameter stand for `table`. Its aliases keep the old one."""
+        device, dtype = device or self.device, dtype or self.dtype
         if device.type != "cpu":
             # A gather maps this very table. `to` would make another, without its caches.
-            _lookup.local_part(self._table).gather([0], device=str(device), bounds="zero")
-        if (device, dtype) != (self.device, self.dtype):
-            gradient, self.grad = self.grad, None
-            torch.Tensor.data.__set__(self, Weight(self._table, device, dtype))  # type: ignore[attr-defined]
-            self._handle.dtype = dtype
-            self.grad = None if gradient is None else gradient.to(device, dtype)
+            local_part(table).gather([0], device=str(device), bounds="zero")
+        if table is self._table and (device, dtype) == (self.device, self.dtype):
+            return
+        if table is not self._table:
+            _views.keep_private(local_part(table))
+        gradient, handle, twin = self.grad, self._handle, Weight(table, device, dtype)
+        self.grad = handle.anchor = None
+        _DATA.__set__(self, twin)
+        self._table, handle.dtype = table, dtype
+        handle.width, handle.is_sharded = twin._handle.width, twin._handle.is_sharded
+        if gradient is not None and gradient.shape == self.shape:
+            self.grad = (
+                Gradient(table, gradient._contributions, device, dtype)
+                if isinstance(gradient, Gradient)
+                else gradient.to(device, dtype)
+            )
+        _anchor.renew(self)
 
     def look_up(self, lookup: Lookup) -> torch.Tensor:
         """The rows or bags, on the ids' device."""
@@ -91,18 +115,19 @@ class Weight(StandIn):
         if torch.compiler.is_compiling():
             from . import _compiled
 
-            return _compiled.look_up(self._handle, is_trained, lookup)
+            return _compiled.look_up(self, is_trained, lookup)
         if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             raise RuntimeError("torch.jit cannot trace a hostgather table; use torch.compile")
-        if pools_in_torch(lookup, is_trained, isinstance(self._table, ShardedTensor)):
+        if pools_in_torch(lookup, is_trained, self._handle.is_sharded):
             return _lookup.pool(self.look_up(lookup.unpooled()), lookup)
         if is_trained:
             return _LookUp.apply(self, *lookup)  # type: ignore[no-untyped-call, no-any-return]
-        return _lookup.read(self._table, lookup, lookup.ids.device, self.dtype)
+        return _lookup.read(self._table, lookup, lookup.ids.device, self._handle.dtype)
 
     def gradient_of(self, lookup: Lookup, result_gradient: torch.Tensor) -> Gradient:
         contribution = Contribution.of(lookup, result_gradient, self._table)
-        return Gradient(self._table, [contribution], self.device, self.dtype)
+        with torch._C.DisableTorchFunctionSubclass():
+            return Gradient(self._table, [contribution], self.device, self.dtype)
 
     _pool = look_up
 
@@ -118,30 +143,40 @@ class Weight(StandIn):
             selects = func in _SELECT and len(args) == 3 and args[1] in (0, -2) and not kwargs
             if selects and isinstance(this := args[0], cls):
                 return this.look_up(Lookup(args[2].reshape(-1)))
-            if func in _ALWAYS_REFUSED:
+            # An optimiser's dense state. torch.distributed.checkpoint makes a gradient this way.
+            if func is torch.zeros_like and args and args[0].requires_grad and not kwargs:
+                return Gradient(args[0]._table, [], args[0].device, args[0].dtype)
+            is_state = func in (torch.zeros_like, torch.full_like) and args
+            if is_state and getattr(args[0], "_is_param", False):
                 cls._refuse(func.__name__)
-            if func not in _READ_MEMORY:
-                try:
-                    return super().__torch_function__(func, types, args, kwargs)
-                except WholeTableError:
-                    pass
-            return _run_on_views(func, args, kwargs)
+            if func is F.linear and any(map(_is_trained, tree_leaves((args, kwargs)))):
+                cls._refuse("linear")
+            if func in _READ_MEMORY:
+                return _run_on_views(func, args, kwargs, func.__name__)
+            try:
+                return super().__torch_function__(func, types, args, kwargs)
+            except WholeTableError as error:
+                operation = str(error).partition(" ")[0]
+        return _run_on_views(func, args, kwargs, operation)
 
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        # Autograd would give these a dense gradient, the size of the table.
-        if func.overloadpacket in (torch.ops.aten.index_select, torch.ops.aten.embedding):
-            cls._refuse(func.overloadpacket.__name__)
-        return super().__torch_dispatch__(func, types, args, kwargs)
+    def _answer(self, func: Any, args: Any, options: dict[str, Any]) -> Any:
+        if func is _aten.view.default and tuple(args[0]) == self.shape:
+            return self._on(self.device)
+        if func is _aten._to_copy.default:
+            if needs_gradient(self):
+                raise RuntimeError(_needs_a_dense_gradient("to"))
+            rows = _read_only.whole(_local(self, "to"))
+            return func(rows, **{"dtype": self.dtype, "device": self.device} | options)
+        if torch.Tag.inplace_view in func.tags:
+            raise RuntimeError(
+                f"{func.overloadpacket.__name__} cannot change the shape or the memory of a "
+                "hostgather table; assign other rows to the weight's .data"
+            )
+        return self._answer_without_rows(func, args, options)
 
     @classmethod
     def _refuse(cls, operation: str) -> NoReturn:
-        raise WholeTableError(
-            f"{operation} would work on the whole of a hostgather table, which stays on the host and "
-            "is read and trained a few rows at a time. So its weight cannot be tied to a dense "
-            "layer, it takes an optimiser from hostgather.torch.optim, and DistributedDataParallel "
-            "needs hostgather.torch.exclude_from_ddp(model) first"
-        )
+        raise WholeTableError(_needs_a_dense_gradient(operation))
 
     @property
     def data(self) -> torch.Tensor:
@@ -149,14 +184,28 @@ class Weight(StandIn):
 
     @data.setter
     def data(self, rows: torch.Tensor) -> None:
-        if not (isinstance(rows, Weight) and rows._table is self._table):
-            _views.copy_rows(_writable(self, "assigning to .data"), rows)
+        """As in torch, the weight takes over the memory of `rows`, and its aliases keep the old."""
+        if not isinstance(rows, torch.Tensor) or rows.dim() != 2:
+            raise TypeError("the .data of an embedding's weight must be a tensor with two axes")
+        table = table_for(rows, self.requires_grad)
+        if table is not self._table and _views.is_in_a_file(_local(self, "assigning to .data")):
+            raise RuntimeError(
+                "assigning to .data would part this weight from its file, which training would then "
+                "not reach; write the rows with weight.data.copy_(rows)"
+            )
+        # Work on a weight gives tensors on the CPU, and of its table's type. Those change neither.
+        is_like_a_result = not isinstance(rows, Weight)
+        keeps_device = is_like_a_result and rows.is_cpu
+        keeps_dtype = is_like_a_result and rows.dtype == dtype_of(self._table)
+        self.rebind(
+            table, None if keeps_device else rows.device, None if keeps_dtype else rows.dtype
+        )
 
     @property
     def grad(self) -> Any:
         """A sharded table's is never None, or one rank could skip a collective that clips it."""
         with torch._C.DisableTorchFunctionSubclass():
-            if _GRAD.__get__(self) is None and self._handle.is_sharded and self.requires_grad:
+            if self._handle.is_sharded and _GRAD.__get__(self) is None and self.requires_grad:
                 _GRAD.__set__(self, Gradient(self._table, [], self.device, self.dtype))
             return _GRAD.__get__(self)
 
@@ -166,22 +215,40 @@ class Weight(StandIn):
             _GRAD.__set__(self, gradient)
 
     def __getitem__(self, key: Any) -> torch.Tensor:
-        if type(key) is int or isinstance(key, slice):
-            if needs_gradient(self) or not _has_view(self):
-                ids = range(len(self))[key]
-                key = torch.tensor(ids, dtype=torch.int64, device=self.device)
-        elif isinstance(key, list) and all(type(id) is int for id in key):
-            key = torch.tensor(key, dtype=torch.int64, device=self.device)
-        if isinstance(key, torch.Tensor) and key.dtype in (torch.int64, torch.int32):
-            wraps = (key < 0) & (key >= -len(self))
-            return self.look_up(Lookup(key.where(~wraps, key.long() + len(self))))
-        with torch._C.DisableTorchFunctionSubclass():
-            return _run_on_views(torch.Tensor.__getitem__, (self, key), {})  # type: ignore[no-any-return]
+        if _keys.is_ids(key):
+            return self._rows(key)
+        is_view, is_trained = _keys.gives_a_view(key), needs_gradient(self)
+        is_compiling = torch.compiler.is_compiling()
+        reason = None if is_compiling else self._why_no_view()
+        picked = None
+        if is_trained or is_compiling or reason or not is_view:
+            picked = _keys.split(key, len(self), self.device)
+        if picked is None:
+            key = tree_map_only(torch.Tensor, torch.Tensor.cpu, key)
+            return _run_on_views(torch.Tensor.__getitem__, (self, key), {}, "this key")  # type: ignore[no-any-return]
+        rows = self._rows(picked[0])[picked[1]]
+        if is_compiling or not is_view:
+            return rows
+        if reason is None and self.is_cpu and self.dtype == dtype_of(self._table):
+            return _AsView.apply(rows, self._table, key)  # type: ignore[no-untyped-call, no-any-return]
+        return Copied.of(rows, reason or IS_A_COPY)
+
+    def _rows(self, ids: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        wraps = (ids < 0) & (ids >= -len(self))
+        return self.look_up(Lookup(ids.where(~wraps, ids.long() + len(self))))
+
+    def _why_no_view(self) -> str | None:
+        if self._handle.is_sharded:
+            return "these rows are a copy from a sharded table; write to the module's .table"
+        return _views.why_read_only(self._table)
 
     def __setitem__(self, key: Any, rows: Any) -> None:
-        with torch._C.DisableTorchFunctionSubclass():
-            key, rows = tree_map_only(torch.Tensor, torch.Tensor.cpu, (key, rows))
-            _run_on_views(torch.Tensor.__setitem__, (self, key, rows), {})
+        key, rows = tree_map_only(torch.Tensor, torch.Tensor.cpu, (key, rows))
+        _run_on_views(torch.Tensor.__setitem__, (self, key, rows), {}, "[] =")
+
+    def share_memory_(self) -> Weight:
+        _views.share(local_part(self._table))
+        return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return parameter, (self._table, self.device, self.dtype, self.requires_grad)
@@ -201,16 +268,33 @@ def parameter(
     table: Table, device: torch.device, dtype: torch.dtype | None, requires_grad: bool
 ) -> Weight:
     """A weight that counts as an `nn.Parameter`. Stored pickles name this function and its arguments."""
-    _guard_against_torchs_optimizers()
     weight = Weight(table, device, dtype)
     weight._is_param, weight.requires_grad = True, requires_grad
+    _views.keep_private(local_part(table))
     return weight
+
+
+def table_for(rows: Any, must_take_writes: bool = False) -> Table:
+    """The table that `rows` is or stands for, or else one over its memory where that can be."""
+    if isinstance(rows, ShardedTensor):
+        return rows
+    if isinstance(rows, Weight) and rows._handle.is_sharded:
+        return rows._table  # type: ignore[no-any-return]
+    if (table := _views.table_of(rows)) is not None:
+        is_fit = _views.is_writable(table) or not must_take_writes
+        return table if is_fit else _views.copy_of(table, dtype_of(table))
+    if not isinstance(rows, torch.Tensor):
+        raise TypeError(f"the rows must be a tensor or a UnifiedTensor, not {type(rows).__name__}")
+    if isinstance(rows, ReadOnly | Copied | StandIn) or not (rows.is_cpu and rows.is_contiguous()):
+        return _views.copy_of(rows.detach(), rows.dtype)
+    return as_table(rows.detach())
 
 
 def pools_in_torch(lookup: Lookup, is_trained: bool, is_sharded: bool) -> bool:
     """Whether the rows are gathered first: they are on other ranks, or a gradient needs them."""
-    needs_rows = needs_gradient(lookup.weights) or (is_trained and lookup.mode == "max")
-    return lookup.mode is not None and (is_sharded or needs_rows)
+    if lookup.mode is None:
+        return False
+    return is_sharded or needs_gradient(lookup.weights) or (is_trained and lookup.mode == "max")
 
 
 class _LookUp(torch.autograd.Function):
@@ -229,44 +313,49 @@ class _LookUp(torch.autograd.Function):
         return ctx.weight.gradient_of(lookup, result_gradient), *[None] * len(lookup)
 
 
-@functools.cache
-def _guard_against_torchs_optimizers() -> None:
-    """Has them name ours, before their first step changes any parameter."""
+class _AsView(torch.autograd.Function):
+    """A view of the table that takes the place of the same rows from a lookup, and their gradient."""
 
-    def check(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        parameters = (each for group in optimizer.param_groups for each in group["params"])
-        if type(optimizer).__module__.startswith("torch.optim") and any(
-            type(each) is Weight and each.requires_grad for each in parameters
-        ):
-            raise TypeError(
-                f"torch.optim.{type(optimizer).__name__} cannot train a hostgather table; give its "
-                "weight to SGD, Adagrad, RowwiseAdagrad or SparseAdam from hostgather.torch.optim"
-            )
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, table: UnifiedTensor, key: Any) -> torch.Tensor:
+        return _views.view_of(table)[key]
 
-    register_optimizer_step_pre_hook(check)
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
+        return gradients[0], None, None
 
 
-def _has_view(weight: Weight) -> bool:
-    return isinstance(weight._table, UnifiedTensor) and _views.is_writable(weight._table)
+def _needs_a_dense_gradient(operation: str) -> str:
+    return (
+        f"{operation} would work on the whole of a hostgather table, which stays on the host and "
+        "is trained a few rows at a time; look up the rows that it needs, or use weight.detach(). "
+        "A trainable weight cannot be tied to a dense layer, it takes an optimiser from "
+        "hostgather.torch.optim, and DistributedDataParallel needs "
+        "hostgather.torch.exclude_from_ddp(model) first"
+    )
 
 
-def _writable(weight: Weight, operation: str) -> UnifiedTensor:
-    if not _has_view(weight):
-        raise WholeTableError(
-            f"{operation} needs the whole of a hostgather table in writable memory, and this one is "
-            "read-only, quantised, on disk or sharded; take rows from the module or its .table"
+def _is_trained(value: object) -> bool:
+    return isinstance(value, Weight) and needs_gradient(value)
+
+
+def _local(weight: Weight, operation: str) -> UnifiedTensor:
+    if weight._handle.is_sharded:
+        raise RuntimeError(
+            f"{operation} needs the whole of a hostgather table, and this one is sharded; "
+            "take rows from the module or its .table"
         )
     return weight._table  # type: ignore[no-any-return]
 
 
-def _run_on_views(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run_on_views(func: Any, args: Any, kwargs: dict[str, Any], operation: str) -> Any:
     """Calls `func` with each weight's memory in its place, unless that needs a dense gradient."""
-    name = getattr(func, "__name__", "this operation")
     views: list[tuple[Weight, torch.Tensor, int]] = []
 
     def view_of(weight: Weight) -> torch.Tensor:
-        view = _views.view_of(_writable(weight, name)).requires_grad_(weight.requires_grad)
-        views.append((weight, view, -1 if view.is_inference() else view._version))
+        table = _local(weight, operation)
+        view = _read_only.whole(table).requires_grad_(weight.requires_grad)
+        views.append((weight, view, _views.version_of(table)))
         return view
 
     args, kwargs = tree_map_only(Weight, view_of, (args, kwargs))
@@ -274,7 +363,7 @@ def _run_on_views(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
     finally:
         for weight, view, version in views:
-            if version == -1 or view._version != version:
+            if view.is_inference() or _views.version_of(weight._table) != version:
                 weight._table.refresh()
     for weight, view, _ in views:
         if result is view:
@@ -283,5 +372,5 @@ def _run_on_views(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     written = tree_leaves(args[:1] if result is None else result)
     is_trained = any(needs_gradient(weight) for weight, _, _ in views)
     if is_trained and any(getattr(tensor, "grad_fn", None) for tensor in written):
-        Weight._refuse(name)
+        Weight._refuse(operation)
     return result

@@ -1,0 +1,245 @@
+"""What the optimisers share: tables go to the library, and other parameters to torch."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from . import _state, _steps, _views
+from ._lookup import local_part
+from ._state import State, TableState
+from ._steps import TableStep
+from ._weight import Weight, by_number
+
+Group = dict[str, Any]
+
+_NOT_FOR_TABLES = ("momentum", "dampening", "nesterov", "amsgrad", "capturable", "differentiable")
+# By id, the parameters whose place a table has taken.
+replaced: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+
+
+class BaseOptimizer(torch.optim.Optimizer):
+    _rule: str
+    _torchs: Any
+    """torch's optimiser, which checks the options and steps the parameters that are not tables."""
+    _counts_in_a_tensor = False
+    """Whether torch's optimiser keeps "step" in a tensor, and not in an int."""
+    _starts_at_once = False
+    """Whether a table gets its state with the optimiser, and not in its first step.
+
+    torch.distributed.checkpoint takes any state as a sign that all parameters have theirs.
+    """
+
+    def __init__(self, params: Any, **options: Any) -> None:
+        self._tables: dict[Weight, TableState] = {}
+        super().__init__(params, self._torchs([torch.zeros(1, device="cpu")], **options).defaults)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.__dict__.setdefault("_tables", {})
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        group = self.param_groups[-1]
+        try:
+            _check(group)
+            for weight in tables_of(group):
+                self._start_if_due(weight, group)
+        except Exception:
+            self.param_groups.pop()
+            raise
+
+    def _start_if_due(self, weight: Weight, group: Group) -> None:
+        """State in files is opened at once, so that it shows in `state` and its faults show early."""
+        if weight.requires_grad and (
+            self._starts_at_once
+            or weight._handle.is_sharded
+            or _views.is_in_a_file(local_part(weight._table))
+        ):
+            self._state_of(weight, group)
+
+    # Unlike `torch.compiler.disable`, this imports the compiler only when it is called.
+    @torch._disable_dynamo  # type: ignore[attr-defined]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Applies the gradients. With a sharded table it is a collective."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        # All that can be refused is found before any parameter changes.
+        steps, dense = [], []
+        for group in self.param_groups:
+            tables = tables_of(group)
+            if len(tables) < len(group["params"]):
+                dense.append(group | {"params": others_of(group)})
+            if tables:
+                _check(group)
+            for weight in tables:
+                if (gradient := _steps.pending(weight)) is not None:
+                    gradient = gradient.scaled(-1) if group.get("maximize") else gradient
+                    steps.append(TableStep(weight, self._configured(weight, group), gradient))
+        if dense:
+            self._step_dense(dense)
+        _steps.apply(steps)
+        for weight, _, _ in steps:
+            self.state[weight]["step"] += 1
+        return loss
+
+    @functools.cached_property
+    def _for_dense(self) -> torch.optim.Optimizer:
+        return self._torchs([torch.zeros(1, device="cpu")])  # type: ignore[no-any-return]
+
+    def _step_dense(self, groups: list[Group]) -> None:
+        torchs = self._for_dense
+        torchs.state, torchs.param_groups = self.state, groups
+        # torch wraps `step` to run the global hooks, which have run for this step already.
+        step = self._torchs.step
+        (step.__wrapped__ if getattr(step, "hooked", False) else step)(torchs)
+
+    def _configured(self, weight: Weight, group: Group) -> Any:
+        """The weight's native optimiser, ready for the next step."""
+        optimizer = self._state_of(weight, group).optimizer
+        steps = int(self.state[weight]["step"])
+        optimizer._prepare(steps, self._settings(group, steps))
+        return optimizer
+
+    def _settings(self, group: Group, steps: int) -> dict[str, Any]:
+        """The native optimiser's settings for the step that follows that many."""
+        raise NotImplementedError
+
+    def _state_of(self, weight: Weight, group: Group) -> TableState:
+        """The weight's native optimiser, over what `self.state` holds now."""
+        table, state, known = (
+            local_part(weight._table),
+            self.state[weight],
+            self._tables.get(weight),
+        )
+        if known is not None and known.is_current(table, state):
+            return known
+        first_sum = group.get("initial_accumulator_value", 0)
+        if known is not None and known.is_in_files and known.optimizer.table is table:
+            if state:
+                raise ValueError(
+                    "this table's state is kept in files, so optimizer.state cannot take other "
+                    "tensors for it; write to those that it had, or use load_state_dict"
+                )
+            known.overwrite_files({}, state, first_sum)
+        elif state:
+            known = TableState.take_over(table, self._rule, state)
+        else:
+            # The old state goes first, so that there is room for the new.
+            known = None
+            self._tables.pop(weight, None)
+            known = TableState.start(table, self._rule, state, first_sum)
+        state.setdefault("step", self._count(known.optimizer.steps))
+        self._tables[weight] = known
+        return known
+
+    def _count(self, steps: int) -> Any:
+        if self._counts_in_a_tensor:
+            with torch.inference_mode(False):
+                return torch.tensor(steps, dtype=torch.float64, device="cpu")
+        return steps
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's. A table's state is tensors over its memory, which later steps change."""
+        for weight in self._tables:
+            local_part(weight._table).synchronize()
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's, but a table's state stays on the host, and in its files if it has any."""
+        taken: dict[Weight, State] = {}
+
+        def take_out(_: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
+            rest = dict(state_dict["state"])
+            for weight, key in self._keys_in(state_dict):
+                if saved := rest.pop(key, {}):
+                    _state.check(local_part(weight._table), self._rule, saved, "the checkpoint")
+                taken[weight] = saved
+            return state_dict | {"state": rest}
+
+        def put_back(_: Any) -> None:
+            for group in self.param_groups:
+                for weight in tables_of(group):
+                    self._restore(weight, group, taken.pop(weight))
+
+        # As the last hook before and the first after, so that the user's see the tables' state.
+        with (
+            self.register_load_state_dict_pre_hook(take_out),
+            self.register_load_state_dict_post_hook(put_back, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _keys_in(self, state_dict: dict[str, Any]) -> Iterator[tuple[Weight, Any]]:
+        """Each table, and its key in the saved state. torch refuses groups that do not match."""
+        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=False):
+            for weight, key in zip(group["params"], saved["params"], strict=False):
+                if type(weight) is Weight:
+                    yield weight, key
+
+    def _restore(self, weight: Weight, group: Group, saved: State) -> None:
+        table = local_part(weight._table)
+        if saved and weight not in self._tables and _views.is_in_a_file(table):
+            self._state_of(weight, group)
+        if weight in self._tables and self._tables[weight].is_in_files:
+            first_sum = group.get("initial_accumulator_value", 0)
+            self._tables[weight].overwrite_files(saved, self.state[weight], first_sum)
+        else:
+            # torch.distributed.checkpoint loads in place, and then gives back the same tensors.
+            is_own = weight in self._tables and self._tables[weight].is_current(table, saved)
+            if not is_own:
+                # The old state goes first, so that there is room for the new.
+                self._tables.pop(weight, None)
+            if not saved:
+                return self._start_if_due(weight, group)
+            self.state[weight] = dict(saved) if is_own else _state.copy_of(table, self._rule, saved)
+        self.state[weight]["step"] = self._count(int(saved.get("step", 0)))
+
+
+def tables_of(group: Group) -> list[Weight]:
+    return [parameter for parameter in group["params"] if type(parameter) is Weight]
+
+
+def others_of(group: Group) -> list[torch.Tensor]:
+    return [parameter for parameter in group["params"] if type(parameter) is not Weight]
+
+
+def _check(group: Group) -> None:
+    for option in _NOT_FOR_TABLES:
+        if group.get(option) and tables_of(group):
+            raise ValueError(
+                f"{option} is not supported on a hostgather table; "
+                "give the table a parameter group without it"
+            )
+
+
+def _is_torchs(kind: type) -> bool:
+    bases = (base for base in kind.__mro__ if base is not torch.optim.Optimizer)
+    return any(base.__module__.startswith("torch.optim") for base in bases)
+
+
+def _check_any_optimizer(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """Stops an optimiser that would not train a table, before its step changes any parameter."""
+    is_torchs = not isinstance(optimizer, BaseOptimizer) and _is_torchs(type(optimizer))
+    if not (replaced or (is_torchs and by_number)):
+        return
+    for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+        if is_torchs and type(parameter) is Weight and parameter.requires_grad:
+            raise TypeError(
+                f"torch's {type(optimizer).__name__} cannot train a hostgather table; use AdamW, "
+                "Adam, SparseAdam, Adagrad, RowwiseAdagrad or SGD from hostgather.torch.optim"
+            )
+        if id(parameter) in replaced and parameter.requires_grad:
+            raise ValueError(
+                "this optimiser has a weight that offload has since moved to a hostgather table, so "
+                "it would not train it; make the optimiser after offload, from hostgather.torch.optim"
+            )
+
+
+register_optimizer_step_pre_hook(_check_any_optimizer)

@@ -1,0 +1,212 @@
+"""Tensors that refuse writes, for where torch gives a view and a write could not reach the table."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, final
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .._frameworks.numpy import as_bits, from_bits
+from .._frameworks.torch import TORCH
+from .._tensor import UnifiedTensor
+from . import _views
+from ._lookup import dtype_of
+
+_aten = torch.ops.aten
+
+
+def whole(table: UnifiedTensor) -> torch.Tensor:
+    """All of a table as a tensor on the host: its memory if it takes writes, or else a `ReadOnly`."""
+    reason = _views.why_read_only(table)
+    if reason is None:
+        return _views.view_of(table)
+    if table._source.has_views:
+        tensor = ReadOnly.over(_unguarded(table), reason)
+    else:
+        dtype = dtype_of(table)
+        load = functools.cache(lambda: _views.view_of(_views.copy_of(table, dtype)))
+        tensor = ReadOnly(torch.empty(tuple(table.shape), dtype=dtype, device="meta"), load, reason)
+    _views.table_under[tensor] = table
+    return tensor
+
+
+def _unguarded(table: UnifiedTensor) -> torch.Tensor:
+    """The table's memory, marked as writable since torch takes no other. A write could crash."""
+    table.synchronize()
+    memory = table._source.table().memory()
+    bits = as_bits(memory)
+    described = bits.__array_interface__ | {"data": (bits.ctypes.data, False)}
+    marked = np.asarray(SimpleNamespace(__array_interface__=described, owner=bits))
+    with torch.inference_mode(False):
+        return TORCH.adopt(from_bits(marked, memory.dtype))  # type: ignore[no-any-return]
+
+
+@final
+class ReadOnly(torch.Tensor):
+    """Rows that are read in place, or loaded when they are first read. A write is refused."""
+
+    _rows: Callable[[], torch.Tensor]
+    _reason: str
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, like: torch.Tensor, rows: Callable[[], torch.Tensor], reason: str) -> ReadOnly:
+        # Autograd gives a view its base's version counter, which inference tensors cannot take.
+        with torch.inference_mode(False):
+            tensor = torch.Tensor._make_wrapper_subclass(
+                cls,
+                like.shape,
+                like.stride(),
+                like.storage_offset(),
+                dtype=like.dtype,
+                device=torch.device("cpu"),
+            )
+        tensor._rows, tensor._reason = rows, reason
+        return tensor
+
+    @classmethod
+    def over(cls, memory: torch.Tensor, reason: str) -> ReadOnly:
+        return cls(memory, lambda: memory, reason)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if func in (_aten.detach.default, _aten.alias.default):
+            twin = cls(args[0], args[0]._rows, args[0]._reason)
+            if (table := _views.table_of(args[0])) is not None:
+                _views.table_under[twin] = table
+            return twin
+        guarded = [each for each in tree_leaves((args, kwargs)) if isinstance(each, cls)]
+        if written := [each for each in _written_by(func, args, kwargs) if isinstance(each, cls)]:
+            # torch.distributed.checkpoint loads in place, and usually the rows that are there.
+            if func is _aten.copy_.default and _views.has_values(args[0]._rows(), args[1]):
+                return args[0]
+            raise RuntimeError(written[0]._reason)
+        args, kwargs = tree_map_only(cls, lambda each: each._rows(), (args, kwargs))
+
+        def guard(result: torch.Tensor) -> torch.Tensor:
+            base = next((each for each in guarded if _is_alias(result, each._rows())), None)
+            return result if base is None else cls.over(result, base._reason)
+
+        return tree_map_only(torch.Tensor, guard, func(*args, **kwargs))
+
+    # These reach a tensor's memory without going through the dispatcher.
+
+    def data_ptr(self) -> int:
+        return self._rows().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._rows().untyped_storage()
+
+    def share_memory_(self) -> ReadOnly:
+        return self
+
+    def tolist(self) -> Any:
+        return self._rows().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return _locked(self._rows().numpy())
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.clone().__dlpack__(**options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._rows().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        # Nothing can change a whole table, which may not fit in memory.
+        table = _views.table_of(self)
+        return self.clone() if table is None or _views.is_writable(table) else self.detach()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        table = _views.table_of(self)
+        return f"read-only {self._rows() if table is None else table!r}"
+
+
+@final
+class Copied(torch.Tensor):
+    """Rows that torch would have given as a view, but that had to be copied. A write is an error.
+
+    Unlike `ReadOnly` it has memory of its own, on any device, and can be part of autograd's graph.
+    """
+
+    _reason: str
+
+    @classmethod
+    def of(cls, rows: torch.Tensor, reason: str) -> torch.Tensor:
+        if torch.compiler.is_compiling():
+            return rows
+        if rows.is_inference():
+            # Only a normal tensor counts its writes.
+            with torch.inference_mode(False):
+                rows = rows.clone()
+        copied = rows.as_subclass(cls)
+        copied._reason = reason
+        return copied
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # Another subclass, such as a weight, has its own way with the call.
+        if any(kind not in (cls, torch.Tensor) for kind in types):
+            return NotImplemented
+        with torch._C.DisableTorchFunctionSubclass():
+            if torch.compiler.is_compiling():
+                return func(*args, **kwargs)
+            guarded = [each for each in tree_leaves((args, kwargs)) if isinstance(each, cls)]
+            versions = [each._version for each in guarded]
+            result = func(*args, **kwargs)
+            for each, version in zip(guarded, versions, strict=True):
+                if each._version != version:
+                    raise RuntimeError(each._reason)
+            if isinstance(result, np.ndarray):
+                return _locked(result)
+
+            def guard(result: torch.Tensor) -> torch.Tensor:
+                base = next((each for each in guarded if _is_alias(result, each)), None)
+                return result if base is None else cls.of(result, base._reason)
+
+            return tree_map_only(torch.Tensor, guard, result)
+
+    def _plain(self) -> torch.Tensor:
+        with torch._C.DisableTorchFunctionSubclass():
+            return self.as_subclass(torch.Tensor)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.detach().clone()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self._plain())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._plain(), spec)
+
+
+def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    # Collectives write without saying so.
+    is_collective = func.namespace == "c10d"
+    written = [
+        args[at] if at < len(args) else kwargs.get(argument.name)
+        for at, argument in enumerate(func._schema.arguments)
+        if is_collective or (argument.alias_info and argument.alias_info.is_write)
+    ]
+    return tree_leaves(written)
+
+
+def _is_alias(result: torch.Tensor, base: torch.Tensor) -> bool:
+    is_plain = type(result) is torch.Tensor and result.layout == torch.strided
+    return is_plain and torch._C._is_alias_of(result, base)  # type: ignore[attr-defined]
+
+
+def _locked(array: Any) -> Any:
+    array.flags.writeable = False
+    return array
