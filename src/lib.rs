@@ -40,6 +40,8 @@ pub use backend::{Backend, extension, load_backend, register_backend};
 pub use disk::DiskInfo;
 pub use error::{Error, Result};
 pub use format::Progress;
+#[doc(hidden)]
+pub use graph::fingerprint;
 pub use graph::{
     EdgeBatch, EdgeType, Exclude, Flow, Graph, KnnOptions, LinkSeeds, Method, Negatives,
     NeighborSampler, NodeBatch, NodeSeeds, Sampler, SamplerOptions, Seeds, Subgraph, SubgraphKind,

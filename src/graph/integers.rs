@@ -2,10 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::Random;
 use crate::backend::{Array, ArrayRef, Device, Place};
 use crate::error::invalid;
 use crate::memory::fallible;
+use crate::os::{stop, threads};
 use crate::tensor::number::Number;
 use crate::tensor::{DType, HostTensor};
 use crate::{Error, Result};
@@ -83,6 +86,26 @@ impl<'a> Integers<'a> {
             Some((at, value)) => Err(invalid!("{value} at position {at} does not fit in int64")),
         }
     }
+}
+
+/// A hash of a list of integers, whatever their type. A binding can tell by it that it has built a
+/// graph of these edges before, without keeping them.
+///
+/// # Errors
+/// [`Error::WrongDType`] or [`Error::InvalidArgument`] unless they are 1-D, contiguous integers.
+pub fn fingerprint(ids: ArrayRef<'_>) -> Result<u64> {
+    const IDS_A_TASK: usize = 1 << 18;
+    let (ids, hash) = (Integers::new(ids, "edges")?, Random::new(&[]));
+    let sum = AtomicU64::new(ids.len() as u64);
+    threads::try_for_each(ids.len().div_ceil(IDS_A_TASK), |task| {
+        let (first, mut own) = (task * IDS_A_TASK, 0u64);
+        ids.for_each(first..ids.len().min(first + IDS_A_TASK), |at, id| {
+            own = own.wrapping_add(hash.branch(at as u64).number(id as u64));
+        });
+        sum.fetch_add(own, Relaxed);
+        stop::check()
+    })?;
+    Ok(sum.into_inner())
 }
 
 /// A copy of a 1-D array of real numbers that are finite and not negative.

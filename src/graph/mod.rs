@@ -14,6 +14,7 @@ mod typed;
 
 pub use homogeneous::Graph;
 pub(crate) use integers::Integers;
+pub use integers::fingerprint;
 pub use knn::{Flow, KnnOptions, knn_graph};
 pub(crate) use random::Random;
 pub use sample::{

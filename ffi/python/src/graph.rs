@@ -152,6 +152,12 @@ pub fn knn_graph(
     interruptible(py, || hostgather::knn_graph(x, k, &options)).map(Array::from)
 }
 
+#[pyfunction]
+fn fingerprint(py: Python<'_>, ids: &Array) -> PyResult<u64> {
+    let (bytes, ids) = (ids.count().saturating_mul(size_of::<i64>()), input(ids)?);
+    sized(py, bytes, || hostgather::fingerprint(ids))
+}
+
 /// An array for a call that has read all of it by the time that it returns.
 #[allow(unsafe_code)]
 pub fn input(array: &Array) -> PyResult<hostgather::ArrayRef<'_>> {
@@ -165,6 +171,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<TypedGraph>()?;
     module.add_class::<Sampler>()?;
     module.add_class::<Seeds>()?;
+    module.add_function(wrap_pyfunction!(fingerprint, module)?)?;
     module.add_function(wrap_pyfunction!(knn_graph, module)?)?;
     Ok(())
 }

@@ -170,7 +170,7 @@ def test_the_graph_store_keeps_each_layout():
 
 @pytest.mark.parametrize(
     "wrap",
-    [torch.clone, torch.Tensor.numpy, hg.UnifiedTensor, lambda x: as_tensor(hg.UnifiedTensor(x))],
+    [torch.clone, torch.Tensor.numpy, lambda x: as_tensor(hg.UnifiedTensor(x))],
 )
 def test_our_loader_gathers_every_attribute(wrap):
     learned = X.clone().requires_grad_()
@@ -196,18 +196,20 @@ def test_our_loader_gathers_every_attribute(wrap):
 
 
 def test_our_loader_follows_torchs_seed_and_applies_a_transform():
-    def run():
+    def make():
         data = Data(edge_index=torch_geometric.EdgeIndex(EDGE_INDEX), num_nodes=NODES)
-        return list(NeighborLoader(data, [2], batch_size=50, shuffle=True, transform=describe))
+        return NeighborLoader(data, [2], batch_size=50, shuffle=True, transform=describe)
 
     def describe(batch):
         assert batch.num_nodes == len(batch.n_id)
         return batch.n_id.tolist()
 
+    loader, other = make(), make()
     torch.manual_seed(1)
-    first, second = run(), run()
-    torch.manual_seed(1)
-    assert run() == first != second
+    first, second, called = list(loader), list(loader), loader(range(50))
+    for again in (loader, other):
+        torch.manual_seed(1)
+        assert list(again) == first != second == list(again) and again(range(50)) == called
 
 
 def test_views_of_our_store_equal_pygs():

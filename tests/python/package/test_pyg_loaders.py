@@ -34,7 +34,7 @@ def data():
 
 @pytest.fixture
 def ratings():
-    data = HeteroData(user={"x": hg.UnifiedTensor(X)}, film={"x": -X[:12]})
+    data = HeteroData(user={"x": as_tensor(hg.UnifiedTensor(X))}, film={"x": -X[:12]})
     for kind, edge_index in ((RATES, RATINGS), (RATED, RATINGS.flip(0))):
         data[kind].update({"edge_index": edge_index, "edge_time": torch.arange(90)})
     return data
@@ -68,8 +68,10 @@ def test_it_is_pygs_loader_to_a_model_and_to_pickle(data):
     with pytest.raises(IndexError, match="id 40"):
         loader([40])
     for loader in (
-        NeighborLoader(data, [2], batch_size=8, shuffle=True),
-        LinkNeighborLoader(data, [2], batch_size=30, neg_sampling="binary", exclude="links"),
+        NeighborLoader(data, [2], batch_size=8, shuffle=True, seed=1),
+        LinkNeighborLoader(
+            data, [2], batch_size=30, neg_sampling="binary", exclude="links", seed=1
+        ),
     ):
         first = ids_of(loader)
         assert ids_of(pickle.loads(pickle.dumps(loader))) == ids_of(loader) != first
@@ -79,13 +81,24 @@ def test_each_batch_reads_the_data_as_it_is_then(data):
     batches = iter(NeighborLoader(data, [2], batch_size=4, prefetch_factor=4))
     assert "y" not in next(batches)
     data.x += 1
-    data.y, data.n_id = hg.UnifiedTensor(-X), torch.arange(40)
+    data.y, data.n_id = as_tensor(hg.UnifiedTensor(-X)), torch.arange(40)
     batch = next(batches)
     assert torch.equal(batch.x, X[batch.n_id] + 1) and torch.equal(batch.y, -X[batch.n_id])
     data.x = 2 * X
     del data.y
     batch = next(batches)
     assert torch.equal(batch.x, 2 * X[batch.n_id]) and "y" not in batch
+    data.x.requires_grad_()
+    assert next(batches).x.requires_grad
+
+
+def test_attributes_of_other_edges_than_those_sampled_are_refused(data):
+    loader = NeighborLoader(data, [2], batch_size=4)
+    data.edge_index = EDGE_INDEX.clone()
+    assert len(list(loader)) == 10
+    data.edge_index, data.edge_time = EDGE_INDEX[:, 5:], data.edge_time[5:]
+    with pytest.raises(ValueError, match="'edge_time'.*make a new loader"):
+        list(loader)
 
 
 def test_no_attribute_of_the_nodes_or_the_edges_passes_whole(data):
@@ -100,22 +113,16 @@ def test_no_attribute_of_the_nodes_or_the_edges_passes_whole(data):
             NeighborLoader(Data(x=X, edge_index=EDGE_INDEX, **{key: value}), [2])
 
 
-@pytest.mark.filterwarnings("ignore:Unable to accurately infer")
-def test_a_bare_table_must_fit_its_graph():
-    ring, part = torch.stack([torch.arange(40), torch.arange(40).roll(1)]), torch.tensor([3, 4, 5])
-    with pytest.raises(ValueError, match=r"'x' has 40 rows.*3 nodes.*as_tensor"):
-        NeighborLoader(Data(x=hg.UnifiedTensor(X), edge_index=ring).subgraph(part), [1])
-    wrapped = Data(x=as_tensor(hg.UnifiedTensor(X)), edge_index=ring).subgraph(part)
+def test_a_bare_table_is_refused_and_a_wrapped_one_follows_a_subgraph(data):
+    bare, part = hg.UnifiedTensor(X), torch.tensor([5, 3, 4])
+    for loader in (NeighborLoader, LinkNeighborLoader):
+        with pytest.raises(TypeError, match=r"'x' is a bare table.*as_tensor"):
+            loader(Data(x=bare, edge_index=EDGE_INDEX, num_nodes=40), [1])
+    wrapped = Data(x=as_tensor(bare), edge_index=EDGE_INDEX).subgraph(part)
     assert torch.equal(next(iter(NeighborLoader(wrapped, [0], batch_size=3))).x, X[part])
-    for shows_the_count in ({"num_nodes": 40}, {"y": X}):
-        sparse = Data(x=hg.UnifiedTensor(X), edge_index=ring[:, 1:3], **shows_the_count)
-        assert len(NeighborLoader(sparse, [1])) == 40
-    gaps = torch.tensor([[0, 5, 20], [30, 36, 9]])
-    with pytest.warns(RuntimeWarning, match="last 3 rows.*without edges"):
-        assert len(NeighborLoader(Data(x=hg.UnifiedTensor(X), edge_index=gaps), [1])) == 40
-    with pytest.warns(RuntimeWarning, match="last 3 rows.*without edges"):
-        loader = NeighborLoader(Data(words=hg.UnifiedTensor(X), edge_index=gaps), [1], [30])
-    assert torch.equal(next(iter(loader)).words, X[[30, 0]])
+    loader, data.y = NeighborLoader(data, [1]), bare
+    with pytest.raises(TypeError, match="'y' is a bare table"):
+        loader([0])
 
 
 def test_a_stored_table_is_cut_by_rows_whatever_its_name():
@@ -137,16 +144,21 @@ def test_a_sampler_picks_the_seeds_and_may_be_endless(data):
     assert seeds_of(itertools.islice(endless, 3)) == [0, 1, 2, 0, 1, 2]
 
 
-def test_a_generator_picks_the_epochs_of_ranks(data):
-    def share(rank, seed=None):
+def test_a_generator_picks_the_epochs_unless_ranks_must_agree_on_them(data):
+    def seeds(seed, **options):
         generator = None if seed is None else torch.Generator().manual_seed(seed)
-        options = {"generator": generator, "rank": rank, "world_size": 2}
-        return seeds_of(NeighborLoader(data, [2], batch_size=4, shuffle=True, **options))
+        options |= {"batch_size": 4, "shuffle": True, "generator": generator}
+        return seeds_of(NeighborLoader(data, [2], **options))
 
-    with pytest.warns(RuntimeWarning, match="generator must be in the same state"):
-        first, second, other = share(0, 1), share(1, 1), share(0, 2)
-    assert first != other
-    assert sorted(first + second) == sorted(share(0) + share(1)) == list(range(40))
+    assert seeds(1) == seeds(1) != seeds(2)
+    with pytest.raises(ValueError, match="same seed= in place of generator="):
+        seeds(1, world_size=2)
+    assert sorted(seeds(None, world_size=2) + seeds(None, rank=1, world_size=2)) == list(range(40))
+
+
+def test_threads_are_not_called_worker_processes(data, recwarn):
+    list(NeighborLoader(data, [1], batch_size=40, num_workers=os.cpu_count() + 4))
+    assert not recwarn
 
 
 def run_rank(rank, data, folder):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Iterable, Mapping
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ._arrays import count, deliver, integers
 from ._batch import Batch, RawBatch, Types, converter
 from ._frameworks import NUMPY
 from ._sampling import UNTYPED, TypedGraph, as_seeds, edge_type, native_store, on_host
+from ._saved_graphs import Origin, for_other_process
 from ._store import FeatureStore
 from ._tensor import UnifiedTensor
 
@@ -26,6 +28,8 @@ class Graph:
     """
 
     __module__ = "hostgather"
+
+    _origin: Origin | None = None
 
     def __init__(self, native: _native.Graph) -> None:
         if not isinstance(native, _native.Graph):
@@ -51,7 +55,9 @@ class Graph:
     @classmethod
     def load(cls, store: FeatureStore, name: str) -> Graph:
         """The graph that `save` wrote. It is mapped, so the processes of a host share one copy."""
-        return cls(_native.Graph.load(native_store(store), name))
+        graph = cls(_native.Graph.load(native_store(store), name))
+        graph._origin = Origin.of(store, name)
+        return graph
 
     @staticmethod
     def names(store: FeatureStore) -> list[str]:
@@ -89,6 +95,9 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges})"
+
+
+ForkingPickler.register(Graph, for_other_process)
 
 
 class NeighborSampler:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from . import _frameworks, _native
 from ._arrays import count, integers
 from ._frameworks import NUMPY
+from ._saved_graphs import Origin, for_other_process
 from ._store import FeatureStore
 from ._tensor import UnifiedTensor
 
@@ -29,6 +31,8 @@ class TypedGraph:
     """
 
     __module__ = "hostgather"
+
+    _origin: Origin | None = None
 
     def __init__(self, native: _native.TypedGraph) -> None:
         if not isinstance(native, _native.TypedGraph):
@@ -77,7 +81,9 @@ class TypedGraph:
     @classmethod
     def load(cls, store: FeatureStore, name: str) -> TypedGraph:
         """The graph that `save` wrote. It is mapped, so the processes of a host share one copy."""
-        return cls(_native.TypedGraph.load(native_store(store), name))
+        graph = cls(_native.TypedGraph.load(native_store(store), name))
+        graph._origin = Origin.of(store, name)
+        return graph
 
     @staticmethod
     def names(store: FeatureStore) -> list[str]:
@@ -117,6 +123,9 @@ class TypedGraph:
 
     def __repr__(self) -> str:
         return f"TypedGraph(num_nodes={self.num_nodes}, num_edges={self.num_edges})"
+
+
+ForkingPickler.register(TypedGraph, for_other_process)
 
 
 class Seeds:

@@ -12,13 +12,17 @@ from torch_geometric.sampler.base import SubgraphType
 from torch_geometric.typing import TensorFrame
 
 from .._batch import RawBatch
-from .._epochs import NamedTable
+from .._epochs import NamedTable, dtypes_by_name
+from .._options import dtype_name
 from .._sampling import UNTYPED
 from .._tensor import UnifiedTensor
 from .._torch_rows import as_table
-from ..torch import as_tensor
-from ._graphs import is_of_edges, misfit
+from . import _adjacency
+from ._dtypes import Dtypes
+from ._graphs import counts_of, ends_of, fingerprint, is_of_edges, refuse_bare_tables
 from ._sampler import Sampler, seed_fields
+
+_EDGE_KEYS = ("adj_t", "edge_index")
 
 
 class _Attribute(NamedTuple):
@@ -27,7 +31,6 @@ class _Attribute(NamedTuple):
     key: str
     value: Any
     axis: int
-    version: int
     # None if the loader's threads cannot gather it.
     table: UnifiedTensor | None
 
@@ -36,30 +39,31 @@ class _Store:
     """The plan for one of PyG's stores. `Data` has one, for both its nodes and its edges."""
 
     def __init__(self, store: Any, nodes: int | None, edges: int | None, known: Any) -> None:
-        self.mapping = store._mapping
+        self.kind, self.mapping = store._key, store._mapping
         self.of_nodes: list[_Attribute] = []
         self.of_edges: list[_Attribute] = []
         self.whole: list[tuple[str, torch.Tensor]] = []
-        for key, value in list(self.mapping.items()):
-            if key == "edge_index":
+        for key, value in self.mapping.items():
+            if key in _EDGE_KEYS:
                 continue
             axis = 0
             if isinstance(value, torch.Tensor | np.ndarray):
                 axis = store._parent().__cat_dim__(key, value, store)
             rows = _rows_in(value, axis)
             if rows is not None and rows in (nodes, edges):
-                if isinstance(value, UnifiedTensor):
-                    store[key] = value = as_tensor(value)
                 attribute = _describe(key, value, axis, known)
                 on_edges = is_of_edges(key, rows, nodes, edges)
                 (self.of_edges if on_edges else self.of_nodes).append(attribute)
-            elif isinstance(value, UnifiedTensor) and (nodes, edges) != (None, None):
-                raise misfit(key, len(value), "the graph has another number of nodes or edges")
             elif isinstance(value, torch.Tensor):
                 self.whole.append((key, value))
         self._seen = dict(self.mapping)
-        attributes = self.of_nodes + self.of_edges
-        self._tensors = [one for one in attributes if isinstance(one.value, torch.Tensor)]
+        self._gathered = [
+            one.value
+            for one in self.of_nodes + self.of_edges
+            if one.table is not None and type(one.value) is torch.Tensor
+        ]
+        self.edges = next((self.mapping[key] for key in _EDGE_KEYS if key in self.mapping), None)
+        self.edges_version = _version_of(self.edges)
 
     def is_current(self, store: Any) -> bool:
         if store._mapping is not self.mapping or len(self.mapping) != len(self._seen):
@@ -67,91 +71,137 @@ class _Store:
         for key, value in self._seen.items():
             if self.mapping.get(key) is not value:
                 return False
-        return all(version_of(one.value) == one.version for one in self._tensors)
+        needs_gradient = any(tensor.requires_grad for tensor in self._gathered)
+        return not needs_gradient and _version_of(self.edges) == self.edges_version
 
 
 class Attributes:
     """What a batch does with each attribute that `data` has now."""
 
-    def __init__(self, data: Any, sampler: Sampler, before: Attributes | None) -> None:
-        self.data, self.sampler, graph = data, sampler, sampler.graph
+    def __init__(self, data: Any, sampler: Sampler, dtype: Any, before: Attributes | None) -> None:
+        refuse_bare_tables(data)
+        self.data, self.sampler = data, sampler
+        self._is_hetero = isinstance(data, HeteroData)
+        nodes, edges = counts_of(sampler.graph)
         # Wrapping an attribute again would pin it again, and lose its cache.
         known = {id(one.value): one.table for _, one in before._all} if before else {}
-        # For each store: its plan, and its places among a raw batch's nodes and edges.
-        self._stores: list[tuple[_Store, int | None, int | None]] = []
-        self._all: list[tuple[Any, _Attribute]] = []
-        if isinstance(data, HeteroData):
-            nodes: Any = graph.num_nodes
-            edges: Any = graph.num_edges
-            places = {kind: at for kinds in (nodes, edges) for at, kind in enumerate(kinds)}
-            for store in data.stores:
-                kind = store._key
-                plan = _Store(store, nodes.get(kind), edges.get(kind), known)
-                self._stores.append(
-                    (plan, *(places[kind] if kind in kinds else None for kinds in (nodes, edges)))  # type: ignore[arg-type]
-                )
-                self._all += [(kind, one) for one in plan.of_nodes + plan.of_edges]
+        # By type, the plan for its store, if the data has one.
+        self._plans: dict[Any, _Store] = {}
+        for store in data.stores:
+            node_type, edge_type = (store._key, store._key) if self._is_hetero else ("", UNTYPED)
+            plan = _Store(store, nodes.get(node_type), edges.get(edge_type), known)
+            self._plans[node_type] = self._plans[edge_type] = plan
+        self._stores = list(dict.fromkeys(self._plans.values()))
+        self._node_types = {kind: at for at, kind in enumerate(nodes)}
+        self._edge_types = list(edges)
+        plans = self._plans.items()
+        self._all = [(kind, one) for kind, it in plans if kind in nodes for one in it.of_nodes]
+        self._all += [(kind, one) for kind, it in plans if kind in edges for one in it.of_edges]
+        self.dtypes = Dtypes(dtype)
+        if before is None:
+            dtypes_by_name(dtype, [self.name_of(kind, one.key) for kind, one in self._all])
         else:
-            plan = _Store(data._store, graph.num_nodes, graph.num_edges, known)  # type: ignore[arg-type]
-            self._stores.append((plan, 0, 0))
-            self._all += [("", one) for one in plan.of_nodes]
-            self._all += [(UNTYPED, one) for one in plan.of_edges]
-        self._versions = {(id(one.value), one.key): one.version for _, one in self._all}
+            self._check_edges(before)
+        self.tables = self._tables()
+
+    def name_of(self, kind: Any, key: str) -> Any:
+        return (kind, key) if self._is_hetero else key
+
+    def _check_edges(self, before: Attributes) -> None:
+        """The sampler keeps its edges, so the attributes of others would go to the wrong ones."""
+        for kind, sampled in self.sampler.fingerprints.items():
+            plan, old = self._plans.get(kind), before._plans.get(kind)
+            if plan is None or plan.edges is None:
+                continue
+            if old and old.edges is plan.edges and old.edges_version == plan.edges_version:
+                continue
+            ends = ends_of(plan.mapping)
+            of_others = [key for key, it in plan.whole if it.shape[:1] == (len(ends[0]),)]
+            keys = [one.key for one in plan.of_edges] + of_others
+            if keys and fingerprint(ends) != sampled:
+                raise ValueError(
+                    f"the data's edges have changed, so {keys[0]!r} may no longer be in the order "
+                    "of those that this loader samples; make a new loader"
+                )
 
     def is_current(self, data: Any) -> bool:
         stores = data.stores
         if data is not self.data or len(stores) != len(self._stores):
             return False
-        return all(plan.is_current(s) for (plan, _, _), s in zip(self._stores, stores, strict=True))
+        return all(plan.is_current(s) for plan, s in zip(self._stores, stores, strict=True))
 
-    def tables(self) -> list[NamedTable]:
+    def _tables(self) -> list[NamedTable]:
         """The attributes that the loader's threads gather."""
-        sampler = self.sampler
+        sampler, tables = self.sampler, []
         has_ids = not sampler.is_hetero or sampler.subgraph_type != SubgraphType.bidirectional
-        return [
-            NamedTable(kind, one.key, one.table._source)
-            for kind, one in self._all
-            if one.table is not None and (has_ids or isinstance(kind, str))
-        ]
+        for kind, (key, value, _, table) in self._all:
+            if table is not None and (has_ids or isinstance(kind, str)):
+                source = table._source
+                is_float = "float" in source.dtype and not _is_derived(value)
+                dtype = self.dtypes.of(self.name_of(kind, key), True) if is_float else None
+                is_native = dtype is not None and dtype.is_floating_point
+                tables.append(
+                    NamedTable(kind, key, source, dtype_name(dtype) if is_native else None)
+                )
+        return tables
 
-    def cut(self, raw: RawBatch, gathered: Attributes, input_type: Any) -> Any:
-        """The batch as PyG gives it. The rows in `raw` are from the tables of `gathered`."""
+    def cut(self, raw: RawBatch, input_type: Any) -> Any:
+        """The batch as PyG gives it."""
         raw, out = self.sampler.as_pyg_has_it(raw), copy.copy(self.data)
-        device = raw.input_ids.device
-        is_stale = None if gathered is self else gathered._has_changed
-        for (plan, of_nodes, of_edges), store in zip(self._stores, out.stores, strict=True):
-            fields = store._mapping
+        for plan, store in zip(self._stores, out.stores, strict=True):
             for key, value in plan.whole:
-                fields[key] = value.to(device)
-            if of_nodes is not None:
-                ids, subgraph_ids, counts, rows = raw.nodes[of_nodes]
-                _cut(fields, plan.of_nodes, ids, rows, is_stale)
-                fields.setdefault("n_id", ids)
-                if "num_nodes" in fields:
-                    fields["num_nodes"] = ids.shape[0]
-                if subgraph_ids is not None:
-                    fields["batch"] = subgraph_ids
-                _put(fields, "num_sampled_nodes", counts)
-            if of_edges is not None:
-                edge_index, ids, counts, rows = raw.edges[of_edges]
-                _cut(fields, plan.of_edges, ids, rows, is_stale)
-                if ids is not None:
-                    fields.setdefault("e_id", ids)
-                if "edge_index" in fields:
-                    fields["edge_index"] = edge_index
-                if "num_edges" in fields:
-                    fields["num_edges"] = edge_index.shape[1]
-                _put(fields, "num_sampled_edges", counts)
+                store._mapping[key] = value.to(raw.input_ids.device)
+        for kind, (ids, subgraph_ids, counts, rows) in zip(
+            self._node_types, raw.nodes, strict=True
+        ):
+            if (fields := self._fields_of(out, kind)) is None:
+                continue
+            if kind in self._plans:
+                _cut(fields, self._plans[kind].of_nodes, ids, rows)
+            fields.setdefault("n_id", ids)
+            if "num_nodes" in fields:
+                fields["num_nodes"] = ids.shape[0]
+            if subgraph_ids is not None:
+                fields["batch"] = subgraph_ids
+            _put(fields, "num_sampled_nodes", counts)
+        for kind, part in zip(self._edge_types, raw.edges, strict=True):
+            if (fields := self._fields_of(out, kind)) is not None:
+                self._cut_edges(fields, kind, part, raw)
+        self.dtypes.convert(out)
         _describe_seeds(out, raw, input_type)
         return out
 
-    def _has_changed(self, attribute: _Attribute) -> bool:
-        return self._versions.get((id(attribute.value), attribute.key)) != attribute.version
+    def _fields_of(self, out: Any, kind: Any) -> Any:
+        """None for a type that the data has no store for, and that needs none."""
+        if not self._is_hetero:
+            return out._store._mapping
+        return out[kind]._mapping if kind in self._plans or self.sampler.is_graph_given else None
+
+    def _cut_edges(self, fields: Any, kind: Any, part: Any, raw: RawBatch) -> None:
+        edge_index, ids, counts, rows = part
+        if "adj_t" in fields:
+            sources, targets = (len(raw.nodes[self._node_types[end]][0]) for end in kind[::2])
+            order = _adjacency.order_of_entries(edge_index, sources)
+            edge_index, ids = edge_index[:, order], None if ids is None else ids[order]
+            rows = {key: values[order] for key, values in rows.items()}
+            fields["adj_t"] = _adjacency.part_of(
+                fields["adj_t"], edge_index, ids, (targets, sources)
+            )
+        if kind in self._plans:
+            _cut(fields, self._plans[kind].of_edges, ids, rows)
+        if ids is not None:
+            fields.setdefault("e_id", ids)
+        if "edge_index" in fields or (self.sampler.is_graph_given and "adj_t" not in fields):
+            fields["edge_index"] = edge_index
+        if "num_edges" in fields:
+            fields["num_edges"] = edge_index.shape[1]
+        _put(fields, "num_sampled_edges", counts)
 
 
-def version_of(tensor: Any) -> int:
+def _version_of(tensor: Any) -> int:
     """A number that each of torch's in-place operations on `tensor` raises."""
-    return 0 if tensor.is_inference() else int(tensor._version)
+    has_version = isinstance(tensor, torch.Tensor) and not tensor.is_inference()
+    return int(tensor._version) if has_version else 0
 
 
 def _rows_in(value: Any, axis: Any) -> int | None:
@@ -161,16 +211,23 @@ def _rows_in(value: Any, axis: Any) -> int | None:
     return shape[axis] if isinstance(shape, tuple) and shape and isinstance(axis, int) else None
 
 
+def _is_derived(value: Any) -> bool:
+    """Whether it is `as_tensor(table).float()` or the like, which changes a base table's rows."""
+    return hasattr(value, "_finish") and not hasattr(value, "_table")
+
+
 def _describe(key: str, value: Any, axis: int, known: Any) -> _Attribute:
+    base = None
     if isinstance(value, torch.Tensor):
         is_plain = type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided
         is_plain = is_plain and value.is_contiguous() and not (value.is_conj() or value.is_neg())
-        is_stand_in = isinstance(getattr(value, "_table", None), UnifiedTensor)
+        base = getattr(value, "_stored" if _is_derived(value) else "_table", None)
+        is_stand_in = isinstance(base, UnifiedTensor)
         is_table = (is_plain or is_stand_in) and not value.requires_grad
     elif isinstance(value, np.ndarray):
         is_table = value.flags.c_contiguous and value.dtype.kind in "biufc" and value.dtype.isnative
     elif isinstance(value, list | tuple | TensorFrame):
-        return _Attribute(key, value, 0, 0, None)
+        return _Attribute(key, value, 0, None)
     else:
         raise TypeError(
             f"{key!r} has a row for each node or edge, but a {type(value).__name__} cannot be cut to "
@@ -178,17 +235,19 @@ def _describe(key: str, value: Any, axis: int, known: Any) -> _Attribute:
         )
     table = None
     if is_table and axis in (0, -value.ndim):
-        table = as_table(value) if known.get(id(value)) is None else known[id(value)]
-    version = version_of(value) if isinstance(value, torch.Tensor) else 0
-    return _Attribute(key, value, axis, version, table)
+        table = base if isinstance(base, UnifiedTensor) else known.get(id(value))
+        table = as_table(value) if table is None else table
+    return _Attribute(key, value, axis, table)
 
 
-def _cut(fields: Any, attributes: list[_Attribute], ids: Any, rows: Any, is_stale: Any) -> None:
+def _cut(fields: Any, attributes: list[_Attribute], ids: Any, rows: Any) -> None:
     for attribute in attributes:
         key = attribute.key
         if ids is None:
             del fields[key]
-        elif key in rows and not (is_stale and is_stale(attribute)):
+        elif key in rows and _is_derived(attribute.value):
+            fields[key] = attribute.value._finish(rows[key], ids.shape)
+        elif key in rows:
             fields[key] = rows[key]
         else:
             fields[key] = _select(attribute, ids)

@@ -1,4 +1,4 @@
-"""PyG's `GraphStore` over tensors."""
+"""PyG's `GraphStore` over a graph, or over tensors."""
 
 from __future__ import annotations
 
@@ -19,19 +19,26 @@ class GraphStore(pyg.GraphStore):  # type: ignore[misc]
     """Edges for PyG's loaders and ours, which take it in a pair with a `FeatureStore`.
 
     Args:
-        graph: A graph to begin with. A batch's `e_id` are then its edge ids.
+        graph: A graph to begin with. Our loaders sample it in place, and a batch's `e_id` are its
+            edge ids. PyG's own loaders each take a copy.
     """
+
+    _graph: Graph | TypedGraph | None = None
 
     def __init__(self, graph: Graph | TypedGraph | None = None) -> None:
         super().__init__()
-        self._edges: dict[tuple[Any, Any], tuple[_Edges, pyg.EdgeAttr]] = {}
-        if isinstance(graph, TypedGraph):
-            nodes = graph.num_nodes
-            for kind in graph.num_edges:
-                size = nodes[kind[0]], nodes[kind[2]]
-                self.put_edge_index(graph.to_edges(kind), kind, "coo", size=size)
-        elif graph is not None:
-            self.put_edge_index(graph.to_edges(), None, "coo", size=(graph.num_nodes,) * 2)
+        self._graph = graph
+        # None stands for the graph's edges of that type, which are listed only if someone asks.
+        self._edges: dict[tuple[Any, Any], tuple[_Edges | None, pyg.EdgeAttr]] = {}
+        for kind, size in _sizes_of(graph).items():
+            attr = pyg.EdgeAttr(kind, "coo", size=size)
+            self._edges[_key(attr)] = None, attr
+
+    def _whole_graph(self) -> Graph | TypedGraph | None:
+        """The graph that it began with, unless an edge type has been added, replaced or removed."""
+        untouched = {kind for (kind, _), (edges, _) in self._edges.items() if edges is None}
+        is_whole = untouched == {kind for kind, _ in self._edges} == _sizes_of(self._graph).keys()
+        return self._graph if is_whole else None
 
     def _put_edge_index(self, edge_index: Any, edge_attr: pyg.EdgeAttr) -> bool:
         if edge_attr.edge_type is None and edge_attr.size is None:
@@ -44,7 +51,12 @@ class GraphStore(pyg.GraphStore):  # type: ignore[misc]
 
     def _get_edge_index(self, edge_attr: pyg.EdgeAttr) -> _Edges | None:
         entry = self._edges.get(_key(edge_attr))
-        return None if entry is None else entry[0]
+        if entry is None or entry[0] is not None:
+            return entry and entry[0]
+        graph: Any = self._graph
+        is_typed = isinstance(graph, TypedGraph)
+        sources, targets = graph.to_edges(edge_attr.edge_type) if is_typed else graph.to_edges()
+        return to_torch(sources), to_torch(targets)
 
     def _remove_edge_index(self, edge_attr: pyg.EdgeAttr) -> bool:
         return self._edges.pop(_key(edge_attr), None) is not None
@@ -52,6 +64,14 @@ class GraphStore(pyg.GraphStore):  # type: ignore[misc]
     def get_all_edge_attrs(self) -> list[pyg.EdgeAttr]:
         """A fresh attribute for each edge type and layout."""
         return [copy.copy(attr) for _, attr in self._edges.values()]
+
+
+def _sizes_of(graph: Graph | TypedGraph | None) -> dict[Any, tuple[int, int]]:
+    """For each edge type, the numbers of its possible sources and targets."""
+    if isinstance(graph, TypedGraph):
+        nodes = graph.num_nodes
+        return {kind: (nodes[kind[0]], nodes[kind[2]]) for kind in graph.num_edges}
+    return {} if graph is None else {None: (graph.num_nodes, graph.num_nodes)}
 
 
 def _key(attr: pyg.EdgeAttr) -> tuple[Any, Any]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -12,12 +12,12 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import N_KEYS
 from torch_geometric.sampler.base import DataType
 
-from .._errors import warn
-from .._graph import Graph
-from .._sampling import UNTYPED, TypedGraph
+from .. import _native
+from .._graph import Graph, NeighborSampler
+from .._sampling import UNTYPED, NodeSeeds, TypedGraph, on_host
 from .._tensor import UnifiedTensor
-from .._torch_rows import as_table
-from ..torch import as_tensor
+from . import _adjacency
+from ._graph_store import GraphStore
 
 _NO_EDGES = torch.empty(2, 0, dtype=torch.int64)
 
@@ -36,126 +36,84 @@ def is_of_edges(key: str, rows: int, nodes: int | None, edges: int | None) -> bo
     return rows == edges and (rows != nodes or "edge" in key)
 
 
-def with_stand_ins(data: Any, seeds: Any = None) -> Any:
-    """`data` or, if it has bare tables, a shallow copy with a stand-in tensor for each.
-
-    `seeds` is a node type with its seeds' ids or mask.
-    """
-    if not isinstance(data, Data | HeteroData):
-        return data
-    if not any(isinstance(v, UnifiedTensor) for store in data.stores for v in store.values()):
-        return data
-    data, counts = copy.copy(data), {}
-    for node_type, store in node_stores(data).items():
-        for key, table in store.items():
-            if not isinstance(table, UnifiedTensor) or key == "edge_index":
-                continue
-            if isinstance(data, Data) and is_of_edges(key, len(table), None, len(_ends(store)[0])):
-                continue
-            own_seeds = seeds[1] if seeds and (seeds[0] or "") == node_type else None
-            _check_fits(data, node_type, key, len(table), own_seeds)
-            counts[node_type] = len(table)
-    for edge_type, store in edge_stores(data).items() if isinstance(data, HeteroData) else ():
-        for key, table in store.items():
-            edges = len(_ends(store)[0])
-            if isinstance(table, UnifiedTensor) and key != "edge_index" and len(table) != edges:
-                raise misfit(key, len(table), f"{edge_type} has {edges} edges")
-    for store in data.stores:
-        store.update({k: as_tensor(v) for k, v in store.items() if isinstance(v, UnifiedTensor)})
-    # PyG counts nodes by attributes with names that it knows, and else misses the last without edges.
-    for node_type, rows in counts.items():
-        store = node_stores(data)[node_type]
-        is_counted = any(key in N_KEYS or "node" in key for key in store)
-        if not is_counted and rows > _nodes_named(data, node_type):
-            store["num_nodes"] = rows
-    return data
+def refuse_bare_tables(data: Any) -> None:
+    for store in data.stores if isinstance(data, Data | HeteroData) else ():
+        for key, value in store.items():
+            if isinstance(value, UnifiedTensor):
+                raise TypeError(
+                    f"{key!r} is a bare table, which PyG's subgraph() and transforms pass over and "
+                    "leave with other nodes' rows; wrap it with hostgather.torch.as_tensor as you "
+                    "put it in the data"
+                )
 
 
-def _check_fits(data: Any, node_type: str, key: str, rows: int, seeds: Any) -> None:
-    """PyG's `subgraph` and transforms pass over a bare table, and leave it with the rows of another
-    graph. So something else in the data must show that there are as many nodes."""
-    store = node_stores(data)[node_type]
-    nodes = store.get("num_nodes")
-    if nodes is None:
-        arrays = (v for v in store.values() if isinstance(v, torch.Tensor | np.ndarray))
-        if any(
-            array.shape[:1] == (rows,) for array in arrays if array is not store.get("edge_index")
-        ):
-            return
-        nodes = _nodes_named(data, node_type)
-        if seeds is not None and len(seeds):
-            nodes = max(nodes, len(seeds) if seeds.dtype == torch.bool else int(seeds.max()) + 1)
-        # The last nodes of a whole graph may have no edges, as may nodes anywhere else in it.
-        if 0 < rows - nodes <= 1 + _longest_run_without_edges(data, node_type, nodes):
-            warn(
-                f"the last {rows - nodes} rows of the table {key!r} are taken for nodes without "
-                "edges; set num_nodes to confirm it. After PyG's subgraph() or a transform that "
-                "removes nodes, they would instead mean that every row is another node's"
-            )
-            return
-    if rows != nodes:
-        raise misfit(key, rows, f"the rest of the data shows {nodes} nodes")
-
-
-def misfit(key: str, rows: int, found: str) -> ValueError:
-    return ValueError(
-        f"the table {key!r} has {rows} rows, but {found}. PyG's subgraph() and transforms pass over "
-        "a bare table, so wrap it with hostgather.torch.as_tensor before them; if the last nodes "
-        "only have no edges, set num_nodes"
-    )
-
-
-def _ends_at(data: Any, node_type: str) -> Iterator[Any]:
-    """The edges' sources or targets, wherever those are nodes of this type."""
-    for edge_type, store in edge_stores(data).items():
-        for end, ids in zip(edge_type[::2], _ends(store), strict=True):
-            if end == node_type and len(ids):
-                yield ids
-
-
-def _nodes_named(data: Any, node_type: str) -> int:
-    """One more than the highest node of a type that any edge names."""
-    return 1 + max((int(ids.max()) for ids in _ends_at(data, node_type)), default=-1)
-
-
-def _longest_run_without_edges(data: Any, node_type: str, nodes: int) -> int:
-    has_edge = torch.zeros(nodes, dtype=torch.bool)
-    for ids in _ends_at(data, node_type):
-        has_edge[torch.as_tensor(ids).cpu().long().clamp(min=0)] = True
-    bounds = torch.cat([torch.tensor([-1]), has_edge.nonzero()[:, 0], torch.tensor([nodes])])
-    return int(bounds.diff().max()) - 1
-
-
-def _ends(store: Any) -> tuple[Any, Any]:
-    for key in ("adj", "adj_t"):
-        if key in store:
-            raise ValueError(f"{key!r} cannot be sampled: give the edges as edge_index alone")
+def ends_of(store: Any) -> tuple[Any, Any]:
+    """The sources and the targets of a store's edges. As in PyG, `adj_t` comes before `edge_index`."""
+    if "adj" in store:
+        raise ValueError("'adj' cannot be sampled: give the edges as edge_index or adj_t")
     edge_index = store.get("edge_index", _NO_EDGES)
     if len(edge_index) != 2 or getattr(edge_index, "is_sparse", False):
         raise ValueError(f"edge_index must be dense with two rows, not {tuple(edge_index.shape)}")
+    if "adj_t" in store:
+        sources, targets = _adjacency.ends_of(store["adj_t"])
+        if "edge_index" in store and len(sources) != len(edge_index[0]):
+            raise ValueError(
+                f"adj_t has {len(sources)} edges and edge_index has {len(edge_index[0])}; keep one"
+            )
+        return sources, targets
     # An `EdgeIndex` wraps the plain tensor.
     edge_index = getattr(edge_index, "_data", edge_index)
     return edge_index[0], edge_index[1]
 
 
-def graph_of(data: Any) -> Graph | TypedGraph:
-    """The graph, with PyG's own edge ids."""
-    if DataType.from_data(data) == DataType.remote:
-        return _stored_graph(*data)
-    if isinstance(data, Data):
-        return Graph.from_edges(*_ends(data._store), data.num_nodes)
-    counts = {kind: store.num_nodes for kind, store in data.node_items()}
-    return TypedGraph.from_edges(
-        {kind: _ends(store) for kind, store in data.edge_items()},
-        {kind: count for kind, count in counts.items() if count is not None},
-    )
+def fingerprint(ends: tuple[Any, Any]) -> tuple[int, ...]:
+    return tuple(_native.fingerprint(on_host(ids)) for ids in ends)
 
 
-def _stored_graph(features: Any, graphs: Any) -> Graph | TypedGraph:
+# The graphs that some loader is using, by their edges' fingerprints and their numbers of nodes.
+_built: WeakValueDictionary[Any, Graph | TypedGraph] = WeakValueDictionary()
+
+
+def graph_of(data: Any) -> tuple[Graph | TypedGraph, dict[Any, Any]]:
+    """The graph, with PyG's own edge ids, and a fingerprint for each edge type that it was built from."""
+    if DataType.from_data(data) != DataType.remote:
+        edges = {kind: ends_of(store) for kind, store in edge_stores(data).items()}
+        counts = _node_counts(data)
+    elif (graph := _graph_in_stores(*data)) is not None:
+        return graph, {}
+    else:
+        edges, counts = _edges_in_stores(*data)
+    fingerprints = {kind: fingerprint(ends) for kind, ends in edges.items()}
+    key = tuple(fingerprints.items()), tuple(counts.items())
+    if (graph := _built.get(key)) is None:
+        if UNTYPED in edges:
+            graph = _built[key] = Graph.from_edges(*edges[UNTYPED], counts.get(""))
+        else:
+            graph = _built[key] = TypedGraph.from_edges(edges, counts)
+    return graph, fingerprints
+
+
+def _node_counts(data: Any) -> dict[str, int]:
+    stores = {"": data} if isinstance(data, Data) else node_stores(data)
+    counts = {kind: store.num_nodes for kind, store in stores.items()}
+    return {kind: int(count) for kind, count in counts.items() if count is not None}
+
+
+def _graph_in_stores(features: Any, graphs: Any) -> Graph | TypedGraph | None:
+    """The graph that our `GraphStore` was given, if that is still all that there is to sample."""
+    graph = graphs._whole_graph() if isinstance(graphs, GraphStore) else None
+    if isinstance(graph, TypedGraph):
+        groups = {attr.group_name for attr in features.get_all_tensor_attrs()}
+        if any(isinstance(group, str) and group not in graph.num_nodes for group in groups):
+            return None
+    return graph
+
+
+def _edges_in_stores(features: Any, graphs: Any) -> tuple[dict[Any, Any], dict[str, int]]:
     attrs = graphs.get_all_edge_attrs()
     sources, targets, _ = graphs.coo()
     if not isinstance(sources, dict):
-        return Graph.from_edges(sources, targets, attrs[0].size and max(attrs[0].size))
+        return {UNTYPED: (sources, targets)}, {"": max(attrs[0].size)} if attrs[0].size else {}
     counts: dict[str, int] = {}
     for attr in attrs:
         for node_type, count in zip(attr.edge_type[::2], attr.size or (), strict=False):
@@ -163,7 +121,72 @@ def _stored_graph(features: Any, graphs: Any) -> Graph | TypedGraph:
     for attr in features.get_all_tensor_attrs():
         if isinstance(attr.group_name, str) and attr.group_name not in counts:
             counts[attr.group_name] = features.get_tensor_size(_every_row(attr))[0]
-    return TypedGraph.from_edges({kind: (sources[kind], targets[kind]) for kind in sources}, counts)
+    return {kind: (sources[kind], targets[kind]) for kind in sources}, counts
+
+
+def counts_of(graph: Graph | TypedGraph) -> tuple[dict[str, int], dict[Any, int]]:
+    """The numbers of nodes and of edges, by type."""
+    typed = graph._typed if isinstance(graph, Graph) else graph
+    return typed.num_nodes, typed.num_edges
+
+
+def check_graph_fits(data: Any, graph: Any) -> None:
+    """Refuses a loader's `graph` if the data's attributes belong to other nodes or edges."""
+    if not isinstance(graph, Graph | TypedGraph):
+        raise TypeError(
+            f"graph must be a hostgather.Graph or TypedGraph, not {type(graph).__name__}"
+        )
+    if not isinstance(data, Data | HeteroData):
+        return
+    if isinstance(data, HeteroData) != isinstance(graph, TypedGraph):
+        raise TypeError("Data needs a Graph, and HeteroData a TypedGraph")
+    nodes, edges = counts_of(graph)
+    for kind, store in node_stores(data).items():
+        for key, value in store.items():
+            is_array = isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0
+            rows = len(value) if key in N_KEYS and is_array else None
+            rows = value if key == "num_nodes" else rows
+            if rows is not None and rows != nodes.get(kind, 0):
+                found = f"{nodes.get(kind, 0)} {kind}".strip()
+                raise ValueError(
+                    f"{key!r} is for {rows} nodes, but the graph has {found} nodes; build the graph "
+                    "with its num_nodes"
+                )
+    for kind, store in edge_stores(data).items():
+        if kind not in edges:
+            raise ValueError(f"the data has the edge type {kind}, and the graph does not")
+        if ("edge_index" in store or "adj_t" in store) and not _has_edges(
+            graph, kind, ends_of(store)
+        ):
+            raise ValueError(
+                "the data has other edges than the graph, or has them in another order; take "
+                "edge_index out of the data, or leave graph= out"
+            )
+        for key in ("edge_attr", "edge_weight", "edge_type", "edge_time"):
+            if key in store and len(store[key]) != edges[kind]:
+                raise ValueError(
+                    f"{key!r} is for {len(store[key])} edges, but the graph has {edges[kind]}"
+                )
+
+
+def _has_edges(graph: Graph | TypedGraph, kind: Any, ends: tuple[Any, Any]) -> bool:
+    """Compares the counts, and the edges into some of the nodes, so as not to read the whole graph."""
+    typed = graph._typed if isinstance(graph, Graph) else graph
+    if len(ends[0]) != typed.num_edges[kind]:
+        return False
+    nodes = typed.num_nodes[kind[2]]
+    seeds = NodeSeeds(torch.arange(0, nodes, 1 + nodes // 4096), type=kind[2])
+    fanouts = {other: [4 if other == kind else 0] for other in typed.num_edges}
+    batch = NeighborSampler(typed, fanouts).sample(seeds)
+    return all(
+        torch.equal(torch.as_tensor(ids[batch.edge_ids[kind]]).cpu().long(), batch.ids[end][local])
+        for ids, end, local in zip(ends, kind[::2], batch.edge_index[kind], strict=True)
+    )
+
+
+def with_rows(values: Any) -> Any:
+    """`values`, or all of the rows if it only stands for a table."""
+    return values[:] if hasattr(values, "_table") or hasattr(values, "_finish") else values
 
 
 def _every_row(attr: Any) -> Any:
@@ -180,7 +203,7 @@ def columns_named(data: Any, name: str, graph: Graph | TypedGraph) -> tuple[Any,
     else:
         attrs = (attr for attr in data[0].get_all_tensor_attrs() if attr.attr_name == name)
         found = {attr.group_name: data[0].get_tensor(_every_row(attr)) for attr in attrs}
-    found = {kind: as_table(v) if hasattr(v, "_table") else v for kind, v in found.items()}
+    found = {kind: with_rows(values) for kind, values in found.items()}
     if isinstance(graph, TypedGraph):
         of_nodes = {kind: values for kind, values in found.items() if isinstance(kind, str)}
         return of_nodes or None, {k: v for k, v in found.items() if k not in of_nodes} or None

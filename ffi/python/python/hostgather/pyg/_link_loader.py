@@ -10,17 +10,18 @@ import torch
 from torch_geometric import loader as pyg
 from torch_geometric.data import Data, HeteroData
 
-from .._sampling import Seeds
+from .._graph import Graph
+from .._sampling import Seeds, TypedGraph
 from .._torch_rows import to_torch
-from ._graphs import with_stand_ins
+from ._graphs import ends_of, refuse_bare_tables, with_rows
 from ._loading import Loading
-from ._sampler import Sampler
+from ._sampler import Sampler, refuse_unused_options
 
 
 class LinkNeighborLoader(Loading, pyg.LinkNeighborLoader):  # type: ignore[misc]
     """PyG's `LinkNeighborLoader`, with its arguments and its batches. It needs neither pyg-lib nor workers.
 
-    It differs from PyG's as `NeighborLoader` does, and has two more options:
+    It differs from PyG's as `NeighborLoader` does, but has no `max_edges`, and has two more options:
 
     Args:
         exclude: "links" leaves the batch's own links out of its sample, so that a model cannot read
@@ -52,7 +53,10 @@ class LinkNeighborLoader(Loading, pyg.LinkNeighborLoader):  # type: ignore[misc]
         *,
         exclude: str | None = None,
         avoid_edges: bool = False,
+        graph: Graph | TypedGraph | None = None,
+        method: str = "uniform",
         device: Any = None,
+        dtype: Any = None,
         seed: int | None = None,
         rank: int = 0,
         world_size: int = 1,
@@ -62,8 +66,8 @@ class LinkNeighborLoader(Loading, pyg.LinkNeighborLoader):  # type: ignore[misc]
             raise ValueError("'edge_label_time' is not set while 'time_attr' is set")
         if edge_label_time is not None and time_attr is None:
             raise ValueError("'edge_label_time' is set while 'time_attr' is not set")
-        data = with_stand_ins(data)
-        edge_type, links = _type_and_links(data, edge_label_index)
+        refuse_bare_tables(data)
+        refuse_unused_options(neighbor_sampler, graph, method)
         if neighbor_sampler is None:
             neighbor_sampler = Sampler(
                 data,
@@ -75,6 +79,8 @@ class LinkNeighborLoader(Loading, pyg.LinkNeighborLoader):  # type: ignore[misc]
                 time_attr=time_attr,
                 weight_attr=weight_attr,
                 directed=directed,
+                graph=graph,
+                method=method,
             )
         if isinstance(neighbor_sampler, Sampler):
             neighbor_sampler = copy.copy(neighbor_sampler)
@@ -83,14 +89,15 @@ class LinkNeighborLoader(Loading, pyg.LinkNeighborLoader):  # type: ignore[misc]
             raise ValueError(
                 "exclude and avoid_edges need our sampler, not another neighbor_sampler"
             )
-        options = self._prepare(data, links, kwargs, device, seed, rank, world_size)
+        edge_type, links = _type_and_links(data, edge_label_index, graph)
+        options = self._prepare(data, links, kwargs, device, seed, rank, world_size, dtype)
         pyg.LinkLoader.__init__(
             self,
             data,
             neighbor_sampler,
             links if isinstance(data, Data) else (edge_type, links),
-            None if edge_label is None else to_torch(edge_label),
-            None if edge_label_time is None else to_torch(edge_label_time),
+            None if edge_label is None else to_torch(with_rows(edge_label)),
+            None if edge_label_time is None else to_torch(with_rows(edge_label_time)),
             neg_sampling,
             neg_sampling_ratio,
             transform,
@@ -117,7 +124,7 @@ class LinkNeighborLoader(Loading, pyg.LinkNeighborLoader):  # type: ignore[misc]
         return seeds
 
 
-def _type_and_links(data: Any, given: Any) -> tuple[Any, torch.Tensor]:
+def _type_and_links(data: Any, given: Any, graph: Any) -> tuple[Any, torch.Tensor]:
     """`edge_label_index` is links, an edge type, a pair of both, or None for all the edges."""
     edge_type, links = None, given
     if isinstance(given, tuple | list) and given and isinstance(given[0], str):
@@ -130,10 +137,14 @@ def _type_and_links(data: Any, given: Any) -> tuple[Any, torch.Tensor]:
                 f"edge_label_index needs an edge type, such as one of {data.edge_types}"
             )
         edge_type = data._to_canonical(*edge_type)
-        if links is None and edge_type not in data.edge_types:
+        if links is None and graph is None and edge_type not in data.edge_types:
             raise ValueError(f"the data has no edge type {edge_type}; it has {data.edge_types}")
-    if links is None and isinstance(data, Data | HeteroData):
-        links = (data if edge_type is None else data[edge_type]).edge_index
+    if links is None and graph is not None:
+        ends = graph.to_edges() if edge_type is None else graph.to_edges(edge_type)
+        links = torch.stack([to_torch(ids) for ids in ends])
+    elif links is None and isinstance(data, Data | HeteroData):
+        store = data._store if edge_type is None else data[edge_type]
+        links = torch.stack(ends_of(store)) if "adj_t" in store else store.get("edge_index")
     elif links is None:
         ends = data[1].coo(edge_type and [edge_type])[:2]
         links = torch.stack([end if edge_type is None else end[edge_type] for end in ends])
@@ -142,4 +153,4 @@ def _type_and_links(data: Any, given: Any) -> tuple[Any, torch.Tensor]:
             "edge_label_index must have two rows: the links' sources and their targets"
         )
     links = getattr(links, "_data", links)
-    return edge_type, to_torch(links[:] if hasattr(links, "_table") else links)
+    return edge_type, to_torch(with_rows(links))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,17 +12,19 @@ from torch_geometric.data import Data, HeteroData
 
 from .._arrays import count
 from .._batch import RawBatch
-from .._epochs import Epochs
+from .._epochs import Epochs, RawBatches
 from .._frameworks.torch import TORCH
 from .._gather import _destination
 from .._loader import Loader
 from .._sampling import Seeds
 from .._torch_rows import torch_device
 from ._attributes import Attributes
+from ._dtypes import Dtypes
 from ._feature_store import FeatureStore
-from ._graphs import node_stores
-from ._ranks import seed_from, settle_sampler
-from ._sampler import Sampler
+from ._graphs import node_stores, refuse_bare_tables
+from ._plain_filter import restore_adjacency, with_edge_index
+from ._ranks import Share, settle_samplers
+from ._sampler import Sampler, seed_from
 
 
 class _State:
@@ -32,6 +33,8 @@ class _State:
 
     def __init__(self) -> None:
         self.epoch = self.calls = 0
+        # What picks the order and the samples of the pass that began last.
+        self.epoch_key = 0
         self.sampler: Any = None
         self.epochs: dict[str, Epochs] = {}
         self.attributes: Attributes | None = None
@@ -58,8 +61,13 @@ class Loading:
     batch_size: Any
     drop_last: bool
     num_workers: int
+    generator: Any
     transform: Any
     transform_sampler_output: Any
+
+    dtype: Any = None
+    max_edges: int | None = None
+    _recorder: Any = None
 
     @property
     def _sampler(self) -> Any:
@@ -77,15 +85,25 @@ class Loading:
         seed: int | None,
         rank: int,
         world_size: int,
+        dtype: Any,
+        max_edges: int | None = None,
     ) -> dict[str, Any]:
         """Keeps our own arguments, and returns those for torch's `DataLoader`."""
-        self.rank, self.world_size = count(rank, "rank"), count(world_size, "world_size")
-        settle_sampler(options, seeds, self.world_size)
-        if seed is None:
-            seed = seed_from(options.get("generator"), self.world_size)
-        self.seed = count(seed, "seed")
-        self.device = torch_device(device) or _device_of(data)
+        share = Share(count(rank, "rank"), count(world_size, "world_size"))
+        share = settle_samplers(options, seeds, share, max_edges is not None)
+        self.rank, self.world_size, self._recorder = share
         self._state, self._shuffles = _State(), bool(options.get("shuffle"))
+        if seed is None and self.world_size > 1 and self._shuffles:
+            # Comparing the ranks' generators would hang if only some of them made this loader.
+            if options.get("generator") is not None:
+                raise ValueError(
+                    "ranks whose generators differ would train on some seeds twice and on others "
+                    "never; give every rank the same seed= in place of generator="
+                )
+            seed = 0
+        self.seed = None if seed is None else count(seed, "seed")
+        self.device = torch_device(device) or _device_of(data)
+        self.dtype, self.max_edges = dtype, max_edges
         self._has_order = any(
             options.get(name) is not None for name in ("sampler", "batch_sampler")
         )
@@ -103,11 +121,23 @@ class Loading:
     def _finish(self, **arguments: Any) -> None:
         """Lightning makes its copy of a loader from the attributes that are named as arguments are."""
         vars(self).update(arguments, neighbor_sampler=self._sampler)
+        if self._recorder is not None:
+            vars(self).update(batch_sampler=self._recorder)
+        if self.max_edges is not None and self._needs_torchs_loop():
+            raise ValueError(
+                "max_edges needs the loader's own loop, which a worker_init_fn, a neighbor_sampler, "
+                "a collate_fn or a filter_fn replaces"
+            )
         if isinstance(self._sampler, Sampler):
             self._epochs(self._attributes())
 
+    def check_worker_number_rationality(self) -> None:
+        """torch's warning of too many worker processes, unless the workers are our threads."""
+        if self._needs_torchs_loop():
+            super().check_worker_number_rationality()  # type: ignore[misc]
+
     def set_epoch(self, epoch: int) -> None:
-        """Makes the next pass that epoch. Each pass otherwise follows the one before."""
+        """Makes the next pass that epoch of `seed` and of `sampler`, if the loader has them."""
         self._state.epoch = count(epoch, "epoch")
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
@@ -121,24 +151,36 @@ class Loading:
         attributes = self._attributes() if isinstance(self._sampler, Sampler) else None
         if attributes is None:
             raise ValueError("only a loader that samples and gathers by itself can fill a cache")
-        tables = attributes.tables()
-        names = ((t.owner, t.name) if self._sampler.is_hetero else t.name for t in tables)
+        tables = attributes.tables
+        names = (attributes.name_of(table.owner, table.name) for table in tables)
         return dict(zip(names, self._epochs(attributes).cache(tables, nbytes), strict=True))
 
+    def stats(self, *, reset: bool = False) -> dict[str, Any]:
+        """Where the time has gone, as from `Loader.stats`. What torch does for a batch is not in it."""
+        if self._needs_torchs_loop():
+            raise ValueError("only a loader that runs on our own threads has statistics")
+        return self._epochs(self._attributes()).stats(reset)
+
     def __len__(self) -> int:
+        if self.max_edges is not None:
+            return len(self._epochs(self._attributes()))
         if self.world_size == 1:
             return len(self.batch_sampler)
         return len(next(iter(self._state.epochs.values()), None) or self._shares())
 
     def __iter__(self) -> Iterator[Any]:
+        state = self._state
+        state.epoch_key = seed_from(self.generator) if self.seed is None else state.epoch
+        if self._recorder is not None:
+            self._recorder.seen_batch_indices = []
         if self._needs_torchs_loop():
             batches: Iterator[Any] = super().__iter__()  # type: ignore[misc]
         else:
             attributes, order = self._attributes(), self.batch_sampler if self._has_order else None
-            tables = attributes.tables() if attributes else []
-            raw = self._epochs(attributes).start(tables, self._state.epoch, order)
-            batches = _Batches(partial(self._as_data, attributes), raw, self)
-        self._state.epoch += 1
+            tables = attributes.tables if attributes else []
+            raw = self._epochs(attributes).start(tables, state.epoch_key, order)
+            batches = _Batches(self, attributes, raw)
+        state.epoch += 1
         return batches
 
     def __call__(self, index: Any) -> Any:
@@ -146,18 +188,26 @@ class Loading:
         if self._needs_torchs_loop():
             return super().__call__(index)  # type: ignore[misc]
         self._state.calls += 1
-        seed, attributes = (self.seed + (self._state.calls << 32)) % 2**64, self._attributes()
-        tables, positions = attributes.tables() if attributes else [], torch.as_tensor(index)
+        if self.seed is None:
+            seed = seed_from(self.generator)
+        else:
+            seed = (self.seed + (self._state.calls << 32)) % 2**64
+        attributes, positions = self._attributes(), torch.as_tensor(index)
         if positions.dtype == torch.bool:
             positions = positions.nonzero()
+        tables = attributes.tables if attributes else []
         raw = self._epochs(attributes).make_batch(tables, positions.view(-1).tolist(), seed)
         return self._as_data(attributes, raw)
 
     def filter_fn(self, out: Any) -> Any:
         """PyG's own way from a sampler's output to a batch, which then goes to the loader's device."""
+        refuse_bare_tables(self.data)
         plain = copy.copy(self)
-        plain.transform = None
+        plain.transform, plain.data = None, with_edge_index(self.data, self._sampler)
         batch = super(Loading, plain).filter_fn(out)  # type: ignore[misc]
+        if plain.data is not self.data:
+            restore_adjacency(batch, self.data)
+        Dtypes(self.dtype).convert(batch)
         if self.device.type != "cpu":
             batch = batch.to(self.device)
         return batch if self.transform is None else self.transform(batch)
@@ -182,7 +232,7 @@ class Loading:
             range(len(self.dataset)),
             batch_size=self.batch_size,
             shuffle=self._shuffles,
-            seed=self.seed,
+            seed=self.seed or 0,
             drop_last=self.drop_last,
             rank=self.rank,
             world_size=self.world_size,
@@ -197,7 +247,7 @@ class Loading:
         if data is None:
             return None
         if state.attributes is None or not state.attributes.is_current(data):
-            state.attributes = Attributes(data, self._sampler, state.attributes)
+            state.attributes = Attributes(data, self._sampler, self.dtype, state.attributes)
         is_pygs = self.transform_sampler_output or getattr(self, "custom_cls", None)
         return None if is_pygs else state.attributes
 
@@ -213,44 +263,53 @@ class Loading:
                 # So that ranks with the same seed draw differently.
                 rank, world_size = self.sampler.rank, self.sampler.num_replicas
             state.epochs[device] = Epochs(
-                attributes.tables() if attributes else [],
+                attributes.tables if attributes else [],
                 self._seeds(),
                 sampler,
                 TORCH,
                 device,
                 batch_size=self.batch_size or getattr(self.batch_sampler, "batch_size", 1),
                 shuffle=self._shuffles or self._has_order,
-                seed=self.seed,
+                seed=self.seed or 0,
                 drop_last=self.drop_last,
                 rank=rank,
                 world_size=world_size,
                 prefetch=self._prefetch,
                 threads=self.num_workers or None,
+                max_edges=self.max_edges,
             )
         return state.epochs[device]
 
-    def _as_data(self, gathered: Attributes | None, raw: RawBatch) -> Any:
-        """`gathered` is the plan whose tables `raw` has the rows of."""
-        attributes, given_ids = gathered and self._attributes(), self.input_data.input_id
-        if given_ids is not None:
+    def _as_data(self, attributes: Attributes | None, raw: RawBatch) -> Any:
+        """`attributes` is the plan whose tables `raw` has the rows of."""
+        if (given_ids := self.input_data.input_id) is not None:
             copies, device = self._state.input_ids, raw.input_ids.device
             if device not in copies:
                 copies[device] = given_ids.to(device)
             raw = raw._replace(input_ids=copies[device][raw.input_ids])
-        if attributes is None or gathered is None:
+        if attributes is None:
             return self.filter_fn(self._sampler.output_of(raw))
-        batch = attributes.cut(raw, gathered, self.input_data.input_type)
+        batch = attributes.cut(raw, self.input_data.input_type)
         return batch if self.transform is None else self.transform(batch)
 
 
 class _Batches(Iterator[Any]):
     """An epoch. Unlike a generator, it goes on after an error, and threads can share it."""
 
-    def __init__(self, as_data: Any, raw: Iterator[RawBatch], loader: Loading) -> None:
-        self._as_data, self._raw, self._loader = as_data, raw, loader
+    def __init__(self, loader: Loading, attributes: Attributes | None, raw: RawBatches) -> None:
+        self._loader, self._attributes, self._raw = loader, attributes, raw
 
     def __next__(self) -> Any:
-        return self._as_data(next(self._raw))
+        loader, before = self._loader, self._attributes
+        attributes = before and loader._attributes()
+        if attributes and before and attributes is not before:
+            if attributes.tables != before.tables:
+                self._raw.set_tables(attributes.tables)
+            self._attributes = attributes
+        raw = next(self._raw)
+        if loader._recorder is not None:
+            loader._recorder.seen_batch_indices.append(raw.input_ids.tolist())
+        return loader._as_data(attributes, raw)
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -261,10 +320,15 @@ class _Positions:
 
     def __init__(self, loader: Loading) -> None:
         self._shares, self._state = loader._shares(), loader._state
+        self._recorder = loader._recorder
 
     def __iter__(self) -> Iterator[list[int]]:
-        self._shares.set_epoch(self._state.epoch)
-        return (batch.input_ids.tolist() for batch in self._shares)
+        self._shares.set_epoch(self._state.epoch_key)
+        for batch in self._shares:
+            positions = batch.input_ids.tolist()
+            if self._recorder is not None:
+                self._recorder.seen_batch_indices.append(positions)
+            yield positions
 
     def __len__(self) -> int:
         return len(self._shares)

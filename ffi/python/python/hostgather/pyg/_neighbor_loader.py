@@ -11,23 +11,27 @@ from torch_geometric import loader as pyg
 from .._graph import Graph
 from .._sampling import Seeds, TypedGraph
 from .._torch_rows import to_torch
-from ._graphs import with_stand_ins
+from ._graphs import refuse_bare_tables, with_rows
 from ._loading import Loading
-from ._sampler import Sampler
+from ._sampler import Sampler, refuse_unused_options
 
 
 class NeighborLoader(Loading, pyg.NeighborLoader):  # type: ignore[misc]
     """PyG's `NeighborLoader`, with its arguments and its batches. It needs neither pyg-lib nor workers.
 
-    An attribute of the data may be a `UnifiedTensor`. These arguments differ from PyG's, or are new:
+    An attribute of the data may be a table, from `as_tensor`. These arguments differ from PyG's, or
+    are new:
 
     Args:
         num_workers: How many batches are made at once, on threads. 0 leaves that to the library.
             With a `worker_init_fn`, they are processes, as in PyG.
         prefetch_factor: How many batches each of them runs ahead. With 0, none is made ahead.
         device: Where the batches go. The default is where `data.x` says that it is.
-        seed: Picks the shuffles and samples. The default is drawn from `generator` or from torch's
-            own. Ranks must agree on it, so with several and no `generator` it is 0.
+        graph: A `Graph` or a `TypedGraph` to sample in place. The data then needs no edges.
+        method: As for `hostgather.NeighborSampler`.
+        dtype, max_edges: As for `hostgather.Loader`.
+        seed: Picks the shuffles and samples. By default each epoch draws from `generator`, or from
+            torch's own. Ranks must agree on a shuffle, so for several that shuffle it is 0.
         rank, world_size: As for `hostgather.Loader`. They override a `DistributedSampler`.
     """
 
@@ -50,7 +54,11 @@ class NeighborLoader(Loading, pyg.NeighborLoader):  # type: ignore[misc]
         neighbor_sampler: Any = None,
         directed: bool = True,
         *,
+        graph: Graph | TypedGraph | None = None,
+        method: str = "uniform",
         device: Any = None,
+        dtype: Any = None,
+        max_edges: int | None = None,
         seed: int | None = None,
         rank: int = 0,
         world_size: int = 1,
@@ -59,7 +67,8 @@ class NeighborLoader(Loading, pyg.NeighborLoader):  # type: ignore[misc]
         if input_time is not None and time_attr is None:
             raise ValueError("'input_time' is set while 'time_attr' is not set")
         node_type, nodes = _type_and_nodes(input_nodes)
-        data = with_stand_ins(data, (node_type, nodes))
+        refuse_bare_tables(data)
+        refuse_unused_options(neighbor_sampler, graph, method)
         if neighbor_sampler is None:
             neighbor_sampler = Sampler(
                 data,
@@ -71,20 +80,22 @@ class NeighborLoader(Loading, pyg.NeighborLoader):  # type: ignore[misc]
                 time_attr=time_attr,
                 weight_attr=weight_attr,
                 directed=directed,
+                graph=graph,
+                method=method,
             )
         if isinstance(neighbor_sampler, Sampler):
             nodes = _checked(nodes, node_type, neighbor_sampler.graph)
         input_nodes = nodes if node_type is None else (node_type, nodes)
         if nodes is None:
             nodes = pyg.utils.get_input_nodes(data, input_nodes)[1]
-        ids = nodes.nonzero() if nodes.dtype == torch.bool else nodes
-        options = self._prepare(data, ids, kwargs, device, seed, rank, world_size)
+        ids = nodes.nonzero().view(-1) if nodes.dtype == torch.bool else nodes
+        options = self._prepare(data, ids, kwargs, device, seed, rank, world_size, dtype, max_edges)
         pyg.NodeLoader.__init__(
             self,
             data,
             neighbor_sampler,
             input_nodes,
-            None if input_time is None else to_torch(input_time),
+            None if input_time is None else to_torch(with_rows(input_time)),
             transform,
             transform_sampler_output,
             self.device.type == "cpu" if filter_per_worker is None else filter_per_worker,
@@ -110,7 +121,7 @@ def _type_and_nodes(given: Any) -> tuple[str | None, torch.Tensor | None]:
         return given, None
     is_typed = isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[0], str)
     node_type, nodes = given if is_typed else (None, given)
-    return node_type, None if nodes is None else to_torch(nodes).cpu()
+    return node_type, None if nodes is None else to_torch(with_rows(nodes)).cpu()
 
 
 def _checked(nodes: Any, node_type: str | None, graph: Graph | TypedGraph) -> torch.Tensor:

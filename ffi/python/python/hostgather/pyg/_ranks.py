@@ -1,46 +1,87 @@
-"""Who shares out the seeds among ranks: a sampler that was put in, or the program itself."""
+"""Who shares out the seeds among ranks: a sampler that was put in, or the loader itself.
+
+Lightning makes a copy of each loader with a `DistributedSampler` in it. For `predict`, it puts that
+inside a `batch_sampler` of its own, which also records the batches' positions.
+"""
 
 from __future__ import annotations
 
+import copy
 import hashlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DistributedSampler
-
-from .._errors import warn
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 
-def settle_sampler(options: dict[str, Any], seeds: torch.Tensor, world_size: int) -> None:
-    """Takes a `DistributedSampler` out of a loader's `options` if the seeds are already shared out.
+class Share(NamedTuple):
+    """The share of each epoch that the loader takes for itself."""
 
-    Lightning puts one into every loader. A program that gives `rank` and `world_size`, or gives each
-    rank seeds of its own, would otherwise train on only a share of its share.
+    rank: int
+    world_size: int
+    # Lightning's `batch_sampler`, if that was set aside and must be told each batch's positions.
+    recorder: Any = None
+
+
+def settle_samplers(
+    options: dict[str, Any], seeds: torch.Tensor, share: Share, has_max_edges: bool
+) -> Share:
+    """Takes out of a loader's `options` the samplers that would undo its own sharing of the seeds.
+
+    A program that gives `rank` and `world_size`, or gives each rank seeds of its own, would
+    otherwise get only a share of its share.
     """
-    sampler = options.get("sampler")
-    if isinstance(sampler, DistributedSampler) and (world_size > 1 or _differ(seeds, sampler)):
-        # Lightning keeps a sampler of the program's own inside its wrapper's data set.
-        options["sampler"] = own = getattr(sampler.dataset, "_sampler", None)
-        options["shuffle"] = own is None and sampler.shuffle
+    outer = options.get("batch_sampler")
+    batcher: Any = getattr(outer, "_batch_sampler", outer)
+    sampler = options.get("sampler") if outer is None else getattr(batcher, "sampler", None)
+    is_lightnings = batcher is not outer
+    if isinstance(sampler, DistributedSampler):
+        is_shared_out = share.world_size > 1 or _differ(seeds, sampler)
+        if is_shared_out or has_max_edges:
+            share = share if is_shared_out else Share(sampler.rank, sampler.num_replicas)
+            sampler, is_lightnings = _unshared(sampler), True
+            if outer is None:
+                options["sampler"] = sampler
+            else:
+                options["batch_sampler"] = _with_sampler(outer, sampler)
+
+    # What Lightning found in a loader that was given no sampler only says whether it shuffled.
+    if is_lightnings and _takes_each_seed_once(sampler, seeds.shape[-1]):
+        if outer is None:
+            options |= {"sampler": None, "shuffle": type(sampler) is RandomSampler}
+        elif type(batcher) is BatchSampler and (share.world_size > 1 or has_max_edges):
+            options |= {"batch_sampler": None, "shuffle": type(sampler) is RandomSampler}
+            options |= {"batch_size": batcher.batch_size, "drop_last": batcher.drop_last}
+            share = share._replace(recorder=outer if hasattr(outer, "seen_batch_indices") else None)
     for name in ("sampler", "batch_sampler"):
-        if world_size > 1 and options.get(name) is not None:
-            raise ValueError(
-                f"{name}= picks the seeds, so rank and world_size cannot share them out"
-            )
+        if options.get(name) is not None and (share.world_size > 1 or has_max_edges):
+            other = "max_edges" if has_max_edges else "rank and world_size"
+            raise ValueError(f"{name}= picks the seeds, so it does not combine with {other}")
+    return share
 
 
-def seed_from(generator: torch.Generator | None, world_size: int) -> int:
-    """The seed of a loader that was given none. Ranks that share out an epoch need the same one."""
-    if world_size > 1 and generator is None:
-        return 0
-    if world_size > 1:
-        # Comparing them would be a collective, which hangs if only some ranks make this loader.
-        warn(
-            "every rank's generator must be in the same state, or some seeds will be trained on "
-            "twice and others never; give seed= instead to be sure of it"
-        )
-    return int(torch.randint(2**62, (), generator=generator))
+def _unshared(sampler: DistributedSampler[Any]) -> Any:
+    """The sampler that a `DistributedSampler` took the place of."""
+    seeds: Any = sampler.dataset
+    # Lightning keeps it inside its wrapper's data set.
+    own = getattr(seeds, "_sampler", None)
+    if own is None:
+        return RandomSampler(seeds) if sampler.shuffle and len(seeds) else SequentialSampler(seeds)
+    return own
+
+
+def _with_sampler(batch_sampler: Any, sampler: Any) -> Any:
+    changed = copy.copy(batch_sampler)
+    changed.sampler = sampler
+    if hasattr(changed, "_batch_sampler"):
+        changed._batch_sampler = _with_sampler(changed._batch_sampler, sampler)
+    return changed
+
+
+def _takes_each_seed_once(sampler: Any, count: int) -> bool:
+    is_plain = type(sampler) in (RandomSampler, SequentialSampler)
+    return is_plain and not getattr(sampler, "replacement", False) and len(sampler) == count
 
 
 def _differ(seeds: torch.Tensor, sampler: DistributedSampler[Any]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,9 +12,15 @@ from torch_geometric.sampler.base import NumNeighbors, SubgraphType
 
 from .._batch import RawBatch, converter
 from .._frameworks.torch import TORCH
-from .._graph import NeighborSampler
+from .._graph import Graph, NeighborSampler
 from .._sampling import LinkSeeds, Negatives, NodeSeeds, Seeds, TypedGraph
-from ._graphs import columns_named, graph_of
+from ._graphs import check_graph_fits, columns_named, graph_of
+
+
+def seed_from(generator: torch.Generator | None) -> int:
+    """A draw from `generator`, or else from torch's own."""
+    device = "cpu" if generator is None else generator.device
+    return int(torch.randint(2**62, (), generator=generator, device=device))
 
 
 class Sampler(BaseSampler):  # type: ignore[misc]
@@ -24,6 +31,10 @@ class Sampler(BaseSampler):  # type: ignore[misc]
     # For links, as `LinkNeighborLoader` takes them.
     exclude: str | None = None
     avoid_edges = False
+    # Whether the graph was the loader's `graph=`, so that the data need have no edges.
+    is_graph_given = False
+    # By edge type, of the edges that the graph was built from.
+    fingerprints: Mapping[Any, Any] = {}
 
     def __init__(
         self,
@@ -37,6 +48,8 @@ class Sampler(BaseSampler):  # type: ignore[misc]
         time_attr: str | None,
         weight_attr: str | None,
         directed: bool,
+        graph: Any,
+        method: str,
     ) -> None:
         if temporal_strategy not in ("uniform", "last"):
             raise ValueError(
@@ -45,8 +58,14 @@ class Sampler(BaseSampler):  # type: ignore[misc]
         if not directed:
             warnings.warn("directed=False is deprecated: use subgraph_type='induced'", stacklevel=3)
         self.subgraph_type = SubgraphType(subgraph_type if directed else "induced")
-        self.graph = graph = graph_of(data)
+        if graph is None:
+            graph, self.fingerprints = graph_of(data)
+        else:
+            check_graph_fits(data, graph)
+            self.is_graph_given = True
+        self.graph: Graph | TypedGraph = graph
         self._options: dict[str, Any] = {
+            "method": method,
             "replace": replace,
             "disjoint": disjoint,
             "subgraph": self.subgraph_type.value,
@@ -120,7 +139,7 @@ class Sampler(BaseSampler):  # type: ignore[misc]
 
     def _sample(self, seeds: Seeds, input_id: Any) -> Any:
         """Draws as torch's own generator says, which a loader seeds anew in each worker."""
-        seed, convert = int(torch.randint(2**62, ())), converter(TORCH, "cpu")
+        seed, convert = seed_from(None), converter(TORCH, "cpu")
         raw = RawBatch._make(self.sampler._native.sample(seeds._native, seed, convert))
         return self.output_of(raw if input_id is None else raw._replace(input_ids=input_id))
 
@@ -154,6 +173,13 @@ class Sampler(BaseSampler):  # type: ignore[misc]
         node, batch, num_nodes, row, col, edge, num_edges = fields
         metadata = (raw.input_ids, *seed_fields(raw).values())
         return kind(node, row, col, edge, batch, num_nodes, num_edges, metadata=metadata)
+
+
+def refuse_unused_options(neighbor_sampler: Any, graph: Any, method: str) -> None:
+    if neighbor_sampler is not None and (graph is not None or method != "uniform"):
+        raise ValueError(
+            "graph and method are for the loader's own sampler, not a neighbor_sampler"
+        )
 
 
 def seed_fields(raw: RawBatch) -> dict[str, Any]:
