@@ -182,7 +182,10 @@ class _OrderedBatches(RawBatches):
                 "whose order only one can read; give each thread its own iterator"
             ) from None
         try:
-            for _, positions in zip(range(batches), order, strict=False):
+            # A loop over `order` would call `iter` on it, which makes Lightning's start again.
+            for _ in range(batches):
+                if (positions := next(order, None)) is None:
+                    break
                 self._native.push(integers(positions))
         finally:
             self._idle_order.append(order)

@@ -78,6 +78,9 @@ class _Store:
 class Attributes:
     """What a batch does with each attribute that `data` has now."""
 
+    # Each attribute of the nodes or the edges, with its type.
+    _all: list[tuple[Any, _Attribute]]
+
     def __init__(self, data: Any, sampler: Sampler, dtype: Any, before: Attributes | None) -> None:
         refuse_bare_tables(data)
         self.data, self.sampler = data, sampler

@@ -53,7 +53,7 @@ def settle_samplers(
         elif type(batcher) is BatchSampler and (share.world_size > 1 or has_max_edges):
             options |= {"batch_sampler": None, "shuffle": type(sampler) is RandomSampler}
             options |= {"batch_size": batcher.batch_size, "drop_last": batcher.drop_last}
-            share = share._replace(recorder=outer if hasattr(outer, "seen_batch_indices") else None)
+            share = share._replace(recorder=None if outer is batcher else outer)
     for name in ("sampler", "batch_sampler"):
         if options.get(name) is not None and (share.world_size > 1 or has_max_edges):
             other = "max_edges" if has_max_edges else "rank and world_size"
