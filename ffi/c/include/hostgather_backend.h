@@ -6,8 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// Rises when functions are appended to the table. The library takes tables of every version up to
-// its own. Version 2 added `pool` and `step`.
+// A back end must have the library's version. Appending a function to the table does not change it.
 #define HG_BACKEND_ABI_VERSION 2
 
 // An allocation's result for a shortage. After one of `allocate`, the library frees its idle
@@ -273,6 +272,5 @@ typedef struct hg_backend {
 extern "C"
 #endif
 // The one function to export. It is given the library's HG_BACKEND_ABI_VERSION, and returns a table
-// that stays where it is, or NULL if it has none for that version; the library then asks for the
-// version before.
+// that stays where it is, or NULL if it has none for that version.
 __attribute__((visibility("default"))) const hg_backend *hostgather_backend(uint32_t abi_version);

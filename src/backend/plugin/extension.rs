@@ -118,18 +118,10 @@ pub unsafe trait Backend: Send + Sync + 'static {
 
     /// Whether the device has the operation. The answer must not change.
     ///
-    /// Only the operations that have a method here, in its [`revision`](Self::revision), are used,
-    /// and none without the gather.
+    /// Only the operations that have a method here are used, and none without the gather. Say yes
+    /// only to those that you implement, since later releases may add methods.
     fn supports(&self, device: u32, operation: Operation) -> bool {
         false
-    }
-
-    /// The latest revision of this trait that the back end was written for. Revision 2 added
-    /// [`pool`](Self::pool) and [`step`](Self::step).
-    ///
-    /// It keeps a back end that says yes to every operation from being asked for later ones.
-    fn revision(&self) -> u32 {
-        1
     }
 
     /// Lets the device use a table, which is not empty, in place. The result is passed to each

@@ -20,23 +20,14 @@ const _: () = assert!(
         && BadId::OFFSET == BAD_OFFSET
 );
 
-/// The operations that [`Backend`] has a method for, each with the revision that added it.
-const OFFERED: [(Operation, u32); 5] = [
-    (Operation::Gather, 1),
-    (Operation::Write, 1),
-    (Operation::IndexAdd, 1),
-    (Operation::Pool, 2),
-    (Operation::Step, 2),
-];
+/// The operations that [`Backend`] has a method for.
+const OFFERED: [Operation; 5] =
+    [Operation::Gather, Operation::Write, Operation::IndexAdd, Operation::Pool, Operation::Step];
 
 /// Those that one of a back end's devices may be asked for.
 pub(super) fn operations(backend: &dyn Backend, device: u32) -> Vec<Operation> {
     let has = |operation| backend.supports(device, operation);
-    let known = OFFERED.into_iter().filter(|&(_, revision)| revision <= backend.revision());
-    known
-        .map(|(operation, _)| operation)
-        .filter(|&one| has(Operation::Gather) && has(one))
-        .collect()
+    OFFERED.into_iter().filter(|&one| has(Operation::Gather) && has(one)).collect()
 }
 
 /// The type to tell a back end that the ids have, if it is not their own.

@@ -42,12 +42,7 @@ impl Library {
                 Error::format(path, format!("it is no back end: it exports no {ENTRY}"))
             })?;
         // SAFETY: by the header's contract, the function returns null or a table.
-        let mut tables =
-            (1..=HG_BACKEND_ABI_VERSION).rev().map(|version| unsafe { entry(version) });
-        // An older back end may have no table for a version that it does not know.
-        let newest = tables.find(|table| !table.is_null()).unwrap_or(ptr::null());
-        // SAFETY: as above.
-        unsafe { Self::read(newest) }.map_err(|why| Error::format(path, why))
+        unsafe { Self::read(entry(HG_BACKEND_ABI_VERSION)) }.map_err(|why| Error::format(path, why))
     }
 
     /// # Safety
@@ -55,21 +50,22 @@ impl Library {
     unsafe fn read(given: *const hg_backend) -> Result<Self, String> {
         const OURS: u32 = HG_BACKEND_ABI_VERSION;
         if given.is_null() {
-            return Err(format!("it has no table for back-end ABI version {OURS} or earlier"));
+            return Err(format!("it has no table for back-end ABI version {OURS}"));
         }
         // SAFETY: every version starts with these two fields.
         let (version, size) = unsafe { ((*given).abi_version, (*given).size as usize) };
-        let known = match version {
-            1 => offset_of!(hg_backend, pool),
-            OURS => size_of::<hg_backend>(),
-            _ => return Err(format!("it has back-end ABI version {version}, but this is {OURS}")),
-        };
+        if version != OURS {
+            return Err(format!(
+                "it has back-end ABI version {version}, but this is {OURS}; rebuild it"
+            ));
+        }
         if size < SHORTEST_TABLE || !size.is_multiple_of(size_of::<usize>()) {
             return Err(format!("its table cannot have {size} bytes; give sizeof(hg_backend)"));
         }
         // SAFETY: all zeros is a table with no functions, and both tables have the bytes copied.
         let table = unsafe {
-            let (mut table, size): (hg_backend, _) = (std::mem::zeroed(), size.min(known));
+            let (mut table, size): (hg_backend, _) =
+                (std::mem::zeroed(), size.min(size_of::<hg_backend>()));
             given.cast::<u8>().copy_to_nonoverlapping((&raw mut table).cast(), size);
             table
         };
@@ -207,10 +203,6 @@ unsafe impl Backend for Library {
             Operation::Step => self.table.step.is_some(),
             _ => false,
         }
-    }
-
-    fn revision(&self) -> u32 {
-        2
     }
 
     fn map(&self, device: u32, table: &HostTensor) -> Result<u64> {

@@ -4,8 +4,7 @@
 
 use std::ffi::{c_char, c_void};
 
-/// Rises when functions are appended to the table. The library takes tables of every version up to
-/// its own. Version 2 added `pool` and `step`.
+/// A back end must have the library's version. Appending a function to the table does not change it.
 pub const HG_BACKEND_ABI_VERSION: u32 = 2;
 
 /// An allocation's result for a shortage. After one of `allocate`, the library frees its idle

@@ -10,10 +10,6 @@ use hostgather::{
 
 use crate::support::{EXAMPLE, assert_refused, compile, counting_table, on};
 
-/// A back end that knows only version 1. What lies past the end of that version's table is not its.
-const VERSION_1: &str =
-    "if (abi_version != 1) return NULL; table.abi_version = 1, table.pool = (void *)fail";
-
 fn load(path: &Path) -> hostgather::Result<String> {
     // SAFETY: the libraries are the tests' own, and those that break the contract are refused.
     unsafe { hostgather::load_backend(path) }
@@ -96,8 +92,8 @@ fn every_optional_function_is_called_with_its_own_handles() {
 #[test]
 fn it_pools_and_trains_float32_itself_and_the_cpu_does_the_rest() {
     let own = device_of(&compile("examples/backend/training.c", "training", &["-lm"]));
-    let older = device_of(&variant("older", VERSION_1));
-    for (device, dtype) in [(own, DType::F32), (own, DType::F64), (older, DType::F32)] {
+    let gathers_only = device_of(&variant("gathers_only", ""));
+    for (device, dtype) in [(own, DType::F32), (own, DType::F64), (gathers_only, DType::F32)] {
         let table = UnifiedTensor::new(HostTensor::zeros(&[3, 1], dtype).unwrap(), device).unwrap();
         let optimizer = Optimizer::new(&table, Algorithm::Sgd, Hyperparameters::new(1.0)).unwrap();
         let (ids, offsets) = (on(device, &[2, 0, 2]), on(device, &[0, 1]));
@@ -129,6 +125,7 @@ fn its_failures_come_back_in_its_own_words() {
 fn a_library_that_does_not_fit_is_refused() {
     for (name, change, words) in [
         ("future", "table.abi_version = 3", "ABI version 3, but this is 2"),
+        ("past", "table.abi_version = 1", "ABI version 1, but this is 2; rebuild it"),
         ("absent", "return NULL", "no table for back-end ABI version 2"),
         ("sizeless", "table.size = 0", "cannot have 0 bytes"),
         ("nameless", "table.name = NULL", "has no name"),

@@ -97,8 +97,8 @@ unsafe impl Backend for Late {
     }
 
     fn supports(&self, device: u32, operation: Operation) -> bool {
-        // It claims more than it can be asked for, as a back end of a later day would.
-        device == 0 && operation != Operation::IndexAdd
+        // It also claims operations that no outside back end is asked for.
+        device == 0 && ![Operation::IndexAdd, Operation::Pool, Operation::Step].contains(&operation)
     }
 
     fn allocate(&self, _: u32, bytes: usize) -> Result<u64> {

@@ -1,9 +1,8 @@
-/* A program written against version 2 of the ABI, with the headers that it had. It must pass on
- * every later library, so nothing in this folder may change: test what is new elsewhere.
+/* Pooling, training, raw ids, graphs and loaders, through the installed header.
  *
- *     client EMPTY_FOLDER [DEVICE...]
+ *     training EMPTY_FOLDER [DEVICE...]
  */
-#include "../check.h"
+#include "check.h"
 
 #define VIEW(type, code, ...)                                                       \
     (&(hg_view){.size = sizeof(hg_view), .data = (type[]){__VA_ARGS__}, .dtype = code, \
@@ -389,7 +388,7 @@ static void ignore(void *context, hg_log_level level, const char *message) {
 }
 
 int main(int argc, char **argv) {
-    CHECK(argc >= 2 && HG_ABI_VERSION >= 2 && hg_abi_version() >= HG_ABI_VERSION);
+    CHECK(argc >= 2 && hg_abi_version() >= HG_ABI_VERSION);
     folder = argv[1];
     if (getenv("BACKEND")) OK(hg_load_backend(getenv("BACKEND"), NULL));
     /* A device that lacks an operation warns that the CPU does it. */

@@ -1,14 +1,13 @@
-/* A program written against version 1 of the ABI, with the headers that it had. It must pass on
- * every later library, so nothing in this folder may change: test what is new elsewhere.
+/* Tables, arrays and stores, through the installed header.
  *
- *     client EMPTY_FOLDER LIBEXAMPLE [DEVICE...]
+ *     tables EMPTY_FOLDER LIBEXAMPLE [DEVICE...]
  */
 #define _POSIX_C_SOURCE 200809L
 #include <dlfcn.h>
 #include <pthread.h>
 #include <unistd.h>
 
-#include "../check.h"
+#include "check.h"
 
 static char warning[1000];
 
