@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -18,7 +19,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// An id names no row of the table.
-    #[error("id {id} at position {position} is out of range for a table of {rows} rows")]
+    #[error(
+        "id {id} at position {position}{} is out of range for a table of {rows} rows",
+        feature.as_ref().map_or(String::new(), |name| format!(", in feature {name:?},"))
+    )]
     #[non_exhaustive]
     IdOutOfRange {
         /// The id as it was given.
@@ -27,6 +31,8 @@ pub enum Error {
         position: usize,
         /// The number of rows in the table.
         rows: usize,
+        /// The feature that has the id, in a call on several tables' features.
+        feature: Option<Arc<str>>,
     },
 
     /// The offsets of some [`Bags`](crate::Bags) do not divide their ids.
@@ -114,6 +120,11 @@ pub enum Error {
     #[error("interrupted")]
     Interrupted,
 
+    /// A call that was told not to wait would have had to, and has changed nothing.
+    #[doc(hidden)]
+    #[error("the call would have to wait")]
+    WouldWait,
+
     /// A device does not exist, or cannot be used from this process.
     #[error("{device} is unavailable: {reason}")]
     DeviceUnavailable {
@@ -157,6 +168,14 @@ pub enum Error {
 }
 
 impl Error {
+    /// If this is the error for a bad id, says which feature has it.
+    pub(crate) fn in_feature(mut self, name: Option<&Arc<str>>) -> Self {
+        if let Self::IdOutOfRange { feature, .. } = &mut self {
+            *feature = name.cloned();
+        }
+        self
+    }
+
     pub(crate) fn io(action: impl Into<String>, source: io::Error) -> Self {
         Self::Io { action: action.into(), source }
     }

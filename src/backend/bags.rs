@@ -1,6 +1,7 @@
 //! Bags: runs of ids whose rows are pooled into one. `kernels/bags.cuh` has the same rules for CUDA.
 
 use std::fmt;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::str::FromStr;
 
@@ -49,7 +50,10 @@ impl fmt::Display for Pooling {
 /// How ids are divided into bags and pooled, apart from the arrays that say so.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct BagLayout {
+    /// The work is on `count` bags from this one on, of the `total` that the ids are divided into.
+    pub first: usize,
     pub count: usize,
+    pub total: usize,
     /// How many ids each has, if there are no offsets.
     pub even_length: Option<usize>,
     pub mode: Pooling,
@@ -60,7 +64,29 @@ pub(crate) struct BagLayout {
 impl BagLayout {
     /// Each of `count` ids as a bag of its own.
     pub(crate) fn one_id_each(count: usize) -> Self {
-        Self { count, even_length: Some(1), mode: Pooling::Sum, padding_row: None }
+        let (even_length, mode) = (Some(1), Pooling::Sum);
+        Self { first: 0, count, total: count, even_length, mode, padding_row: None }
+    }
+
+    pub(crate) fn is_all(&self) -> bool {
+        self.count == self.total
+    }
+
+    /// Some of these bags, counted from the first of them.
+    pub(crate) fn only(self, bags: Range<usize>) -> Self {
+        assert!(bags.end <= self.count);
+        Self { first: self.first + bags.start, count: bags.len(), ..self }
+    }
+
+    /// How many ids these bags have, if their offsets are right.
+    pub(crate) fn estimate_ids(&self, offsets: Option<HostIds<'_>>) -> usize {
+        let Some(offsets) = offsets else { return self.count * self.even_length.unwrap_or(0) };
+        let ids = offsets.table_rows() - 1;
+        let at = |index: usize| match index < offsets.len() {
+            true => offsets.resolve_leniently(index, &mut [MaybeUninit::uninit()]).0[0] as usize,
+            false => ids,
+        };
+        at(self.first + self.count).min(ids).saturating_sub(at(self.first))
     }
 }
 
@@ -68,31 +94,39 @@ impl BagLayout {
 pub(crate) struct Offsets(Vec<usize>);
 
 impl Offsets {
-    /// `bags` bags of `len` ids each.
-    pub(crate) fn even(bags: usize, len: usize) -> Result<Self> {
-        fallible::collect((0..bags + 1).map(|bag| bag * len)).map(Self)
+    /// For bags of one length. Returns also the positions of their ids, from where these count.
+    pub(crate) fn even(bags: &BagLayout) -> Result<(Self, Range<usize>)> {
+        let len = bags.even_length.expect("bags have offsets or one length");
+        let starts = fallible::collect((0..bags.count + 1).map(|bag| bag * len))?;
+        Ok((Self(starts), bags.first * len..(bags.first + bags.count) * len))
     }
 
-    /// Copies and checks the integers in `bytes`. The last bag ends with the last of `ids` ids.
-    /// If there is one more offset than `bags`, it must say so.
-    pub(crate) fn read(dtype: DType, bytes: &[u8], ids: usize, bags: usize) -> Result<Self> {
-        let mut offsets = fallible::with_capacity(bags + 1)?;
-        let mut allowed = 0..=0;
-        for (index, offset) in bytes.chunks_exact(dtype.size()).enumerate() {
-            match Number::read(dtype, offset) {
-                Number::Integer(offset) if allowed.contains(&offset) => {
-                    allowed = offset..=ids as i128;
-                    offsets.push(offset as usize);
-                }
-                _ => return Err(Error::BadOffset { index }),
-            }
+    /// Copies and checks those of the [offsets](HostIds::offsets) that `bags` have, and returns them
+    /// as [`even`](Self::even) does. The last of all the bags ends with the ids, and if there is an
+    /// offset for that, it must say so: PyTorch pools the ids after a short one in some modes only.
+    pub(crate) fn read(offsets: HostIds<'_>, bags: &BagLayout) -> Result<(Self, Range<usize>)> {
+        let (first, end, ids) = (bags.first, bags.first + bags.count, offsets.table_rows() - 1);
+        let given = offsets.rows_at(first..offsets.len().min(end + 1))?;
+        let mut starts: Vec<usize> = bytemuck::cast_vec(given);
+        if starts.len() == bags.count {
+            fallible::reserve(&mut starts, 1)?;
+            starts.push(if bags.total == 0 { 0 } else { ids });
         }
-        // PyTorch pools the ids after a short last offset in some modes and not in others.
-        if offsets.get(bags).is_some_and(|&end| end != ids) {
-            return Err(Error::BadOffset { index: bags });
+        let least = |index: usize| match index {
+            _ if first + index == bags.total && bags.total < offsets.len() => ids,
+            0 => 0,
+            _ => starts[index - 1],
+        };
+        let is_wrong = |index: usize| {
+            !(least(index)..=if first + index == 0 { 0 } else { ids }).contains(&starts[index])
+        };
+        if is_wrong(0) || is_wrong(bags.count) || !starts.is_sorted() {
+            let index = (0..=bags.count).position(is_wrong).expect("one is wrong");
+            return Err(Error::BadOffset { index: first + index });
         }
-        offsets.resize(bags + 1, if bags == 0 { 0 } else { ids });
-        Ok(Self(offsets))
+        let positions = starts[0]..starts[bags.count];
+        starts.iter_mut().for_each(|start| *start -= positions.start);
+        Ok((Self(starts), positions))
     }
 
     pub(crate) fn bags(&self) -> usize {
@@ -149,9 +183,8 @@ pub(crate) fn read_weights(dtype: DType, bytes: &[u8]) -> Result<Vec<f64>> {
     }
 }
 
-/// Bags in host memory.
+/// The bags of one part, in host memory.
 pub(crate) struct HostBags<'a> {
-    /// If there are no bags, they are in none.
     pub ids: HostIds<'a>,
     pub offsets: Offsets,
     /// One for each id.
@@ -160,14 +193,27 @@ pub(crate) struct HostBags<'a> {
     pub padding_row: Option<u64>,
 }
 
+impl HostBags<'_> {
+    /// Puts another part's bags after these, for a step, which has already resolved the ids of both.
+    pub(crate) fn append(&mut self, more: Self) -> Result<()> {
+        let (before, starts) = (self.offsets.ids(), &more.offsets.0[1..]);
+        fallible::reserve(&mut self.offsets.0, starts.len())?;
+        self.offsets.0.extend(starts.iter().map(|start| before + start));
+        if let Some((weights, more)) = self.weights.as_mut().zip(more.weights) {
+            fallible::reserve(weights, more.len())?;
+            weights.extend(more);
+        }
+        Ok(())
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn shares_cover_every_bag_once() {
-        let starts: [i32; 9] = [0, 0, 0, 50, 51, 51, 60, 99, 100];
-        let offsets = Offsets::read(DType::I32, bytemuck::cast_slice(&starts), 100, 9).unwrap();
+        let offsets = Offsets(vec![0, 0, 0, 50, 51, 51, 60, 99, 100, 100]);
         for bags in [0..9, 2..7, 4..4] {
             for shares in 1..20 {
                 let each = (0..shares).flat_map(|share| offsets.share(&bags, share, shares));

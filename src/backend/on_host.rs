@@ -1,6 +1,7 @@
 //! Reading an array with the CPU, wherever it is.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
 use super::{Array, ArrayRef, Place, Stream, View};
 use crate::memory::Pooled;
@@ -13,6 +14,9 @@ pub(crate) struct OnHost<'a> {
     start: *mut u8,
     _copy: Option<Copy>,
 }
+
+// SAFETY: it stands for `&[u8]`. Nothing writes through `start`.
+unsafe impl Sync for OnHost<'_> {}
 
 #[expect(dead_code, reason = "it only keeps the bytes alive")]
 enum Copy {
@@ -40,7 +44,7 @@ impl<'a> OnHost<'a> {
         self.start
     }
 
-    pub(crate) fn addresses(&self) -> std::ops::Range<usize> {
+    pub(crate) fn addresses(&self) -> Range<usize> {
         self.start.addr()..self.start.addr() + self.array.extent
     }
 
@@ -63,15 +67,30 @@ impl<'a> OnHost<'a> {
     /// The array as ids into `table`. It must have passed [`View::check_ids`].
     #[inline]
     pub(crate) fn as_ids(&self, table: &Layout, bounds: Bounds) -> HostIds<'_> {
-        self.as_ids_into(table.rows(), bounds)
+        self.as_ids_at(0..self.array.len(), table.rows(), bounds)
     }
 
+    /// The ids at `positions`, with their own positions counted from the first of them.
     #[inline]
-    fn as_ids_into(&self, table_rows: usize, bounds: Bounds) -> HostIds<'_> {
+    pub(crate) fn as_ids_at(
+        &self,
+        positions: Range<usize>,
+        table_rows: usize,
+        bounds: Bounds,
+    ) -> HostIds<'_> {
+        let View { dtype, stride, extent, .. } = *self.array;
+        assert!(dtype.is_integer() && stride.is_none() && positions.end * dtype.size() <= extent);
+        let start = self.start.wrapping_add(positions.start * dtype.size());
+        // SAFETY: the assertion keeps them among the contiguous integers that `self` borrows or owns.
+        unsafe { HostIds::new(start, positions.len(), dtype, table_rows, bounds) }
+    }
+
+    /// The array as the offsets of bags among `ids` ids.
+    pub(crate) fn as_offsets(&self, ids: usize) -> HostIds<'_> {
         let View { dtype, stride, .. } = *self.array;
         assert!(dtype.is_integer() && stride.is_none());
         // SAFETY: `self` borrows or owns that many contiguous integers.
-        unsafe { HostIds::new(self.start, self.array.len(), dtype, table_rows, bounds) }
+        unsafe { HostIds::offsets(self.start, self.array.len(), dtype, ids) }
     }
 }
 
@@ -109,7 +128,7 @@ impl Bounds {
         let start = rows.as_ptr().cast::<MaybeUninit<u64>>();
         // SAFETY: the array is new and aligned, and has an element of this size for each id.
         let out = unsafe { std::slice::from_raw_parts_mut(start, ids.view.len()) };
-        OnHost::new(&ids, None)?.as_ids_into(table_rows, self).resolve(0, out)?;
+        OnHost::new(&ids, None)?.as_ids_at(0..out.len(), table_rows, self).resolve(0, out)?;
         Ok(rows)
     }
 }

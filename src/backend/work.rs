@@ -35,6 +35,14 @@ impl Work {
         }
     }
 
+    #[inline]
+    pub(crate) fn bags(&self) -> Option<&BagLayout> {
+        match self {
+            Self::Pool(_, bags) | Self::Step(_, _, bags) => Some(bags),
+            Self::Gather(_) | Self::Write(_) => None,
+        }
+    }
+
     /// Why no kernel can do this to `table` with so many ids, if that is so.
     pub(crate) fn obstacle(&self, table: &HostTensor, ids: usize) -> Option<&'static str> {
         let alignment = table.as_ptr().addr() | table.layout().row_stride();
@@ -78,6 +86,14 @@ impl<T> Inputs<T> {
             rows: self.rows.as_ref().map(&mut change),
             offsets: self.offsets.as_ref().map(&mut change),
             weights: self.weights.as_ref().map(&mut change),
+        }
+    }
+
+    pub(crate) fn zip<U>(self, other: &Inputs<U>) -> Inputs<(T, &U)> {
+        Inputs {
+            rows: self.rows.zip(other.rows.as_ref()),
+            offsets: self.offsets.zip(other.offsets.as_ref()),
+            weights: self.weights.zip(other.weights.as_ref()),
         }
     }
 

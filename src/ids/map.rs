@@ -206,7 +206,12 @@ fn for_each_id<'a>(
         list.prefetch_text(rows.clone().map(|row| row as usize));
         (first..).zip(rows).try_for_each(|(position, row)| {
             if !(0..list.len() as i128).contains(&row) {
-                return Err(Error::IdOutOfRange { id: row, position, rows: list.len() });
+                return Err(Error::IdOutOfRange {
+                    id: row,
+                    position,
+                    rows: list.len(),
+                    feature: None,
+                });
             }
             visit(position, list.get(row as usize).ok_or_else(damaged)?)
         })

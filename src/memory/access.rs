@@ -243,16 +243,21 @@ pub(crate) fn write(span: &Span) -> Result<Guard> {
     for_host(&[(span.clone(), Access::Write)])
 }
 
-/// Like [`read`], but gives `None` where that might wait.
+/// Like [`for_host`], but gives `None` where that might wait. A write might wherever a device has the
+/// bytes, if only to update its cache.
 #[inline]
-pub(crate) fn try_read(span: Span) -> Option<Guard> {
-    let wanted = [(span, Access::Read)];
-    let (guard, line) = join_line(&wanted);
-    let is_blocked = line.blocks(guard.ticket, &wanted);
+pub(crate) fn try_for_host(wanted: &[(Span, Access)]) -> Option<Guard> {
+    let (guard, line) = join_line(wanted);
+    let is_blocked = line.blocks(guard.ticket, wanted);
     drop(line);
-    let devices_are_done =
-        || guard.locks.devices.find(&wanted[0].0).iter().all(|work| work.has_finished_writing());
-    (!is_blocked && (!a_device_has_written() || devices_are_done())).then_some(guard)
+    let is_free = |(span, access): &(Span, Access)| match access {
+        Access::Read if !a_device_has_written() => true,
+        Access::Read => {
+            guard.locks.devices.find(span).iter().all(|work| work.has_finished_writing())
+        }
+        Access::Write => guard.locks.devices.find(span).is_empty(),
+    };
+    (!is_blocked && wanted.iter().all(is_free)).then_some(guard)
 }
 
 /// A number that rises whenever a writer of any byte of `span` joins the line. Rows that are read
@@ -273,6 +278,10 @@ pub(crate) fn watch(span: Span, work: Weak<dyn DeviceWork>) {
 mod tests {
     use super::Access::{Read, Write};
     use super::*;
+
+    fn try_read(span: Span) -> Option<Guard> {
+        try_for_host(&[(span, Read)])
+    }
 
     #[test]
     fn spans_conflict_by_address_or_by_file() {

@@ -1,10 +1,9 @@
 //! The bags of a pooled gather or of a step, and the checks on them.
 
-use crate::backend::bags::{BagLayout, Offsets, Pooling};
+use crate::backend::ArrayRef;
+use crate::backend::bags::{BagLayout, Pooling};
 use crate::backend::work::Inputs;
-use crate::backend::{ArrayRef, Device, Stream};
 use crate::error::invalid;
-use crate::submit::Input;
 use crate::tensor::{Float, Shape};
 use crate::{Error, Result};
 
@@ -81,7 +80,8 @@ impl<'a> Bags<'a> {
         self.check_weights()?;
         let count = shape.iter().product();
         let padding_row = self.padding_idx.map(|id| padding_row(id, table_rows)).transpose()?;
-        Ok((BagLayout { count, even_length, mode: self.mode, padding_row }, shape))
+        let mode = self.mode;
+        Ok((BagLayout { first: 0, count, total: count, even_length, mode, padding_row }, shape))
     }
 
     /// The shape in which the bags lie and, if there are no offsets, how many ids each has.
@@ -128,31 +128,13 @@ impl<'a> Bags<'a> {
         }
     }
 
-    /// The offsets and the weights of bags that have passed [`check`](Self::check), as the inputs of
-    /// work on a `stream` of `device`.
-    pub(super) fn inputs(
-        &self,
-        layout: &BagLayout,
-        device: Device,
-        stream: Option<&Stream>,
-    ) -> Result<Inputs<Input<'_>>> {
+    /// The offsets and the weights of bags that have passed [`check`](Self::check).
+    pub(super) fn inputs(&self) -> Result<Inputs<&ArrayRef<'a>>> {
         for (array, what) in [(&self.offsets, "offsets"), (&self.weights, "weights")] {
             let on_device = array.as_ref().filter(|array| !array.view.device().is_cpu());
             on_device.map_or(Ok(()), |array| array.view.check_aligned(what))?;
         }
-        // A kernel would find bad ones too, but could only report them later.
-        let passes_the_host =
-            |offsets: &&ArrayRef<'_>| !device.is_cpu() && offsets.view.device() != device;
-        if let Some(offsets) = self.offsets.as_ref().filter(passes_the_host) {
-            let copy = offsets.to_host(stream)?;
-            Offsets::read(copy.dtype(), copy.as_bytes()?, self.ids.view.len(), layout.count)?;
-        }
-        let input = |array| Input { array, row_stride: 0 };
-        Ok(Inputs {
-            rows: None,
-            offsets: self.offsets.as_ref().map(input),
-            weights: self.weights.as_ref().map(input),
-        })
+        Ok(Inputs { rows: None, offsets: self.offsets.as_ref(), weights: self.weights.as_ref() })
     }
 }
 

@@ -1,16 +1,13 @@
 //! Gathering rows by id.
 
-use std::cmp::Reverse;
-
 use super::arguments::{result_shape, stride_of};
-use crate::Result;
 use crate::backend::work::{Inputs, Work};
 use crate::backend::{Array, ArrayMut, ArrayRef, View};
 use crate::error::invalid;
-use crate::memory::access::Access;
-use crate::submit::{GatherOptions, Output, SharedIds, TableOperation, Target};
+use crate::submit::{GatherOptions, NewArrays, Output, Part, RowSlice, Submission};
 use crate::table::UnifiedTensor;
 use crate::tensor::Conversion;
+use crate::{Error, Result};
 
 impl UnifiedTensor {
     /// The rows that `ids` name, on the device where the ids are.
@@ -60,7 +57,7 @@ impl UnifiedTensor {
         ids: impl Into<ArrayRef<'a>>,
         options: &GatherOptions,
     ) -> Result<Array> {
-        self.gather_new(&ids.into(), options, &SharedIds::default())
+        Ok(self.gather_one(&ids.into(), None, options)?.pop().expect("a new output is returned"))
     }
 
     /// Like [`gather_with`](Self::gather_with), into the caller's memory, on whichever device that is.
@@ -82,8 +79,7 @@ impl UnifiedTensor {
         out: impl Into<ArrayMut<'b>>,
         options: &GatherOptions,
     ) -> Result<()> {
-        self.as_gather(&ids.into(), Some(&out.into().view), options, |gather| gather.submit())
-            .map(drop)
+        self.gather_one(&ids.into(), Some(&out.into().view), options).map(drop)
     }
 
     /// Like [`gather_into`](Self::gather_into), but only from and to the host, and only if nothing
@@ -96,10 +92,13 @@ impl UnifiedTensor {
         out: impl Into<ArrayMut<'b>>,
         options: &GatherOptions,
     ) -> Result<bool> {
-        self.as_gather(&ids.into(), Some(&out.into().view), options, |gather| gather.try_submit())
+        match self.gather_into(ids, out, &options.clone().without_waiting()) {
+            Err(Error::WouldWait) => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
     }
 
-    /// Gathers the same ids from several tables. Those of one length upload and order the ids once.
+    /// Gathers the same ids from several tables. That is one job on the CPU, and one launch on a GPU.
     ///
     /// ```
     /// use hostgather::{ArrayRef, GatherOptions, HostTensor, UnifiedTensor};
@@ -125,7 +124,7 @@ impl UnifiedTensor {
         ids: &ArrayRef<'_>,
         options: &GatherOptions,
     ) -> Result<Vec<Array>> {
-        for_each_sharing_ids(tables, |index, shared| tables[index].gather_new(ids, options, shared))
+        gather_many(tables, ids, None, options).map(NewArrays::into_vec)
     }
 
     /// Like [`gather_each`](Self::gather_each), into an array of the caller's for each table.
@@ -135,7 +134,7 @@ impl UnifiedTensor {
     /// # Errors
     /// [`InvalidArgument`](crate::Error::InvalidArgument) unless there are as many arrays as
     /// tables, all on one device. Also those of [`gather_into`](Self::gather_into) for any of the
-    /// tables, by when other tables' arrays may have been filled.
+    /// tables.
     pub fn gather_each_into(
         tables: &[&Self],
         ids: &ArrayRef<'_>,
@@ -150,12 +149,7 @@ impl UnifiedTensor {
                 tables.len()
             ));
         }
-        let gather = |index: usize, shared: &SharedIds| {
-            tables[index].as_gather(ids, Some(&outs[index].view), options, |gather| {
-                gather.submit_sharing(shared)
-            })
-        };
-        for_each_sharing_ids(tables, gather).map(drop)
+        gather_many(tables, ids, Some(outs), options).map(drop)
     }
 
     #[inline]
@@ -164,68 +158,71 @@ impl UnifiedTensor {
     }
 
     #[inline]
-    fn gather_new(
-        &self,
-        ids: &ArrayRef<'_>,
-        options: &GatherOptions,
-        shared: &SharedIds,
-    ) -> Result<Array> {
-        let rows = self.as_gather(ids, None, options, |gather| gather.submit_sharing(shared))?;
-        Ok(rows.expect("a new output is returned"))
-    }
-
-    /// Checks a gather's arguments, and gives the operation to `submit`.
-    #[inline]
-    fn as_gather<T>(
+    fn gather_one(
         &self,
         ids: &ArrayRef<'_>,
         out: Option<&View<'_>>,
         options: &GatherOptions,
-        submit: impl FnOnce(&TableOperation<'_>) -> Result<T>,
-    ) -> Result<T> {
+    ) -> Result<NewArrays> {
+        let (part, output) = self.check_gather(ids, out, options)?;
+        let device = options.device_of_rows(&ids.view, out)?;
+        Submission {
+            parts: &[part],
+            ids,
+            inputs: Inputs::NONE,
+            outputs: &[output],
+            device,
+            options,
+        }
+        .submit()
+    }
+
+    #[inline]
+    fn check_gather<'a>(
+        &'a self,
+        ids: &ArrayRef<'_>,
+        out: Option<&'a View<'a>>,
+        options: &GatherOptions,
+    ) -> Result<(Part<'a>, Output<'a>)> {
         let dtype = options.dtype.unwrap_or(self.dtype());
         let conversion = self.conversion(options)?;
-        let (target, device) = match out {
+        let row_bytes = self.layout.row_elements() * dtype.size();
+        let (output, row_stride) = match out {
             None => {
-                let shape = result_shape(&self.layout, &ids.view)?;
-                (Target::New { shape, dtype }, options.device.unwrap_or(ids.view.device()))
+                (Output::New { shape: result_shape(&self.layout, &ids.view)?, dtype }, row_bytes)
             }
             Some(view) => {
                 let row_stride = stride_of(&self.layout, dtype, &ids.view, view, "out")?;
-                (Target::Given { view, row_stride }, options.device_of_output(view)?)
+                if conversion.is_some() && !view.device().is_cpu() {
+                    view.check_aligned("output")?;
+                }
+                (Output::Given(view), row_stride)
             }
         };
-        if let (Some(view), Some(_), false) = (out, conversion, device.is_cpu()) {
-            view.check_aligned("output")?;
-        }
-        let row_bytes = self.layout.row_elements() * dtype.size();
-        submit(&TableOperation {
-            work: Work::Gather(conversion),
-            tables: &[(self, Access::Read)],
-            ids,
-            inputs: Inputs::NONE,
-            output: Some(Output { rows: ids.view.len(), row_bytes, target }),
-            device,
-            options,
-        })
+        let rows = RowSlice::whole(ids.view.len(), row_bytes, row_stride);
+        Ok((Part::new(Work::Gather(conversion), self, ids, rows), output))
     }
 }
 
-/// Calls `gather` with the index of each table, and returns the results in the tables' order.
-fn for_each_sharing_ids<T>(
+/// `outs` has an array for each table, all on one device.
+fn gather_many(
     tables: &[&UnifiedTensor],
-    mut gather: impl FnMut(usize, &SharedIds) -> Result<T>,
-) -> Result<Vec<T>> {
-    // The largest goes first, as the likeliest to want an order that the others can then use.
-    let mut turns: Vec<_> = tables.iter().enumerate().collect();
-    turns.sort_by_key(|(_, table)| (table.len(), Reverse(table.stored.layout().extent())));
-    let mut results = Vec::with_capacity(tables.len());
-    for same_length in turns.chunk_by(|(_, a), (_, b)| a.len() == b.len()) {
-        let shared = SharedIds::default();
-        for &(index, _) in same_length {
-            results.push((index, gather(index, &shared)?));
-        }
+    ids: &ArrayRef<'_>,
+    outs: Option<&[ArrayMut<'_>]>,
+    options: &GatherOptions,
+) -> Result<NewArrays> {
+    if tables.is_empty() {
+        return Ok(NewArrays::new());
     }
-    results.sort_by_key(|&(index, _)| index);
-    Ok(results.into_iter().map(|(_, result)| result).collect())
+    let out = |index: usize| outs.map(|outs| &outs[index].view);
+    let (mut parts, mut outputs) =
+        (Vec::with_capacity(tables.len()), Vec::with_capacity(tables.len()));
+    for (index, table) in tables.iter().enumerate() {
+        let (part, output) = table.check_gather(ids, out(index), options)?;
+        parts.push(Part { rows: RowSlice { output: index, ..part.rows }, ..part });
+        outputs.push(output);
+    }
+    let device = options.device_of_rows(&ids.view, out(0))?;
+    Submission { parts: &parts, ids, inputs: Inputs::NONE, outputs: &outputs, device, options }
+        .submit()
 }

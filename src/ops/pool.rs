@@ -6,8 +6,7 @@ use crate::Result;
 use crate::backend::bags::BagLayout;
 use crate::backend::work::Work;
 use crate::backend::{Array, ArrayMut, View};
-use crate::memory::access::Access;
-use crate::submit::{GatherOptions, Output, TableOperation, Target};
+use crate::submit::{GatherOptions, Output, Part, RowSlice, Submission};
 use crate::table::UnifiedTensor;
 use crate::tensor::{Conversion, Layout, Shape};
 
@@ -94,29 +93,28 @@ impl UnifiedTensor {
         options: &GatherOptions,
     ) -> Result<Option<Array>> {
         let (conversion, layout, shape, result) = self.check_pool(bags, options)?;
-        let (target, device) = match out {
+        let row_bytes = conversion.elements * conversion.to.size();
+        let (output, row_stride) = match out {
             None => {
-                let new = Target::New { shape: result.shape().into(), dtype: result.dtype() };
-                (new, options.device.unwrap_or(bags.ids.view.device()))
+                (Output::New { shape: result.shape().into(), dtype: result.dtype() }, row_bytes)
             }
             Some(view) => {
                 let row_stride = stride_of_rows(&self.layout, result.dtype(), &shape, view, "out")?;
                 if !view.device().is_cpu() {
                     view.check_aligned("output")?;
                 }
-                (Target::Given { view, row_stride }, options.device_of_output(view)?)
+                (Output::Given(view), row_stride)
             }
         };
-        let row_bytes = conversion.elements * conversion.to.size();
-        let pool = TableOperation {
-            work: Work::Pool(conversion, layout),
-            tables: &[(self, Access::Read)],
+        let rows = RowSlice::whole(layout.count, row_bytes, row_stride);
+        let pool = Submission {
+            parts: &[Part::new(Work::Pool(conversion, layout), self, &bags.ids, rows)],
             ids: &bags.ids,
-            inputs: bags.inputs(&layout, device, options.stream.as_ref())?,
-            output: Some(Output { rows: layout.count, row_bytes, target }),
-            device,
+            inputs: bags.inputs()?,
+            outputs: &[output],
+            device: options.device_of_rows(&bags.ids.view, out)?,
             options: &options.without_counting_back(),
         };
-        pool.submit()
+        pool.submit().map(|mut new| new.pop())
     }
 }

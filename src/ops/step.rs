@@ -1,7 +1,5 @@
 //! Applying an optimiser's rule to a table and to its state.
 
-use smallvec::SmallVec;
-
 use super::arguments::stride_of_rows;
 use super::bags::Bags;
 use crate::Result;
@@ -9,8 +7,7 @@ use crate::backend::ArrayRef;
 use crate::backend::rule::Rule;
 use crate::backend::work::{Inputs, Work};
 use crate::error::invalid;
-use crate::memory::access::Access;
-use crate::submit::{Input, TableOperation, WriteOptions};
+use crate::submit::{Part, RowSlice, Submission, WriteOptions};
 use crate::table::UnifiedTensor;
 use crate::tensor::Float;
 
@@ -35,18 +32,14 @@ impl UnifiedTensor {
         if !view.device().is_cpu() {
             view.check_aligned("gradients")?;
         }
-        let tables: SmallVec<[_; 3]> =
-            [self].into_iter().chain(state).map(|table| (table, Access::Write)).collect();
-        let rows = Some(Input { array: gradients, row_stride });
-        let step = TableOperation {
-            work: Work::Step(rule, Float::required(self.dtype(), "a table to train")?, layout),
-            tables: &tables,
+        let work = Work::Step(rule, Float::required(self.dtype(), "a table to train")?, layout);
+        let row_bytes = self.layout.row_elements() * view.dtype.size();
+        let rows = RowSlice::whole(layout.count, row_bytes, row_stride);
+        let step = Submission {
+            parts: &[Part { state, ..Part::new(work, self, &bags.ids, rows) }],
             ids: &bags.ids,
-            inputs: Inputs {
-                rows,
-                ..bags.inputs(&layout, view.device(), options.0.stream.as_ref())?
-            },
-            output: None,
+            inputs: Inputs { rows: Some(gradients), ..bags.inputs()? },
+            outputs: &[],
             device: view.device(),
             options: &options.0.without_counting_back(),
         };

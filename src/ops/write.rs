@@ -6,8 +6,8 @@ use crate::backend::interface::{Number, Update};
 use crate::backend::rule::Rule;
 use crate::backend::work::{Inputs, Work};
 use crate::backend::{ArrayRef, View};
-use crate::memory::access::{self, Access};
-use crate::submit::{Input, TableOperation, WriteOptions};
+use crate::memory::access;
+use crate::submit::{Part, RowSlice, Submission, WriteOptions};
 use crate::table::{Route, UnifiedTensor};
 use crate::tensor::{DType, Float};
 use crate::{Error, Result};
@@ -163,12 +163,13 @@ impl UnifiedTensor {
         {
             values.view.check_aligned("rows")?;
         }
-        let write = TableOperation {
-            work,
-            tables: &[(self, Access::Write)],
+        let row_bytes = self.layout.row_elements() * dtype.size();
+        let rows = RowSlice::whole(ids.view.len(), row_bytes, row_stride);
+        let write = Submission {
+            parts: &[Part::new(work, self, ids, rows)],
             ids,
-            inputs: Inputs { rows: Some(Input { array: values, row_stride }), ..Inputs::NONE },
-            output: None,
+            inputs: Inputs { rows: Some(values), ..Inputs::NONE },
+            outputs: &[],
             device,
             options: &options.0,
         };

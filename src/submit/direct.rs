@@ -1,125 +1,97 @@
-//! The direct route: a kernel reads and writes the tables in place.
+//! The direct route: kernels read and write the tables in place.
 
-use std::sync::Arc;
+use std::ptr;
 
 use smallvec::SmallVec;
 
-use super::{DeviceOutput, Input, SharedIds, TableOperation};
+use super::Submission;
+use super::kernel_arguments::{KernelArguments, KernelArray};
+use super::on_device::{Planned, raise_bad_ids};
 use crate::Result;
-use crate::backend::interface::{DeviceAddress, DeviceOperands};
-use crate::backend::runtime::{DeviceMemory, Fence, KernelIds, Queue};
+use crate::backend::DevicePlace;
+use crate::backend::interface::{DeviceAddress, DeviceOperands, DevicePart, Joiner};
+use crate::backend::runtime::{DeviceMemory, Fence, Queue};
 use crate::backend::work::Work;
-use crate::backend::{OnHost, Plan};
 use crate::memory::access::{self, Access, Guard};
 use crate::table::device_cache::{self, Written};
-use crate::table::device_state::DeviceState;
-use crate::table::mapped::MappedTable;
+use crate::table::mapped::{MappedTable, Reserved};
 use crate::table::pending::PendingWork;
 
-type Tables<'a> = SmallVec<[(&'a MappedTable, Access); 3]>;
+impl Planned<'_> {
+    /// The table, and then its state.
+    fn mapped(&self) -> impl Iterator<Item = &MappedTable> {
+        self.states.iter().map(|state| state.mapped().expect("the route is direct"))
+    }
 
-/// An input that a kernel can read.
-enum KernelInput<'a> {
-    /// With our own memory that it is part of, if it is.
-    InPlace(DeviceAddress, Option<&'a DeviceMemory>),
-    Uploaded(DeviceMemory),
-}
-
-impl KernelInput<'_> {
-    fn place(&self) -> (DeviceAddress, Option<&DeviceMemory>) {
-        match self {
-            Self::InPlace(address, memory) => (*address, *memory),
-            Self::Uploaded(memory) => (memory.address(), Some(memory)),
-        }
+    fn mapped_table(&self) -> &MappedTable {
+        self.mapped().next().expect("a part has a table")
     }
 }
 
-impl TableOperation<'_> {
-    /// Queues the operation, or records it in the graph that `queue` is capturing. Returns `false`,
+impl Submission<'_> {
+    /// Queues the parts, or records them in the graph that `queue` is capturing. Returns `false`,
     /// with nothing changed, if a table to write turns out to be pinned read-only.
     pub(super) fn launch(
         &self,
-        states: &[Arc<DeviceState>],
+        parts: &[&Planned<'_>],
         queue: &Queue<'_>,
-        out: Option<DeviceOutput<'_>>,
-        plan: Plan,
-        shared: &SharedIds,
+        outputs: &[DevicePlace<'_>],
     ) -> Result<bool> {
-        let mapped = states.iter().map(|state| state.mapped().expect("the route is direct"));
-        let tables: Tables<'_> =
-            mapped.zip(self.tables).map(|(table, &(_, access))| (table, access)).collect();
-        let (first, accelerator) = (tables[0].0, queue.context().accelerator());
-        let layout = first.host().layout();
+        // Joined parts need their descriptors uploaded, which a graph cannot hold.
+        let joiner = queue.context().accelerator().joiner();
+        let joiner = joiner.filter(|_| parts.len() > 1 && !queue.is_capturing());
 
         // Memory comes before the guard, since getting it may wait.
-        let ids = shared.on_device(queue, self.ids, layout, self.options)?;
-        let inputs =
-            self.inputs.try_map(|input| Ok((self.input_on_device(queue, input)?, input)))?;
-        // A graph is never ordered, which would need memory for as long as the graph lives.
-        let grouping = match self.work {
-            Work::Gather(_) if !queue.is_capturing() => {
-                shared.grouping(queue, &ids, layout, plan)?
-            }
-            _ => None,
-        };
-        let scratch = match accelerator.scratch_bytes(&self.work, layout, ids.raw.count) {
-            0 => None,
-            bytes => {
-                queue.refuse_capture("an operation that needs scratch memory")?;
-                Some(DeviceMemory::take(queue, bytes)?)
-            }
-        };
+        let arguments = self.arguments_on_device(parts, queue)?;
+        let groupings = self.group_ids(parts, &arguments.ids, queue)?;
+        let scratch = take_scratch(parts, joiner, queue)?;
 
-        let guard = order_after_conflicts(queue, &tables)?;
-        let written = || {
-            tables.iter().filter(|(_, access)| *access == Access::Write).map(|&(table, _)| table)
-        };
-        if !written().all(|table| table.mapping().is_writable()) {
+        let tables = distinct(parts.iter().flat_map(|planned| planned.mapped()));
+        let guard = order_after_conflicts(queue, &tables, self.access())?;
+        let is_writable = |table: &&MappedTable| table.mapping().is_writable();
+        if self.access() == Access::Write && !tables.iter().all(is_writable) {
             return Ok(false);
         }
-        let addresses = tables.iter().map(|(table, _)| table.on_device());
-        let addresses = addresses.collect::<Result<SmallVec<[_; 3]>>>()?;
-        let reserved = match self.access() {
-            Access::Read => first.reserve_for_read(queue, ids.raw.count, grouping.is_some()),
-            Access::Write => first.reserve_for_write(queue),
-        }?;
-        let operands = DeviceOperands {
-            tables: &addresses,
-            ids: ids.raw,
-            inputs: inputs.map(|(on_device, input)| input.at(on_device.place().0)),
-            out: out.map(|out| out.rows),
-            scratch: scratch.as_ref().map(DeviceMemory::address),
-            fault: reserved.fault,
-            cache: reserved.cache,
-            grouping: grouping.map(DeviceMemory::address),
-            counters: reserved.counters,
-            plan,
-        };
+        let mut reserved = reserve(parts, queue)?;
+        let mut memories: SmallVec<[_; 8]> =
+            arguments.inputs.iter().chain([&arguments.ids]).map(KernelArray::memory).collect();
+        memories.extend(groupings.memories().chain([scratch.as_ref()]));
+        for output in outputs {
+            memories.push(output.memory()?);
+        }
+        let mut described = SmallVec::<[DevicePart<'_>; 1]>::with_capacity(parts.len());
+        for planned in parts {
+            let (part, grouping) = (planned.part, groupings.of(planned));
+            let operands = DeviceOperands {
+                out: part.rows.on_device(outputs)?.map(|out| out.rows),
+                scratch: scratch.as_ref().map(DeviceMemory::address),
+                ..self.device_operands(planned, &arguments, grouping, &mut reserved, queue)?
+            };
+            described.push(DevicePart { work: &part.work, positions: part.ids.clone(), operands });
+        }
         // SAFETY:
         // - The guard is held, the stream waits for conflicting work, and written tables are writable.
-        // - The sizes are checked as `TableOperation` says, and the scratch is as large as was asked.
+        // - The sizes are checked as `Submission` says, and the scratch is as large as was asked.
         // - The memory outlives the work. `fenced` keeps our own arrays from reuse, and a table waits
         //   for its pending work before it goes. Other arrays, and those in a graph, are covered by
         //   the conditions of `from_raw_parts` and `Stream::from_raw`.
-        let launch = || unsafe { accelerator.launch(&self.work, &operands, queue.raw()) };
+        let launch = || unsafe { launch_parts(&described, joiner, scratch.as_ref(), queue) };
 
         if queue.is_capturing() {
-            // The table, its cache and its records now stay where they are until `close`.
-            first.mapping().freeze();
-            first.pending().set_captured(true);
+            // The tables, their caches and their records now stay where they are until `close`.
+            for table in &tables {
+                table.mapping().freeze();
+                table.pending().set_captured(true);
+            }
             return launch().map(|()| true);
         }
-        let mut memories: SmallVec<[_; 8]> =
-            inputs.iter().map(|(input, _)| input.place().1).collect();
-        memories.extend([ids.memory, out.and_then(|out| out.memory), grouping, scratch.as_ref()]);
         let mut launched = queue.fenced(&memories, launch);
         if let Ok(fence) = &launched {
-            tables.iter().for_each(|(table, access)| table.pending().add(fence, *access));
+            tables.iter().for_each(|table| table.pending().add(fence, self.access()));
         }
         drop(reserved);
         if self.access() == Access::Write {
-            self.count_write();
-            launched = update_caches(queue, written(), &ids, launched);
+            launched = self.note_write(parts, &arguments.ids, queue, launched);
         }
         drop(guard);
 
@@ -127,61 +99,161 @@ impl TableOperation<'_> {
         // Ids from the host have been checked already.
         if self.options.check && self.arrays_read().any(|array| array.device() == self.device) {
             launched.wait()?;
-            first.raise_on(queue)?;
+            raise_bad_ids(parts.iter().copied(), queue)?;
         }
         Ok(true)
     }
 
-    fn input_on_device<'a>(&self, queue: &Queue<'_>, input: &Input<'a>) -> Result<KernelInput<'a>> {
-        let view = &input.array.view;
-        if let Some(place) = view.place.on_device().filter(|place| place.device == self.device) {
-            return Ok(KernelInput::InPlace(place.address, place.memory()?));
+    /// All but the output and the scratch. The caller holds the guard.
+    fn device_operands<'a>(
+        &self,
+        planned: &'a Planned<'_>,
+        arguments: &KernelArguments<'_>,
+        grouping: Option<&DeviceMemory>,
+        reserved: &mut [Reserved<'_>],
+        queue: &Queue<'_>,
+    ) -> Result<DeviceOperands<'a>> {
+        let (part, table) = (planned.part, ptr::from_ref(planned.mapped_table()));
+        let index = reserved.partition_point(|other| ptr::from_ref(other.table()) < table);
+        let reserved = &mut reserved[index];
+        let takes_some_bags = part.work.bags().is_some_and(|bags| !bags.is_all());
+        let counters = match self.access() {
+            Access::Read => {
+                reserved.count_read(queue, part.ids.len(), grouping.is_some() || takes_some_bags)?
+            }
+            Access::Write => None,
+        };
+        let starts = arguments.inputs.map(KernelArray::address);
+        Ok(DeviceOperands {
+            tables: planned.mapped().map(MappedTable::on_device).collect::<Result<_>>()?,
+            ids: self.ids_of(part, &arguments.ids).raw,
+            inputs: part.inputs_at(&self.inputs, starts, DeviceAddress::plus),
+            out: None,
+            scratch: None,
+            fault: reserved.fault_record(queue, part.feature)?,
+            cache: reserved.cache,
+            grouping: grouping.map(DeviceMemory::address),
+            counters,
+            plan: planned.plan,
+        })
+    }
+
+    /// Keeps the caches true after a launch that wrote, and returns a fence that covers both. It does
+    /// so even if the launch failed, since its kernels may have run all the same.
+    fn note_write(
+        &self,
+        parts: &[&Planned<'_>],
+        ids: &KernelArray<'_>,
+        queue: &Queue<'_>,
+        launched: Result<Fence>,
+    ) -> Result<Fence> {
+        let mut any_filled = false;
+        for planned in parts {
+            planned.part.tables().for_each(|table| table.count_write());
+            let ids = &self.ids_of(planned.part, ids);
+            let is_step = matches!(planned.part.work, Work::Step(..)) && launched.is_ok();
+            let updated = is_step.then(|| planned.mapped_table().pending());
+            for (index, table) in planned.mapped().enumerate() {
+                let work = table.pending().conflicting_with(Access::Read);
+                let updated = updated.filter(|_| index == 0);
+                let written = Written::ByDevice { queue, ids, work, updated };
+                any_filled |= device_cache::after_write(table.host(), written);
+            }
         }
-        let on_host = OnHost::new(input.array, self.options.stream.as_ref())?;
-        // SAFETY: `on_host` borrows or owns the whole extent, which nothing changes during the call.
-        let bytes = unsafe { std::slice::from_raw_parts(on_host.start(), view.extent) };
-        queue.upload_new(bytes).map(KernelInput::Uploaded)
+        if !any_filled {
+            return launched;
+        }
+        // The caches' kernels read the ids too, so the operation is not over until they have run.
+        let fence = launched.and_then(|_| queue.fence())?;
+        let written = parts.iter().flat_map(|planned| planned.mapped());
+        written.for_each(|table| table.pending().add(&fence, Access::Read));
+        Ok(fence)
+    }
+}
+
+/// The tables once each, in the order of their addresses.
+fn distinct<'a>(tables: impl Iterator<Item = &'a MappedTable>) -> SmallVec<[&'a MappedTable; 3]> {
+    let mut tables: SmallVec<[_; 3]> = tables.collect();
+    tables.sort_unstable_by_key(|&table| ptr::from_ref(table));
+    tables.dedup_by_key(|table| ptr::from_ref(*table));
+    tables
+}
+
+/// Reserves the parts' tables in the order of their addresses, so that two calls cannot deadlock.
+fn reserve<'a>(
+    parts: &[&'a Planned<'_>],
+    queue: &Queue<'_>,
+) -> Result<SmallVec<[Reserved<'a>; 1]>> {
+    let uses_cache = !matches!(parts[0].part.work, Work::Write(_));
+    let tables = distinct(parts.iter().map(|planned| planned.mapped_table()));
+    tables.into_iter().map(|table| table.reserve(queue, uses_cache)).collect()
+}
+
+fn take_scratch(
+    parts: &[&Planned<'_>],
+    joiner: Option<&dyn Joiner>,
+    queue: &Queue<'_>,
+) -> Result<Option<DeviceMemory>> {
+    let bytes = match joiner {
+        Some(joiner) => {
+            let parts = parts.iter().map(|Planned { part, .. }| (&part.work, part.ids.clone()));
+            joiner.scratch_bytes(&parts.collect::<Vec<_>>())?
+        }
+        // Parts that are launched in turn can use the same scratch.
+        None => parts.iter().fold(0, |most, Planned { part, .. }| {
+            let (accelerator, table) = (queue.context().accelerator(), part.table.stored.layout());
+            most.max(accelerator.scratch_bytes(&part.work, table, part.ids.len()))
+        }),
+    };
+    if bytes == 0 {
+        return Ok(None);
+    }
+    queue.refuse_capture("an operation that needs scratch memory")?;
+    DeviceMemory::take(queue, bytes).map(Some)
+}
+
+/// # Safety
+/// As for [`Accelerator::launch`](crate::backend::interface::Accelerator::launch), for each part.
+/// The scratch is from [`take_scratch`].
+unsafe fn launch_parts(
+    parts: &[DevicePart<'_>],
+    joiner: Option<&dyn Joiner>,
+    scratch: Option<&DeviceMemory>,
+    queue: &Queue<'_>,
+) -> Result<()> {
+    let accelerator = queue.context().accelerator();
+    // SAFETY: this function's own conditions.
+    unsafe {
+        match joiner.zip(scratch) {
+            Some((joiner, scratch)) => {
+                joiner.launch(parts, &|bytes| queue.upload_bytes(bytes, scratch, 0), queue.raw())
+            }
+            None => parts
+                .iter()
+                .try_for_each(|part| accelerator.launch(part.work, &part.operands, queue.raw())),
+        }
     }
 }
 
 /// Takes one guard on all the tables, and makes `queue` wait for the device work that conflicts.
-fn order_after_conflicts(queue: &Queue<'_>, tables: &Tables<'_>) -> Result<Guard> {
+fn order_after_conflicts(
+    queue: &Queue<'_>,
+    tables: &[&MappedTable],
+    access: Access,
+) -> Result<Guard> {
     let spans: SmallVec<[_; 3]> =
-        tables.iter().map(|(table, access)| (table.host().span(), *access)).collect();
+        tables.iter().map(|table| (table.host().span(), access)).collect();
     // A graph can wait for nothing outside itself, so the host waits in its place.
     if queue.is_capturing() {
         return access::for_host(&spans);
     }
     let guard = access::for_device(&spans)?;
     if access::a_device_has_written() {
-        for (span, access) in &spans {
+        for (span, _) in &spans {
             for other in PendingWork::on(span) {
-                queue.run_after(other.conflicting_with(*access), other.device())?;
+                queue.run_after(other.conflicting_with(access), other.device())?;
             }
         }
     }
     Ok(guard)
-}
-
-/// Keeps the caches true after a launch that wrote, and returns a fence that covers both. It does
-/// so even if the launch failed, since its kernels may have run all the same.
-fn update_caches<'a>(
-    queue: &Queue<'_>,
-    written: impl Iterator<Item = &'a MappedTable> + Clone,
-    ids: &KernelIds<'_>,
-    launched: Result<Fence>,
-) -> Result<Fence> {
-    let mut any_cached = false;
-    for table in written.clone() {
-        let work = table.pending().conflicting_with(Access::Read);
-        any_cached |=
-            device_cache::after_write(table.host(), Written::ByDevice { queue, ids, work });
-    }
-    if !any_cached {
-        return launched;
-    }
-    // The caches' kernels read the ids too, so the operation is not over until they have run.
-    let fence = launched.and_then(|_| queue.fence())?;
-    written.for_each(|table| table.pending().add(&fence, Access::Read));
-    Ok(fence)
 }

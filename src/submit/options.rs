@@ -22,6 +22,7 @@ pub struct GatherOptions {
     pub(crate) route: Option<Route>,
     pub(crate) stream: Option<Stream>,
     pub(crate) check: bool,
+    pub(crate) never_waits: bool,
     max_sms: Option<u32>,
     plan: Plan,
 }
@@ -73,19 +74,26 @@ impl GatherOptions {
         Self { plan, ..self }
     }
 
+    /// Makes the call give [`Error::WouldWait`](crate::Error::WouldWait) unless the CPU can do it at
+    /// once, so that a binding can try it without letting go of its interpreter's lock.
+    #[doc(hidden)]
+    pub fn without_waiting(self) -> Self {
+        Self { never_waits: true, ..self }
+    }
+
     /// The same options for pooling, adding or a step, in which no id counts from the end.
     pub(crate) fn without_counting_back(&self) -> Self {
         self.clone().bounds(self.bounds.without_counting_back())
     }
 
-    /// Where `out` is, unless the rows are wanted elsewhere.
+    /// Where a read's rows go: to `out` if there is one, and otherwise by default to the ids' device.
     #[inline]
-    pub(crate) fn device_of_output(&self, out: &View<'_>) -> Result<Device> {
-        match (out.device(), self.device) {
-            (device, Some(wanted)) if wanted != device => {
+    pub(crate) fn device_of_rows(&self, ids: &View<'_>, out: Option<&View<'_>>) -> Result<Device> {
+        match (out.map(View::device), self.device) {
+            (Some(device), Some(wanted)) if wanted != device => {
                 Err(invalid!("out is on {device}, but the rows are wanted on {wanted}"))
             }
-            (device, _) => Ok(device),
+            (device, wanted) => Ok(device.or(wanted).unwrap_or(ids.device())),
         }
     }
 
@@ -122,6 +130,12 @@ impl WriteOptions {
     /// Whether to wait for a kernel that was given device ids, so that this call raises a bad one.
     pub fn check(self, check: bool) -> Self {
         Self(self.0.check(check))
+    }
+
+    /// As [`GatherOptions::without_waiting`].
+    #[doc(hidden)]
+    pub fn without_waiting(self) -> Self {
+        Self(self.0.without_waiting())
     }
 
     /// The stream for the work: one of the device that the rows are on, or else the ids.

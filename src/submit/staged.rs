@@ -1,53 +1,60 @@
 //! The staged route: the CPU makes the result, and the device copies it from pinned chunks.
 
-use super::{DeviceOutput, TableOperation};
+use super::host_arguments::HostArguments;
+use super::on_device::DeviceOutput;
+use super::{Part, Submission};
 use crate::Result;
 use crate::backend::cpu::HostRows;
+use crate::backend::cpu_form;
 use crate::backend::interface::DeviceRows;
 use crate::backend::runtime::{Piece, Queue};
 use crate::backend::work::Work;
-use crate::backend::{OnHost, cpu_form};
 use crate::memory::Pooled;
 use crate::memory::access::{self, Access};
 use crate::table::device_state::DeviceState;
 use crate::tensor::{Conversion, HostIds};
 
-impl TableOperation<'_> {
+impl Submission<'_> {
     /// Returns when the table has been read. The last copies are still queued.
     pub(super) fn stage(
         &self,
+        part: &Part<'_>,
+        arguments: &HostArguments<'_>,
         state: &DeviceState,
         queue: &Queue<'_>,
         out: DeviceOutput<'_>,
     ) -> Result<()> {
-        let ids = OnHost::new(self.ids, self.options.stream.as_ref())?;
-        let ids = ids.as_ids(self.first_table().layout(), self.options.bounds);
-        // A bad id must leave the output alone, and the first chunks leave before the last ids are read.
-        ids.check()?;
-        match self.work {
-            Work::Gather(conversion) => self.stage_in_pieces(conversion, &ids, queue, out),
-            _ => self.stage_whole(&ids, queue, out),
+        let operands = self.host_operands(part, arguments);
+        match part.work {
+            Work::Gather(conversion) => {
+                // A bad id must leave the output alone, and the first chunks leave before the last
+                // ids are read.
+                operands.ids.check().map_err(|error| part.name_in(error))?;
+                Self::stage_in_pieces(part, conversion, &operands.ids, queue, out)
+            }
+            _ => self.stage_whole(part, arguments, queue, out),
         }?;
-        state.add_staged(&queue.fence()?, ids.len(), out.rows.rows * out.rows.row_bytes);
+        let bytes = out.rows.rows * out.rows.row_bytes;
+        state.add_staged(&queue.fence()?, operands.id_count(&part.work), bytes);
         Ok(())
     }
 
     /// A gather's rows do not depend on each other, so each chunk is filled while the last is copied.
     fn stage_in_pieces(
-        &self,
+        part: &Part<'_>,
         conversion: Option<Conversion>,
         ids: &HostIds<'_>,
         queue: &Queue<'_>,
         out: DeviceOutput<'_>,
     ) -> Result<()> {
-        self.first_table().stored.for_each_part(ids, |part, ids, first| {
+        part.table.stored.for_each_run(ids, |run, ids, first| {
             let start = out.rows.start.plus(first * out.rows.row_stride);
             let rows = DeviceRows { start, rows: ids.len(), ..out.rows };
-            let _guard = access::for_host(&[(part.span(), Access::Read)])?;
-            // SAFETY: the part is guarded. `upload` lends a chunk with room for the piece, and cuts
+            let _guard = access::for_host(&[(run.span(), Access::Read)])?;
+            // SAFETY: the run is guarded. `upload` lends a chunk with room for the piece, and cuts
             // a row only at multiples of the chunk size, which are between elements.
             let fill = |piece, chunk| unsafe {
-                cpu_form::gather_piece(part.into(), conversion, ids, piece, chunk)
+                cpu_form::gather_piece(run.into(), conversion, ids, piece, chunk)
             };
             // SAFETY: `rows` are some of the output's, which is writable memory of this device.
             unsafe { queue.upload(rows, out.memory, fill) }
@@ -56,7 +63,8 @@ impl TableOperation<'_> {
 
     fn stage_whole(
         &self,
-        ids: &HostIds<'_>,
+        part: &Part<'_>,
+        arguments: &HostArguments<'_>,
         queue: &Queue<'_>,
         out: DeviceOutput<'_>,
     ) -> Result<()> {
@@ -64,8 +72,9 @@ impl TableOperation<'_> {
         let result = Pooled::take(rows * row_bytes)?;
         // SAFETY: the memory is new, and has the output's rows.
         unsafe {
-            self.read_on_cpu(
-                ids,
+            self.read_part(
+                part,
+                arguments,
                 HostRows { start: result.start(), row_bytes, row_stride: row_bytes },
             )
         }?;

@@ -56,6 +56,8 @@ pub(crate) enum Written<'a> {
         queue: &'a Queue<'a>,
         ids: &'a KernelIds<'a>,
         work: &'a InFlight,
+        /// The owner of a cache that the write's own kernel has updated.
+        updated: Option<&'a PendingWork>,
     },
 }
 
@@ -195,13 +197,17 @@ fn have_the_same_rows(a: &HostTensor, b: &HostTensor) -> bool {
     a.rows() == b.rows() && a.row_stride() == b.row_stride() && together <= a.row_stride()
 }
 
-/// Keeps every cache of `table`'s bytes true after a write, and returns whether there is any. The
-/// writer's guard is still held.
+/// Keeps every cache of `table`'s bytes true after a write, and returns whether any needed
+/// work. The writer's guard is still held.
 ///
 /// The write has happened, so a failure here is no error: it leaves the cache to be refilled whole.
 pub(crate) fn after_write(table: &HostTensor, written: Written<'_>) -> bool {
     let mut any_cached = false;
     for pending in PendingWork::on(&table.span()) {
+        if matches!(written, Written::ByDevice { updated: Some(own), .. } if std::ptr::eq(own, &*pending))
+        {
+            continue;
+        }
         let Some(cache) = &mut *pending.cache().lock() else { continue };
         any_cached = true;
         cache.stale = cache.stale || !cache.fill_written(&pending, table, written).unwrap_or(false);

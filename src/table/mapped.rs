@@ -34,13 +34,38 @@ struct Resources {
     context: Arc<Context>,
 }
 
-/// What a launch uses of its first table. Nothing in it is read or replaced while this lives, so it
-/// is kept until the launch's fence is among the table's pending work.
+/// What a launch uses of a table. Nothing in it is read or replaced while this lives, so it is kept
+/// until the launch's fence is among the table's pending work.
 pub(crate) struct Reserved<'a> {
-    pub fault: FaultSlot,
+    table: &'a MappedTable,
     pub cache: Option<DeviceCache>,
-    pub counters: Option<DeviceAddress>,
-    _locks: (MutexGuard<'a, Faults>, Option<LockedCache<'a>>),
+    faults: MutexGuard<'a, Faults>,
+    _cache_lock: Option<LockedCache<'a>>,
+}
+
+impl Reserved<'_> {
+    pub(crate) fn table(&self) -> &MappedTable {
+        self.table
+    }
+
+    pub(crate) fn fault_record(
+        &mut self,
+        queue: &Queue<'_>,
+        feature: Option<&Arc<str>>,
+    ) -> Result<FaultSlot> {
+        self.faults.record_for(queue.key(), feature, self.table.pending.all())
+    }
+
+    /// Counts a read of `ids` ids. If only its kernel will know the figures, returns where that counts.
+    pub(crate) fn count_read(
+        &self,
+        queue: &Queue<'_>,
+        ids: usize,
+        only_it_knows: bool,
+    ) -> Result<Option<DeviceAddress>> {
+        let mut counters = self.table.resources().counters.lock();
+        counters.for_read(queue, ids, only_it_knows || self.cache.is_some())
+    }
 }
 
 impl MappedTable {
@@ -76,27 +101,14 @@ impl MappedTable {
         Ok(DeviceTable { address: self.mapping().address()?, host: &self.table })
     }
 
-    pub(crate) fn reserve_for_write(&self, queue: &Queue<'_>) -> Result<Reserved<'_>> {
-        let mut faults = self.resources().faults.lock();
-        let fault = faults.record_for(queue.key(), self.pending.all())?;
-        Ok(Reserved { fault, cache: None, counters: None, _locks: (faults, None) })
-    }
-
-    /// Also readies the cache, and counts the ids. The caller holds a guard, and `queue` already
-    /// waits for the table's writes.
-    pub(crate) fn reserve_for_read(
-        &self,
-        queue: &Queue<'_>,
-        ids: usize,
-        is_ordered: bool,
-    ) -> Result<Reserved<'_>> {
-        let Reserved { fault, _locks: (faults, _), .. } = self.reserve_for_write(queue)?;
-        let mut locked = self.pending.cache().lock();
-        let cache =
-            locked.as_mut().map(|cache| cache.ready_for(queue, &self.pending)).transpose()?;
-        let counters =
-            self.resources().counters.lock().for_read(queue, ids, cache.is_some() || is_ordered)?;
-        Ok(Reserved { fault, cache, counters, _locks: (faults, Some(locked)) })
+    /// Also readies the cache, for a launch that `uses_cache`. The caller holds a guard, and `queue`
+    /// already waits for the table's writes.
+    pub(crate) fn reserve(&self, queue: &Queue<'_>, uses_cache: bool) -> Result<Reserved<'_>> {
+        let faults = self.resources().faults.lock();
+        let mut cache_lock = uses_cache.then(|| self.pending.cache().lock());
+        let cache = cache_lock.as_mut().and_then(|locked| locked.as_mut());
+        let cache = cache.map(|cache| cache.ready_for(queue, &self.pending)).transpose()?;
+        Ok(Reserved { table: self, cache, faults, _cache_lock: cache_lock })
     }
 
     pub(crate) fn replace_cache(&self, choice: Option<(Allotment, Index)>) -> Result<()> {

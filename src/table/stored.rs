@@ -94,14 +94,14 @@ impl Stored {
     /// its ids, and the position of their first among `ids`. It must read only the rows that those
     /// ids name, since the table's other rows may mean nothing.
     #[inline]
-    pub(crate) fn for_each_part(
+    pub(crate) fn for_each_run(
         &self,
         ids: &HostIds<'_>,
         mut gather: impl FnMut(&HostTensor, &HostIds<'_>, usize) -> Result<()>,
     ) -> Result<()> {
         match self.in_memory() {
             Some(table) if !table.buffer().reads_take_space() => gather(table, ids, 0),
-            _ => self.for_each_located_part(ids, &mut |table, rows, first| {
+            _ => self.for_each_located_run(ids, &mut |table, rows, first| {
                 let (start, count) = (rows.as_ptr().cast(), table.layout().rows());
                 // SAFETY: `rows` holds that many `u64`, and outlives the ids.
                 let ids =
@@ -111,7 +111,7 @@ impl Stored {
         }
     }
 
-    fn for_each_located_part(&self, ids: &HostIds<'_>, gather: &mut GatherRows<'_>) -> Result<()> {
+    fn for_each_located_run(&self, ids: &HostIds<'_>, gather: &mut GatherRows<'_>) -> Result<()> {
         match (self.in_memory(), self) {
             (Some(sparse), _) | (_, Self::Memory(sparse)) => {
                 let rows = ids.rows_at(0..ids.len())?;

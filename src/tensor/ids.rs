@@ -85,6 +85,8 @@ pub(crate) struct HostIds<'a> {
     dtype: DType,
     table_rows: u64,
     bounds: Bounds,
+    /// What an error calls the first id's position.
+    first_position: usize,
     _borrow: PhantomData<&'a [u8]>,
 }
 
@@ -127,7 +129,29 @@ impl HostIds<'_> {
                 (Bounds::Remainder, 0) => Bounds::Raise,
                 _ => bounds,
             },
+            first_position: 0,
             _borrow: PhantomData,
+        }
+    }
+
+    /// Bags' offsets among `ids` ids, read as ids are: one that is not from 0 to `ids` names no row.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new).
+    pub(crate) unsafe fn offsets(start: *const u8, len: usize, dtype: DType, ids: usize) -> Self {
+        // SAFETY: the same condition.
+        unsafe { Self::new(start, len, dtype, ids + 1, Bounds::Zero) }
+    }
+
+    /// The ids at `positions`. An error still gives an id's position among all of these.
+    #[inline]
+    pub(crate) fn slice(self, positions: Range<usize>) -> Self {
+        assert!(positions.start <= positions.end && positions.end <= self.len);
+        Self {
+            start: self.start.wrapping_add(positions.start * self.dtype.size()),
+            len: positions.len(),
+            first_position: self.first_position + positions.start,
+            ..self
         }
     }
 
@@ -233,7 +257,8 @@ impl HostIds<'_> {
     #[cold]
     fn out_of_range(&self, position: usize) -> Error {
         let id = with_id_type!(self.dtype, Id => self.read::<Id>(position..position + 1).sum());
-        Error::IdOutOfRange { id, position, rows: self.table_rows() }
+        let position = self.first_position + position;
+        Error::IdOutOfRange { id, position, rows: self.table_rows(), feature: None }
     }
 }
 

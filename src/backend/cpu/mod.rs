@@ -25,4 +25,4 @@ pub(crate) use gradients::FloatRows;
 pub(crate) use line::{InstructionSet, prefetch_near};
 pub(crate) use pool::Pooler;
 pub(crate) use scatter::scatter;
-pub(crate) use step::Step;
+pub(crate) use step::{PreparedStep, Step};

@@ -46,15 +46,6 @@ pub(crate) struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
-    /// Takes the step. It can fail, or be stopped, only before the first row changes.
-    ///
-    /// # Safety
-    /// As for [`prepare`](Self::prepare).
-    pub(crate) unsafe fn run(self) -> Result<()> {
-        // SAFETY: the same duties.
-        unsafe { self.prepare() }.map(PreparedStep::apply)
-    }
-
     /// Does all that can fail, and changes nothing.
     ///
     /// # Safety

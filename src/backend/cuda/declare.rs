@@ -11,6 +11,10 @@ macro_rules! parameters {
             $($(#[$doc])* pub $field: $type,)*
         }
 
+        const _: () = assert!(size_of::<$name>() == 0 $(+ size_of::<$type>())*);
+        // SAFETY: its fields are numbers or other such structs, and the assertion leaves no padding.
+        unsafe impl bytemuck::NoUninit for $name {}
+
         #[cfg(test)]
         impl $crate::backend::cuda::declare::check::Mirror for $name {
             const CUDA_NAME: &str = $cuda;

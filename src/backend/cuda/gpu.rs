@@ -15,8 +15,8 @@ use super::pins::Pin;
 use super::plan::{WIDEST_ROW, gains_from_order};
 use super::registration::device_address;
 use crate::backend::interface::{
-    Accelerator, DeviceAddress, DeviceCache, DeviceIds, DeviceOperands, DeviceRows, DeviceTable,
-    Grouper, Mapping, RawEvent, RawStream, Refusal, StreamKey,
+    Accelerator, DeviceAddress, DeviceCache, DeviceIds, DeviceOperands, DevicePart, DeviceRows,
+    DeviceTable, Grouper, Joiner, Mapping, RawEvent, RawStream, Refusal, StreamKey,
 };
 use crate::backend::work::Work;
 use crate::backend::{Operation, Plan};
@@ -60,11 +60,11 @@ impl Gpu {
 
     /// # Safety
     /// `stream` must be a live stream of this GPU.
-    unsafe fn launch_on(
+    unsafe fn launch_on<T>(
         &self,
         stream: RawStream,
-        launches: impl FnOnce(&Launcher<'_>) -> Outcome,
-    ) -> Result<()> {
+        launches: impl FnOnce(&Launcher<'_>) -> Outcome<T>,
+    ) -> Result<T> {
         let kernels = self.kernels.get().expect("loaded when the table was mapped");
         Ok(self.context.queue(|cuda| {
             // SAFETY: the kernels' context is current, and the stream is one of its own.
@@ -305,6 +305,10 @@ impl Accelerator for Gpu {
         unsafe { self.launch_on(stream, |on| launch::work(on, work, operands)) }
     }
 
+    fn joiner(&self) -> Option<&dyn Joiner> {
+        Some(self)
+    }
+
     fn grouper(&self) -> Option<&dyn Grouper> {
         Some(self)
     }
@@ -318,6 +322,22 @@ impl Accelerator for Gpu {
     ) -> Result<()> {
         // SAFETY: the trait requires a live stream, and all that `launch::fill_cache` does.
         unsafe { self.launch_on(stream, |on| launch::fill_cache(on, table, cache, ids)) }
+    }
+}
+
+impl Joiner for Gpu {
+    fn scratch_bytes(&self, parts: &[(&Work, std::ops::Range<usize>)]) -> Result<usize> {
+        launch::joined_scratch_bytes(parts)
+    }
+
+    unsafe fn launch(
+        &self,
+        parts: &[DevicePart<'_>],
+        upload: &dyn Fn(&[u8]) -> Result<()>,
+        stream: RawStream,
+    ) -> Result<()> {
+        // SAFETY: the trait requires a live stream, and all that `launch::joined` does.
+        unsafe { self.launch_on(stream, |on| Ok(launch::joined(on, parts, upload))) }?
     }
 }
 

@@ -10,6 +10,7 @@
 mod operands;
 
 use std::fmt;
+use std::ops::Range;
 use std::ptr::NonNull;
 
 pub(crate) use self::operands::*;
@@ -181,6 +182,11 @@ pub(crate) trait Accelerator: Send + Sync {
         stream: RawStream,
     ) -> Result<()>;
 
+    /// For a device that can run many parts together, and can take some of a call's bags.
+    fn joiner(&self) -> Option<&dyn Joiner> {
+        None
+    }
+
     /// For a device that has [`Operation::Order`].
     fn grouper(&self) -> Option<&dyn Grouper> {
         None
@@ -200,6 +206,24 @@ pub(crate) trait Accelerator: Send + Sync {
     ) -> Result<()> {
         Err(invalid!("the back end has no cache"))
     }
+}
+
+/// Runs several parts of one kind in a number of launches that does not depend on how many they are.
+pub(crate) trait Joiner {
+    /// The size of the one scratch for parts with this work, on these positions among the ids.
+    fn scratch_bytes(&self, parts: &[(&Work, Range<usize>)]) -> Result<usize>;
+
+    /// Queues the parts. `upload` queues a copy of bytes to the start of the scratch.
+    ///
+    /// # Safety
+    /// As for [`Accelerator::launch`], for each part. None is empty, those that write one table are
+    /// next to each other, and none of those pools by its maximum.
+    unsafe fn launch(
+        &self,
+        parts: &[DevicePart<'_>],
+        upload: &dyn Fn(&[u8]) -> Result<()>,
+        stream: RawStream,
+    ) -> Result<()>;
 }
 
 /// Makes groupings: a batch's ids with the repeats merged, roughly in the table's order.

@@ -1,9 +1,12 @@
 //! Device memory, as a back end is told of it.
 
+use std::ops::Range;
 use std::ptr::NonNull;
 
+use smallvec::SmallVec;
+
 use crate::backend::Plan;
-use crate::backend::work::{InputAt, Inputs};
+use crate::backend::work::{InputAt, Inputs, Work};
 use crate::tensor::{Bounds, DType, Float, HostTensor};
 
 /// A place in device memory. The offset stays apart, as `base` need not be a pointer.
@@ -96,10 +99,18 @@ pub(crate) struct DeviceTable<'a> {
     pub host: &'a HostTensor,
 }
 
-/// An operation's arrays, as one device reaches them.
+/// One of the parts that a [`Joiner`](super::Joiner) is given.
+pub(crate) struct DevicePart<'a> {
+    pub work: &'a Work,
+    /// Where its ids lie among those of the whole operation.
+    pub positions: Range<usize>,
+    pub operands: DeviceOperands<'a>,
+}
+
+/// A part's arrays, as one device reaches them.
 pub(crate) struct DeviceOperands<'a> {
     /// They have the same number of rows. The cache and the fault record are the first one's.
-    pub tables: &'a [DeviceTable<'a>],
+    pub tables: SmallVec<[DeviceTable<'a>; 3]>,
     pub ids: DeviceIds,
     /// Aligned to their elements, unless they are only copied.
     pub inputs: Inputs<InputAt<DeviceAddress>>,
@@ -109,6 +120,7 @@ pub(crate) struct DeviceOperands<'a> {
     pub scratch: Option<DeviceAddress>,
     /// If the rule raises, the lowest bad position goes here, and no table changes.
     pub fault: FaultSlot,
+    /// A read takes rows from it, and a step updates it.
     pub cache: Option<DeviceCache>,
     /// From [`Grouper::group`](super::Grouper::group), for these ids.
     pub grouping: Option<DeviceAddress>,

@@ -1,8 +1,9 @@
-//! Bad ids that kernels met, kept for each stream until someone asks.
+//! Bad ids that kernels met, kept for each stream and feature until someone asks.
 //!
 //! The records are pinned host memory, so looking at one costs a load and no driver call.
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use super::{InFlight, Pinned};
 use crate::backend::interface::{Accelerator, BAD_OFFSET, FaultRecord, FaultSlot, StreamKey};
@@ -23,11 +24,14 @@ pub(crate) struct Faults {
     pages: Vec<(Pinned, u64)>,
     /// The user of each record, in order.
     users: Vec<StreamKey>,
+    /// For each record, the feature that an error names.
+    features: Vec<Option<Arc<str>>>,
 }
 
 impl Faults {
     pub(crate) fn new(accelerator: &'static dyn Accelerator, table_rows: usize) -> Result<Self> {
-        let mut faults = Self { accelerator, table_rows, pages: Vec::new(), users: Vec::new() };
+        let (pages, users, features) = Default::default();
+        let mut faults = Self { accelerator, table_rows, pages, users, features };
         faults.add_page()?;
         Ok(faults)
     }
@@ -57,28 +61,43 @@ impl Faults {
     pub(crate) fn record_for(
         &mut self,
         stream: StreamKey,
+        feature: Option<&Arc<str>>,
         in_flight: &InFlight,
     ) -> Result<FaultSlot> {
-        let known = self.users.iter().position(|&user| user == stream);
-        let index = known.map_or_else(|| self.admit(stream, in_flight), Ok)?;
+        let mut records = self.users.iter().zip(&self.features);
+        let index =
+            match records.position(|(&user, name)| (user, name.as_ref()) == (stream, feature)) {
+                Some(known) => known,
+                None => self.admit(stream, feature, in_flight)?,
+            };
         let offset = index % RECORDS_PER_PAGE * size_of::<FaultRecord>();
         let on_device = self.pages[index / RECORDS_PER_PAGE].1 + offset as u64;
         Ok(FaultSlot { on_host: self.record(index), on_device })
     }
 
-    fn admit(&mut self, stream: StreamKey, in_flight: &InFlight) -> Result<usize> {
+    fn admit(
+        &mut self,
+        stream: StreamKey,
+        feature: Option<&Arc<str>>,
+        in_flight: &InFlight,
+    ) -> Result<usize> {
         // A graph may write its record at any time, so that one never passes to another stream.
+        // Another record of this stream may be for an earlier part of the same launch.
         let unused = self.users.iter().enumerate().position(|(index, &old)| {
-            !old.is_capture() && in_flight.has_passed(|s| s == old) && !self.is_set(index)
+            old != stream
+                && !old.is_capture()
+                && in_flight.has_passed(|s| s == old)
+                && !self.is_set(index)
         });
         if let Some(index) = unused {
-            self.users[index] = stream;
+            (self.users[index], self.features[index]) = (stream, feature.cloned());
             return Ok(index);
         }
         if self.users.len() == self.pages.len() * RECORDS_PER_PAGE {
             self.add_page()?;
         }
         self.users.push(stream);
+        self.features.push(feature.cloned());
         Ok(self.users.len() - 1)
     }
 
@@ -112,6 +131,7 @@ impl Faults {
             id: fault.id(),
             position: position as usize,
             rows: self.table_rows,
+            feature: self.features[index].clone(),
         })
     }
 

@@ -306,7 +306,9 @@ pub(super) fn in_range(ids: &[i64], rows: usize) -> Result<Vec<i64>> {
     let from_start = ids.iter().map(|&id| if id < 0 { id.wrapping_add(rows as i64) } else { id });
     let resolved = fallible::collect(from_start)?;
     match resolved.iter().position(|&id| id as usize >= rows) {
-        Some(position) => Err(Error::IdOutOfRange { id: ids[position].into(), position, rows }),
+        Some(position) => {
+            Err(Error::IdOutOfRange { id: ids[position].into(), position, rows, feature: None })
+        }
         None => Ok(resolved),
     }
 }

@@ -40,7 +40,6 @@ pub(crate) fn on_pool<T>(work: impl FnOnce() -> T) -> T {
 }
 
 /// Runs `work`, whose loops stay on this thread. For a task of a loop that has all threads busy.
-#[allow(dead_code, reason = "for jobs over many tables")]
 pub(crate) fn alone<T>(work: impl FnOnce() -> T) -> T {
     Helpers::Nobody.at_most(work)
 }

@@ -79,11 +79,13 @@ pub(crate) fn writes_from_anywhere_through_any_view_keep_every_cache_true() {
     let mut random = fastrand::Rng::with_seed(5);
     for round in 0..60u32 {
         let (view, place) = (&views[random.usize(..3)], places[random.usize(..places.len())]);
-        let ids: Vec<i16> = (0..5).map(|_| random.i16(-37..37)).collect();
+        let replaces = random.bool();
+        let least = if replaces { -37 } else { 0 };
+        let ids: Vec<i16> = (0..5).map(|_| random.i16(least..37)).collect();
         let (ids, row) = (on(place, &ids), on(place, &vec![1000 + round; view.shape()[1]]));
         let options = Stream::new(place)
             .map_or(WriteOptions::new(), |stream| WriteOptions::new().stream(&stream));
-        match random.bool() {
+        match replaces {
             true => view.write_with(&ids, &row, &options).unwrap(),
             false => view.index_add_with(&ids, &row, &options).unwrap(),
         }

@@ -28,6 +28,7 @@ mod lifetimes;
 pub mod oracle;
 mod pooling;
 mod properties;
+mod several;
 mod shapes;
 mod steps;
 #[doc(hidden)]
@@ -95,6 +96,11 @@ macro_rules! with_cases {
             properties {
                 every_route_agrees_with_the_oracle,
                 every_write_agrees_with_the_oracle,
+            }
+            several {
+                several_tables_give_what_each_gives_alone_under_any_plan,
+                several_tables_are_converted_or_copied_together,
+                an_id_that_several_tables_lack_is_raised_once,
             }
             shapes {
                 every_width_at_awkward_alignments,

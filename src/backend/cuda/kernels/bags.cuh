@@ -10,7 +10,9 @@ constexpr u64 BAD_OFFSET = 1ull << 62;
 
 struct Bags {
     Ids offsets;  // read as ids are; with no data, each bag has `even_length` ids
+    u64 first;    // the work is on `count` bags from this one on
     u64 count;
+    u64 total;
     u64 even_length;
     u64 weights;      // or 0
     u64 padding_row;  // or NONE
@@ -30,12 +32,13 @@ DEVICE u64 offset_at(const Bags& bags, const Ids& ids, u64 index) {
     return index < bags.offsets.count ? load_id(bags.offsets, index) : ids.count;
 }
 
+// `bag` counts among all the bags.
 // A bag with a bad offset at either end is empty, so no offset leads to a read outside the ids.
 // A negative offset is widened to a number beyond any count.
 DEVICE Span span_of(const Bags& bags, const Ids& ids, u64 bag) {
     const u64 begin = offset_at(bags, ids, bag), end = offset_at(bags, ids, bag + 1);
     if (begin > (bag ? ids.count : 0)) return {0, 0, bag};
-    if (end < (bag + 1 < bags.count ? begin : ids.count) || end > ids.count) return {0, 0, bag + 1};
+    if (end < (bag + 1 < bags.total ? begin : ids.count) || end > ids.count) return {0, 0, bag + 1};
     return {begin, end, NONE};
 }
 

@@ -9,7 +9,7 @@
 constexpr int LOADS = 4;
 constexpr int SCALE_BYTES = 4;
 
-// Mirrors `ConvertParams` in launch.rs. The output is aligned to its elements.
+// The output is aligned to its elements.
 struct Convert {
     Rows rows;
     u64 elements;  // in a row
@@ -103,13 +103,13 @@ DEVICE void convert_window(const Convert& c, uint4 word, i64 offset, u64 target,
     if (target) convert_word(c, word, offset >> c.from_size_log2, progress.scale, target);
 }
 
-KERNEL convert(const Convert c) {
+DEVICE void convert_rows(const Convert& c, Threads threads) {
     const Rows& r = c.rows;
     const u32 lane = threadIdx.x & ((1 << r.lanes_log2) - 1);
-    const u64 items = item_count(r), groups = thread_count() >> r.lanes_log2;
+    const u64 items = item_count(r), groups = threads.count >> r.lanes_log2;
     Tally tally;
 
-    for (u64 first = thread_index() >> r.lanes_log2; __any_sync(WHOLE_WARP, first < items); first += LOADS * groups) {
+    for (u64 first = threads.index >> r.lanes_log2; __any_sync(WHOLE_WARP, first < items); first += LOADS * groups) {
         u64 item[LOADS], source[LOADS], target[LOADS];
         bool tallied[LOADS];
         Progress progress[LOADS];
@@ -132,5 +132,11 @@ KERNEL convert(const Convert c) {
             }
         }
     }
-    report(r, tally, items, lane);
+    report(r, threads, tally, r.ids.count, items, lane);
+}
+
+KERNEL convert(const Convert c) { convert_rows(c, whole_grid()); }
+
+KERNEL convert_parts(const Parts parts) {
+    for_each_part<Convert>(parts, [](const Convert& c, Threads threads) { convert_rows(c, threads); });
 }

@@ -2,7 +2,7 @@
 #pragma once
 #include "words.cuh"
 
-// Mirrors `number_code` in launch.rs.
+// Mirrors `number_code` in launch/parameters.rs.
 enum Number : u32 { F64, F32, F16, BF16, E4M3, E5M2, INT8_ROWWISE, INT8, INT16, INT32, INT64 };
 
 DEVICE float from_f16(u16 bits) {

@@ -47,7 +47,7 @@ DEVICE void locate_one(const Rows& r, u64 item, u64& source, u64& target) {
     u64 position = position_of(r, item);
     u64 row = r.ids.data ? row_of(r.ids, load_id(r.ids, position)) : item;
     if (row >= r.ids.table_rows) return;
-    target = JOB == FILL ? cached_row(r, r.cache.index[row / 32], row) : r.out + row * r.out_stride;
+    target = JOB == FILL ? cached_row(r.cache, r.row_bytes, r.cache.index[row / 32], row) : r.out + row * r.out_stride;
     if (target) source = r.source + (JOB == FILL ? row : position) * r.source_stride;
 }
 
@@ -156,18 +156,18 @@ DEVICE void copy_aligned(const Rows& r, const Windows<N>& mine, u32 owners, u32 
 }
 
 template <Job JOB, int LOADS>
-DEVICE void copy_rows(const Rows& r) {
+DEVICE void copy_rows(const Rows& r, Threads threads) {
     if (JOB == SCATTER && is_called_off(r.grouping, r.ids)) return;
     // Only the device knows whether there were repeats, so the host always launches this.
     if (JOB == SPREAD && r.grouping.summary->distinct == r.ids.count) return;
     const u32 lanes = 1 << r.lanes_log2, lane = threadIdx.x & (lanes - 1);
-    const u32 groups = thread_count() >> r.lanes_log2, group = thread_index() >> r.lanes_log2;
+    const u32 groups = threads.count >> r.lanes_log2, group = threads.index >> r.lanes_log2;
     const u64 items = JOB == SPREAD ? r.ids.count : item_count(r);
     const bool aligned = is_aligned(r);
     Tally tally;
 
     // The groups copy neighbouring windows at the same time, which keeps an ordered gather in order.
-    const Cursor step(groups, r.windows), round(thread_count() * LOADS, r.windows);
+    const Cursor step(groups, r.windows), round(threads.count * LOADS, r.windows);
     for (Cursor cursor(group + groups * LOADS * lane, r.windows);; cursor.advance(round, r.windows)) {
         // The warp's first group is the last to run out of windows.
         u32 busy_lanes = __popc(__ballot_sync(WHOLE_WARP, cursor.item < items) << (32 - lanes));
@@ -180,14 +180,22 @@ DEVICE void copy_rows(const Rows& r) {
         }
     }
     // No other lane has seen this one's ids, so each reports as the first of its group would.
-    if (JOB == GATHER) report(r, tally, items, 0);
+    if (JOB == GATHER) report(r, threads, tally, r.ids.count, items, 0);
 }
 
 // The number of loads in flight sizes register arrays, so each choice is an entry point.
-KERNEL gather_1(const Rows r) { copy_rows<GATHER, 1>(r); }
-KERNEL gather_2(const Rows r) { copy_rows<GATHER, 2>(r); }
-KERNEL gather_4(const Rows r) { copy_rows<GATHER, 4>(r); }
-KERNEL gather_8(const Rows r) { copy_rows<GATHER, 8>(r); }
-KERNEL spread(const Rows r) { copy_rows<SPREAD, 2>(r); }
-KERNEL fill_cache(const Rows r) { copy_rows<FILL, 4>(r); }
-KERNEL scatter(const Rows r) { copy_rows<SCATTER, 2>(r); }
+KERNEL gather_1(const Rows r) { copy_rows<GATHER, 1>(r, whole_grid()); }
+KERNEL gather_2(const Rows r) { copy_rows<GATHER, 2>(r, whole_grid()); }
+KERNEL gather_4(const Rows r) { copy_rows<GATHER, 4>(r, whole_grid()); }
+KERNEL gather_8(const Rows r) { copy_rows<GATHER, 8>(r, whole_grid()); }
+KERNEL spread(const Rows r) { copy_rows<SPREAD, 2>(r, whole_grid()); }
+KERNEL fill_cache(const Rows r) { copy_rows<FILL, 4>(r, whole_grid()); }
+KERNEL scatter(const Rows r) { copy_rows<SCATTER, 2>(r, whole_grid()); }
+
+KERNEL gather_parts(const Parts parts) {
+    for_each_part<Rows>(parts, [](const Rows& r, Threads threads) { copy_rows<GATHER, 4>(r, threads); });
+}
+
+KERNEL spread_parts(const Parts parts) {
+    for_each_part<Rows>(parts, [](const Rows& r, Threads threads) { copy_rows<SPREAD, 2>(r, threads); });
+}

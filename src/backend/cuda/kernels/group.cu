@@ -7,7 +7,7 @@
 constexpr u32 NO_SLOT = ~0u;
 constexpr int SCAN_THREADS = 512;
 
-// Mirrors `GroupParams` in launch.rs. The summary, the slots and the buckets start as zeros.
+// The summary, the slots and the buckets start as zeros.
 struct Group {
     Ids ids;  // a bad one is reported only if `fault` is not null
     Grouping grouping;

@@ -8,7 +8,6 @@ struct Summary {
 };
 
 // Of the positions that name one row, the last is their leader. A bad id leads itself.
-// Mirrors `GroupingParams` in launch.rs.
 struct Grouping {
     Summary* summary;
     u32* order;    // the leaders

@@ -4,14 +4,13 @@
 
 enum Bounds : u32 { RAISE, ZERO, REMAINDER };
 
-// Mapped host memory, one for each table and stream. Mirrors `FaultRecord` in interface.rs.
+// Mapped host memory, one for each table and stream. Mirrors `FaultRecord` in interface/operands.rs.
 struct Fault {
     u64 lowest;  // the lowest bad position so far, or NONE; kept with device-scope atomics
     u64 id;
     u64 id_is_signed;
 };
 
-// Mirrors `IdParams` in launch.rs.
 struct Ids {
     const u8* data;  // null, when filling a cache, for every row in turn
     u64 count;

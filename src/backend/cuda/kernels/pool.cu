@@ -139,16 +139,16 @@ DEVICE float scale_of(u64 source, uint4 word, bool is_first_stretch, u32 lanes) 
     return __uint_as_float(bits);
 }
 
-KERNEL pool(const Pool p) {
+DEVICE void pool_bags(const Pool& p, Threads threads) {
     const Rows& r = p.rows;
     const u32 lanes = 1 << r.lanes_log2, lane = threadIdx.x & (lanes - 1);
-    const u64 items = p.bags.count * p.stretches, groups = thread_count() >> r.lanes_log2;
+    const u64 items = p.bags.count * p.stretches, groups = threads.count >> r.lanes_log2;
     Tally tally;
 
-    for (u64 item = thread_index() >> r.lanes_log2; __any_sync(WHOLE_WARP, item < items); item += groups) {
+    for (u64 item = threads.index >> r.lanes_log2; __any_sync(WHOLE_WARP, item < items); item += groups) {
         const u64 bag = item / p.stretches, stretch = item - bag * p.stretches;
         const u64 byte = stretch * p.stretch_bytes + lane * WORD;
-        const Span span = item < items ? span_of(p.bags, r.ids, bag) : Span{0, 0, NONE};
+        const Span span = item < items ? span_of(p.bags, r.ids, p.bags.first + bag) : Span{0, 0, NONE};
         if (span.bad_offset != NONE && byte == 0) report_bad_offset(r.ids, span.bad_offset);
 
         Sums sums = {};
@@ -166,5 +166,13 @@ KERNEL pool(const Pool p) {
         }
         if (item < items && lane * WORD < p.stretch_bytes) store_sums(p, sums, r.out + bag * r.out_stride, byte);
     }
-    report(r, tally, r.ids.count, lane);
+    const u64 begin = offset_at(p.bags, r.ids, p.bags.first), end = offset_at(p.bags, r.ids, p.bags.first + p.bags.count);
+    const u64 asked = begin <= end && end <= r.ids.count ? end - begin : 0;
+    report(r, threads, tally, asked, asked, lane);
+}
+
+KERNEL pool(const Pool p) { pool_bags(p, whole_grid()); }
+
+KERNEL pool_parts(const Parts parts) {
+    for_each_part<Pool>(parts, [](const Pool& p, Threads threads) { pool_bags(p, threads); });
 }

@@ -11,16 +11,11 @@
 // A row that always fits one window needs no line alignment, since the one instruction asks for
 // each of its lines once wherever it starts. That lets narrow rows share a warp.
 #pragma once
+#include "cache.cuh"
 #include "grouping.cuh"
 #include "ids.cuh"
+#include "parts.cuh"
 
-// Hot rows in device memory, in the table's order. Mirrors `CacheParams` in launch.rs.
-struct Cache {
-    const uint2* index;  // for each 32 rows: which are cached, and how many before them; or null
-    u64 rows;
-};
-
-// Mirrors `RowParams` in launch.rs.
 struct Rows {
     Ids ids;
     u64 source;      // the first byte of row 0
@@ -53,12 +48,6 @@ DEVICE u64 position_of(const Rows& r, u64 item) {
     return r.grouping.order ? __ldg(r.grouping.order + item) : item;
 }
 
-// Where the cache keeps `row`, given its entry in the index; or 0.
-DEVICE u64 cached_row(const Rows& r, uint2 entry, u64 row) {
-    u32 bit = 1u << (row % 32);
-    return entry.x & bit ? r.cache.rows + (entry.y + __popc(entry.x & (bit - 1))) * r.row_bytes : 0;
-}
-
 // Points `source` at the cache for those of N rows that it has.
 template <int N>
 DEVICE void prefer_cached(const Rows& r, const u64 (&row)[N], const bool (&tallied)[N], Tally& tally,
@@ -68,7 +57,7 @@ DEVICE void prefer_cached(const Rows& r, const u64 (&row)[N], const bool (&talli
     for (int i = 0; i < N; ++i) entry[i] = source[i] ? __ldg(r.cache.index + row[i] / 32) : make_uint2(0, 0);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-        u64 hit = cached_row(r, entry[i], row[i]);
+        u64 hit = cached_row(r.cache, r.row_bytes, entry[i], row[i]);
         tally.hits += hit && tallied[i];
         source[i] = hit ? hit : source[i];
     }
@@ -110,14 +99,14 @@ DEVICE void locate(const Rows& r, const u64 (&item)[N], u64 items, const bool (&
     if (r.cache.index) prefer_cached(r, row, tallied, tally, source);
 }
 
-// Ends a gather. Every lane of the warp must call this together.
-DEVICE void report(const Rows& r, Tally tally, u64 items, u32 lane) {
+// Ends a gather of `asked` ids, of which `items` were read. Every lane of the warp must call this together.
+DEVICE void report(const Rows& r, Threads threads, Tally tally, u64 asked, u64 items, u32 lane) {
     if (r.counters) {
         for (int apart = 16; apart; apart /= 2) tally.hits += __shfl_xor_sync(WHOLE_WARP, tally.hits, apart);
         if (threadIdx.x % 32 == 0 && tally.hits) atomicAdd(r.counters + 1, (u64)tally.hits);
-        if (thread_index() == 0) {
-            atomicAdd(r.counters, r.ids.count);
-            atomicAdd(r.counters + 2, r.ids.count - items);
+        if (threads.index == 0) {
+            atomicAdd(r.counters, asked);
+            atomicAdd(r.counters + 2, asked - items);
         }
     }
     if (tally.first_bad != NONE && lane == 0 && r.ids.bounds == RAISE) report_bad_id(r.ids, tally.first_bad);

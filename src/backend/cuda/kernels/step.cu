@@ -7,8 +7,13 @@
 //   step_apply      sums each list in registers, and reads and writes the row and its state
 //
 // So the scratch holds a few words for each id, and no row. A list is in no fixed order.
+//
+// Several parts share one scratch, in which each has a range of places for its ids. Their tables' rows
+// are numbered in one range of keys, so one grouping serves them all.
 #include "bags.cuh"
+#include "cache.cuh"
 #include "grouping.cuh"
+#include "parts.cuh"
 
 constexpr int LOADS = 4;
 
@@ -41,6 +46,7 @@ struct Totals {
 struct Share {
     u32 bag;
     u32 amount;  // the bits of a float or, for max pooling, the id's position
+    u32 part;
 };
 
 struct Step {
@@ -52,45 +58,54 @@ struct Step {
     Table m;  // Adam's first state
     Table v;  // Adam's second, or Adagrad's only one
     Table gradients;
+    Cache cache;     // of the weights, which is written with them
     Totals* totals;  // zeros at first
     u32* counts;     // for each leader, the length of its list; zeros at first
     u32* ends;       // for each leader, where its list ends so far
-    u64* rows;       // for each position; NONE at first
-    Share* shares;   // for each position
+    u64* keys;       // for each place; NONE at first
+    Share* shares;   // for each place
     Share* lists;
     u32* winners;  // for each column of each bag
+    u64 first_key;
+    u64 first_place;
     u64 elements;
     Number weight_type;
     Number gradient_type;
     u32 lanes_log2;
-    u32 padding;
+    u32 part;
 };
 
 DEVICE u64 row_at(const Table& table, u64 row) { return table.start + row * table.stride; }
 
+// A bad offset calls the step off.
+DEVICE Span checked_span(const Step& s, u64 bag) {
+    const Span span = span_of(s.bags, s.ids, bag);
+    if (span.bad_offset != NONE) {
+        s.totals->is_called_off = 1;
+        report_bad_offset(s.ids, span.bad_offset);
+    }
+    return span;
+}
+
 // A thread for each bag.
-KERNEL step_describe(const Step s) {
+DEVICE void describe_ids(const Step& s, Threads threads) {
     u64 first_bad = NONE;
-    for (u64 bag = thread_index(); bag < s.bags.count; bag += thread_count()) {
-        const Span span = span_of(s.bags, s.ids, bag);
-        if (span.bad_offset != NONE) {
-            s.totals->is_called_off = 1;
-            report_bad_offset(s.ids, span.bad_offset);
-        }
+    for (u64 bag = threads.index; bag < s.bags.count; bag += threads.count) {
+        const Span span = checked_span(s, s.bags.first + bag);
         u32 members = 0;
 #pragma unroll 1
         for (u64 position = span.begin; position < span.end; ++position) {
             const u64 row = row_of(s.ids, load_id(s.ids, position));
             const bool valid = row < s.ids.table_rows, is_padding = valid && row == s.bags.padding_row;
             if (!valid) first_bad = min(first_bad, position);
-            if (valid && !is_padding) s.rows[position] = row;
+            if (valid && !is_padding) s.keys[s.first_place + position] = s.first_key + row;
             members += !is_padding;
         }
         const float equal_share = s.bags.mode == MEAN ? 1.0f / members : 1.0f;
 #pragma unroll 1
         for (u64 position = span.begin; position < span.end; ++position) {
             const float share = s.bags.weights ? load_float<float>(s.bags.weight_type, s.bags.weights, position) : equal_share;
-            s.shares[position] = {(u32)bag, s.bags.mode == MAX ? (u32)position : __float_as_uint(share)};
+            s.shares[s.first_place + position] = {(u32)bag, s.bags.mode == MAX ? (u32)position : __float_as_uint(share), s.part};
         }
     }
     if (first_bad == NONE || s.ids.bounds != RAISE) return;
@@ -98,9 +113,21 @@ KERNEL step_describe(const Step s) {
     report_bad_id(s.ids, first_bad);
 }
 
+KERNEL step_describe(const Step s) { describe_ids(s, whole_grid()); }
+
+KERNEL step_describe_parts(const Parts parts) {
+    for_each_part<Step>(parts, [](const Step& s, Threads threads) {
+        describe_ids(s, threads);
+        // Offsets that fall between two parts' bags would give both parts the same places.
+        if (s.part != 0) return;
+        for (u64 bag = threads.index; bag < s.bags.total; bag += threads.count) checked_span(s, bag);
+    });
+}
+
+// In the next three, `ids.count` is the number of places.
 KERNEL step_count(const Step s) {
     for (u32 position = thread_index(); position < s.ids.count; position += thread_count()) {
-        if (s.rows[position] != NONE) atomicAdd(s.counts + s.grouping.leaders[position], 1);
+        if (s.keys[position] != NONE) atomicAdd(s.counts + s.grouping.leaders[position], 1);
     }
 }
 
@@ -112,14 +139,14 @@ KERNEL step_allot(const Step s) {
 
 KERNEL step_list(const Step s) {
     for (u32 position = thread_index(); position < s.ids.count; position += thread_count()) {
-        if (s.rows[position] != NONE) s.lists[atomicAdd(s.ends + s.grouping.leaders[position], 1)] = s.shares[position];
+        if (s.keys[position] != NONE) s.lists[atomicAdd(s.ends + s.grouping.leaders[position], 1)] = s.shares[position];
     }
 }
 
 // A thread for each column of each bag. Of equal values the first wins, as in pool.cu.
 KERNEL step_winners(const Step s) {
     for (u64 item = thread_index(); item < s.bags.count * s.elements; item += thread_count()) {
-        const Span span = span_of(s.bags, s.ids, item / s.elements);
+        const Span span = span_of(s.bags, s.ids, s.bags.first + item / s.elements);
         u32 winner = ~0u;
         float largest = 0;
 #pragma unroll 1
@@ -156,14 +183,18 @@ DEVICE u16 round_stochastically(Number type, float value, u32 row_seed, u32 colu
     return (bits >> 16 & 0x8000) | (is_nan ? 0x7E00 : min((fields + (noise >> 19)) >> 13, 0x7C00u));
 }
 
-DEVICE void store_weight(const Step& s, u64 row, u64 column, float value) {
-    const u64 address = row_at(s.weights, row);
+// `cached` is the row's copy in the cache, or 0.
+DEVICE void store_weight(const Step& s, u64 row, u64 cached, u64 column, float value) {
+    auto store = [&](auto element) {
+        global<decltype(element)>(row_at(s.weights, row))[column] = element;
+        if (cached) global<decltype(element)>(cached)[column] = element;
+    };
     if (s.weight_type == F32) {
-        global<float>(address)[column] = value;
+        store(value);
     } else if (s.rule.rounds_stochastically) {
-        global<u16>(address)[column] = round_stochastically(s.weight_type, value, split_seed(s.rule.rounding_seed, row), column);
+        store(round_stochastically(s.weight_type, value, split_seed(s.rule.rounding_seed, row), column));
     } else {
-        global<u16>(address)[column] = s.weight_type == F16 ? to_f16(value) : to_bf16(value);
+        store(s.weight_type == F16 ? to_f16(value) : to_bf16(value));
     }
 }
 
@@ -173,7 +204,8 @@ struct Columns {
 };
 
 // Starts the reads across the link, and sums the row's gradient while they are under way.
-DEVICE Columns read_columns(const Step& s, u32 leader, u64 row, u64 first, u32 lanes, bool wants_weights) {
+// `parts` is null if `s` is the only one.
+DEVICE Columns read_columns(const Step& s, const Step* parts, u32 leader, u64 row, u64 first, u32 lanes, bool wants_weights) {
     const Algorithm algorithm = s.rule.algorithm;
     Columns c = {};
 #pragma unroll
@@ -188,12 +220,13 @@ DEVICE Columns read_columns(const Step& s, u32 leader, u64 row, u64 first, u32 l
 #pragma unroll 2
     for (u32 entry = end - s.counts[leader]; entry < end; ++entry) {
         const Share share = s.lists[entry];
+        const u64 gradients = parts ? row_at(parts[share.part].gradients, share.bag) : row_at(s.gradients, share.bag);
 #pragma unroll
         for (int i = 0; i < LOADS; ++i) {
             const u64 column = first + i * lanes;
             if (column >= s.elements) continue;
             if (s.bags.mode == MAX && s.winners[share.bag * s.elements + column] != share.amount) continue;
-            const float gradient = load_float<float>(s.gradient_type, row_at(s.gradients, share.bag), column);
+            const float gradient = load_float<float>(s.gradient_type, gradients, column);
             c.g[i] = __fadd_rn(c.g[i], s.bags.mode == MAX ? gradient : __fmul_rn(__uint_as_float(share.amount), gradient));
         }
     }
@@ -209,6 +242,8 @@ DEVICE float moved(float average, float towards, float rate) {
 
 DEVICE void write_columns(const Step& s, const Columns& c, u64 row, u64 first, u32 lanes, float distance) {
     const Rule& rule = s.rule;
+    const u64 row_bytes = s.elements * (s.weight_type == F32 ? 4 : 2);
+    const u64 cached = s.cache.index ? cached_row(s.cache, row_bytes, s.cache.index[row / 32], row) : 0;
 #pragma unroll
     for (int i = 0; i < LOADS; ++i) {
         const u64 column = first + i * lanes;
@@ -221,41 +256,52 @@ DEVICE void write_columns(const Step& s, const Columns& c, u64 row, u64 first, u
             if (rule.algorithm == ADAM) global<float>(row_at(s.m, row))[column] = direction = moved(c.m[i], c.g[i], rule.rate_m);
             direction /= __fadd_rn(sqrtf(v), rule.eps);
         }
-        store_weight(s, row, column, __fsub_rn(c.w[i], __fmul_rn(distance, direction)));
+        store_weight(s, row, cached, column, __fsub_rn(c.w[i], __fmul_rn(distance, direction)));
     }
 }
 
-// A group of lanes for each distinct row.
-KERNEL step_apply(const Step s) {
-    if (s.totals->is_called_off) return;
-    const u32 lanes = 1 << s.lanes_log2, lane = threadIdx.x & (lanes - 1), stretch = LOADS * lanes;
-    const u32 items = s.grouping.summary->distinct, groups = thread_count() >> s.lanes_log2;
-    const bool is_rowwise = s.rule.algorithm == ROWWISE_ADAGRAD, fits = s.elements <= stretch;
+// A group of lanes for each distinct row. The groups of a warp may be in different parts.
+template <bool IS_JOINED>
+DEVICE void apply_rows(const Step& any, const Step* parts) {
+    if (any.totals->is_called_off) return;
+    const u32 lanes = 1 << any.lanes_log2, lane = threadIdx.x & (lanes - 1), stretch = LOADS * lanes;
+    const u32 items = any.grouping.summary->distinct, groups = thread_count() >> any.lanes_log2;
 
-    for (u32 item = thread_index() >> s.lanes_log2; __any_sync(WHOLE_WARP, item < items); item += groups) {
-        const u32 leader = item < items ? s.grouping.order[item] : 0;
-        const u64 row = item < items ? s.rows[leader] : NONE, elements = row == NONE ? 0 : s.elements;
+    for (u32 item = thread_index() >> any.lanes_log2; __any_sync(WHOLE_WARP, item < items); item += groups) {
+        const u32 leader = item < items ? any.grouping.order[item] : 0;
+        const u64 key = item < items ? any.keys[leader] : NONE;
+        const Step& s = IS_JOINED ? parts[key == NONE ? 0 : any.shares[leader].part] : any;
+        const u64 row = key - s.first_key, elements = key == NONE ? 0 : s.elements;
+        const bool is_rowwise = s.rule.algorithm == ROWWISE_ADAGRAD, fits = s.elements <= stretch;
         float distance = s.rule.lr;
         Columns c;
-        if (is_rowwise) {
+        if (IS_JOINED ? __any_sync(WHOLE_WARP, is_rowwise) : is_rowwise) {
             // No column can move until the whole gradient is known, so a wide row sums it twice.
+            const u64 summed = is_rowwise ? elements : 0;
             float* state = global<float>(row_at(s.v, row));
-            float sum = elements && lane == 0 ? *state : 0, squares = 0;
+            float sum = summed && lane == 0 ? *state : 0, squares = 0;
 #pragma unroll 1
-            for (u64 first = lane; first < elements; first += stretch) {
-                c = read_columns(s, leader, row, first, lanes, fits || s.rule.weight_decay != 0);
+            for (u64 first = lane; first < summed; first += stretch) {
+                c = read_columns(s, parts, leader, row, first, lanes, fits || s.rule.weight_decay != 0);
 #pragma unroll
                 for (int i = 0; i < LOADS; ++i) squares += c.g[i] * c.g[i];
             }
             for (u32 apart = lanes / 2; apart; apart /= 2) squares += __shfl_xor_sync(WHOLE_WARP, squares, apart);
             sum = __shfl_sync(WHOLE_WARP, sum, 0, lanes) + squares / s.elements;
-            if (elements && lane == 0) *state = sum;
-            distance /= sqrtf(sum) + s.rule.eps;
+            if (summed && lane == 0) *state = sum;
+            if (summed) distance /= sqrtf(sum) + s.rule.eps;
         }
 #pragma unroll 1
         for (u64 first = lane; first < elements; first += stretch) {
-            if (!(is_rowwise && fits)) c = read_columns(s, leader, row, first, lanes, true);
+            if (!(is_rowwise && fits)) c = read_columns(s, parts, leader, row, first, lanes, true);
             write_columns(s, c, row, first, lanes, distance);
         }
     }
+}
+
+KERNEL step_apply(const Step s) { apply_rows<false>(s, nullptr); }
+
+KERNEL step_apply_parts(const Parts parts) {
+    const Step* steps = global<const Step>(parts.parameters);
+    apply_rows<true>(steps[0], steps);
 }

@@ -2,15 +2,17 @@
 
 use super::Launcher;
 use super::group::GroupingLayout;
-use super::parameters::{IdParams, RowParams, number_code};
+use super::joined::{Descriptors, Listed, PartsParams};
+use super::parameters::{IdParams, RowParams, number_code, stored_code};
 use crate::backend::Plan;
 use crate::backend::cuda::declare::{kernels, parameters};
 use crate::backend::cuda::driver::Outcome;
 use crate::backend::cuda::plan::{Launch, Rows};
 use crate::backend::interface::{
-    DeviceAddress, DeviceCache, DeviceIds, DeviceOperands, DeviceTable, Number,
+    DeviceAddress, DeviceCache, DeviceIds, DeviceOperands, DevicePart, DeviceTable, Number,
 };
-use crate::tensor::{Conversion, Stored};
+use crate::backend::work::Work;
+use crate::tensor::Conversion;
 
 kernels! {
     struct CopyKernels in "gather" {
@@ -21,12 +23,15 @@ kernels! {
         spread: RowParams,
         fill_cache: RowParams,
         scatter: RowParams,
+        gather_parts: PartsParams,
+        spread_parts: PartsParams,
     }
 }
 
 kernels! {
     struct ConvertKernels in "convert" {
         convert: ConvertParams,
+        convert_parts: PartsParams,
     }
 }
 
@@ -46,17 +51,42 @@ impl ConvertParams {
         Self {
             rows,
             elements: elements as u64,
-            from: match from {
-                Stored::Float(float) => number_code(Number::Float(float)),
-                Stored::E4M3 => 4,
-                Stored::E5M2 => 5,
-                Stored::Int8Rowwise => 6,
-            },
+            from: stored_code(from),
             to: number_code(Number::Float(to)),
             from_size_log2: from.size().ilog2(),
             to_size_log2: to.size().ilog2(),
         }
     }
+}
+
+fn describe(on: &Launcher<'_>, operands: &DeviceOperands<'_>) -> (RowParams, Launch) {
+    let DeviceOperands { ids, cache, grouping, plan, .. } = *operands;
+    let (table, out) = (Rows::from(operands.tables[0]), Rows::from(operands.output()));
+    let mut launch = Launch::new(&table.with_cached(cache), out.count, on.sms(plan), plan);
+    // Hits in a cache want every read in flight that they can get.
+    if grouping.is_some() && cache.is_none() && plan.loads.is_none() && on.facts.is_behind_pcie() {
+        launch.keep_reads_close();
+    }
+    let id_params = IdParams::new(&ids, table.count, operands.fault.on_device);
+    let rows = RowParams {
+        cache: cache.map(Into::into).unwrap_or_default(),
+        grouping: grouping.map(|at| GroupingLayout::for_ids(ids.count).at(at)).unwrap_or_default(),
+        counters: operands.counters.map_or(0, DeviceAddress::pointer),
+        ..RowParams::new(id_params, table, out, &launch)
+    };
+    (rows, launch)
+}
+
+/// An ordered gather reads only each id's leader. This copies its row to the id's other positions.
+fn describe_repeats(
+    on: &Launcher<'_>,
+    operands: &DeviceOperands<'_>,
+) -> Option<(RowParams, Launch)> {
+    let grouping = GroupingLayout::for_ids(operands.ids.count).at(operands.grouping?);
+    let out = Rows::from(operands.output());
+    let launch = Launch::new(&[out], out.count, on.sms(operands.plan), Plan::default());
+    let rows = RowParams::new(IdParams::every_row(out.count), out, out, &launch);
+    Some((RowParams { grouping, ..rows }, launch))
 }
 
 /// # Safety
@@ -66,30 +96,11 @@ pub(super) unsafe fn gather(
     conversion: Option<Conversion>,
     operands: &DeviceOperands<'_>,
 ) -> Outcome {
-    let DeviceOperands { ids, cache, grouping, plan, .. } = *operands;
-    let (table, out) = (Rows::from(operands.tables[0]), Rows::from(operands.output()));
-    let cached = cache.map_or(table, |cache| Rows {
-        start: cache.rows.pointer(),
-        stride: table.bytes,
-        ..table
-    });
-    let mut launch = Launch::new(&[table, cached], out.count, on.sms(plan), plan);
-    // Hits in a cache want every read in flight that they can get.
-    if grouping.is_some() && cache.is_none() && plan.loads.is_none() && on.facts.is_behind_pcie() {
-        launch.keep_reads_close();
-    }
+    let ((rows, launch), copy) = (describe(on, operands), &on.kernels.copy);
     let grid = (launch.blocks, launch.threads);
-
-    let id_params = IdParams::new(&ids, table.count, operands.fault.on_device);
-    let rows = RowParams {
-        cache: cache.map(Into::into).unwrap_or_default(),
-        grouping: grouping.map(|at| GroupingLayout::for_ids(ids.count).at(at)).unwrap_or_default(),
-        counters: operands.counters.map_or(0, DeviceAddress::pointer),
-        ..RowParams::new(id_params, table, out, &launch)
-    };
-    let copy = &on.kernels.copy;
     let by_loads = [&copy.gather_1, &copy.gather_2, &copy.gather_4, &copy.gather_8];
-    // SAFETY: the parameters name only the operands, with the sizes that those state.
+    // SAFETY: the parameters name only the operands, with the sizes that those state. A grouping has
+    // an entry for each of the output's rows.
     unsafe {
         match conversion {
             None => on.run(by_loads[launch.loads.ilog2() as usize], grid, &rows),
@@ -97,18 +108,33 @@ pub(super) unsafe fn gather(
                 on.run(&on.kernels.convert.convert, grid, &ConvertParams::new(rows, conversion))
             }
         }?;
+        describe_repeats(on, operands).map_or(Ok(()), |(repeats, launch)| {
+            on.run(&copy.spread, (launch.blocks, launch.threads), &repeats)
+        })
     }
-    if grouping.is_none() {
-        return Ok(());
-    }
-    // Only each id's leader was gathered. This copies its row to the id's other positions.
-    let launch = Launch::new(&[out], out.count, on.sms(plan), Plan::default());
-    let repeats = RowParams {
-        grouping: rows.grouping,
-        ..RowParams::new(IdParams::every_row(out.count), out, out, &launch)
-    };
-    // SAFETY: it names only the output and the grouping, which has an entry for each of its rows.
-    unsafe { on.run(&copy.spread, (launch.blocks, launch.threads), &repeats) }
+}
+
+/// The parameters of the parts that copy, of those that convert, and of those with repeats to copy.
+pub(super) fn list(
+    on: &Launcher<'_>,
+    parts: &[DevicePart<'_>],
+    descriptors: &mut Descriptors,
+) -> [Listed; 3] {
+    let threads =
+        |rows: &RowParams, windows: u32| (rows.ids.count * u64::from(windows)) << rows.lanes_log2;
+    let copying = |(rows, launch): (RowParams, Launch)| (rows, threads(&rows, launch.windows));
+    let copies = parts.iter().filter(|part| matches!(part.work, Work::Gather(None)));
+    let conversions = parts.iter().filter_map(|part| {
+        let &Work::Gather(Some(conversion)) = part.work else { return None };
+        let (rows, _) = describe(on, &part.operands);
+        Some((ConvertParams::new(rows, conversion), threads(&rows, 1)))
+    });
+    let repeats = parts.iter().filter_map(|part| describe_repeats(on, &part.operands));
+    [
+        descriptors.list(copies.map(|part| copying(describe(on, &part.operands)))),
+        descriptors.list(conversions),
+        descriptors.list(repeats.map(copying)),
+    ]
 }
 
 /// # Safety

@@ -3,6 +3,8 @@
 
 mod gather;
 mod group;
+mod joined;
+mod joined_step;
 mod parameters;
 mod pool;
 mod step;
@@ -12,6 +14,7 @@ use cudarc::driver::sys::CUstream;
 
 pub(super) use self::gather::fill_cache;
 pub(super) use self::group::{GroupingLayout, group};
+pub(super) use self::joined::{joined, joined_scratch_bytes};
 use super::context::PrimaryContext;
 use super::driver::{Driver, Outcome};
 use super::facts::Facts;
@@ -60,7 +63,7 @@ impl Kernels {
 pub(super) fn scratch_bytes(work: &Work, table: &Layout, ids: usize) -> usize {
     match *work {
         Work::Gather(_) | Work::Pool(..) => 0,
-        Work::Step(_, _, ref bags) => step::Scratch::new(bags, table, ids).bytes,
+        Work::Step(_, _, ref bags) => step::Scratch::for_one(bags, table, ids).bytes,
         Work::Write(update) => write::scratch_bytes(update, table, ids),
     }
 }

@@ -105,6 +105,15 @@ impl From<DeviceTable<'_>> for Rows {
     }
 }
 
+impl Rows {
+    /// The two places where a table's row may be: the table, and its cache if it has one.
+    pub(super) fn with_cached(self, cache: Option<DeviceCache>) -> [Self; 2] {
+        let cached =
+            |cache: DeviceCache| Self { start: cache.rows.pointer(), stride: self.bytes, ..self };
+        [self, cache.map_or(self, cached)]
+    }
+}
+
 /// `Number` in floats.cuh.
 pub(super) fn stored_code(stored: Stored) -> u32 {
     match stored {

@@ -1,6 +1,7 @@
 //! Launching pooled gathers. `kernels/pool.cu` explains stretches.
 
 use super::Launcher;
+use super::joined::PartsParams;
 use super::parameters::{IdParams, RowParams, stored_code};
 use crate::backend::bags::{BagLayout, Pooling};
 use crate::backend::cuda::declare::{kernels, parameters};
@@ -15,13 +16,16 @@ pub(super) const WARP: u64 = 32;
 kernels! {
     struct PoolKernels in "pool" {
         pool: PoolParams,
+        pool_parts: PartsParams,
     }
 }
 
 parameters! {
     struct BagParams = "Bags" {
         offsets: IdParams,
+        first: u64,
         count: u64,
+        total: u64,
         even_length: u64,
         weights: u64,
         padding_row: u64,
@@ -52,7 +56,9 @@ impl BagParams {
         });
         Self {
             offsets: offsets.map(|offsets| IdParams::new(&offsets, 0, 0)).unwrap_or_default(),
+            first: bags.first as u64,
             count: bags.count as u64,
+            total: bags.total as u64,
             even_length: bags.even_length.unwrap_or(0) as u64,
             weights: weights.map_or(0, |weights| weights.start.pointer()),
             padding_row: bags.padding_row.unwrap_or(NO_ROW),
@@ -87,27 +93,19 @@ fn stretch(sources: &[Rows]) -> (u64, u64) {
     }
 }
 
-/// # Safety
-/// As for [`work`](super::work).
-pub(super) unsafe fn pool(
-    on: &Launcher<'_>,
+/// The kernel's parameter, and the threads that it could keep busy.
+pub(super) fn describe(
     Conversion { from, to, elements }: Conversion,
     bags: &BagLayout,
     operands: &DeviceOperands<'_>,
-) -> Outcome {
-    let DeviceOperands { ids, cache, plan, .. } = *operands;
+) -> (PoolParams, u64) {
+    let DeviceOperands { ids, cache, .. } = *operands;
     let (table, out) = (Rows::from(operands.tables[0]), Rows::from(operands.output()));
-    let cached = cache.map_or(table, |cache| Rows {
-        start: cache.rows.pointer(),
-        stride: table.bytes,
-        ..table
-    });
-    let (lanes, stretch_bytes) = stretch(&[table, cached]);
+    let (lanes, stretch_bytes) = stretch(&table.with_cached(cache));
     let stretches = table.bytes.div_ceil(stretch_bytes);
-    let (blocks, threads) = grid(out.count.saturating_mul(stretches * lanes), on.sms(plan));
-    let launch = Launch {
-        blocks,
-        threads,
+    let window = Launch {
+        blocks: 0,
+        threads: 0,
         loads: 0,
         lanes: lanes as u32,
         windows: 1,
@@ -118,7 +116,7 @@ pub(super) unsafe fn pool(
         rows: RowParams {
             cache: cache.map(Into::into).unwrap_or_default(),
             counters: operands.counters.map_or(0, DeviceAddress::pointer),
-            ..RowParams::new(id_params, table, out, &launch)
+            ..RowParams::new(id_params, table, out, &window)
         },
         bags: BagParams::new(bags, operands),
         elements: elements as u64,
@@ -128,7 +126,19 @@ pub(super) unsafe fn pool(
         to: float_code(to),
         from_size_log2: from.size().ilog2(),
     };
+    (parameter, out.count.saturating_mul(stretches * lanes))
+}
+
+/// # Safety
+/// As for [`work`](super::work).
+pub(super) unsafe fn pool(
+    on: &Launcher<'_>,
+    conversion: Conversion,
+    bags: &BagLayout,
+    operands: &DeviceOperands<'_>,
+) -> Outcome {
+    let (parameter, threads) = describe(conversion, bags, operands);
     // SAFETY: the parameter names only the operands, with the sizes that those state, and the kernel
     // checks each offset against the number of ids.
-    unsafe { on.run(&on.kernels.pool.pool, (blocks, threads), &parameter) }
+    unsafe { on.run(&on.kernels.pool.pool, grid(threads, on.sms(operands.plan)), &parameter) }
 }

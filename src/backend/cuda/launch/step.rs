@@ -2,12 +2,14 @@
 
 use super::Launcher;
 use super::group::{GroupingLayout, group};
-use super::parameters::{GroupingParams, IdParams};
+use super::joined::PartsParams;
+use super::parameters::{CacheParams, GroupingParams, IdParams};
 use super::pool::{BagParams, WARP, float_code, grid};
+use crate::backend::Plan;
 use crate::backend::bags::{BagLayout, Pooling};
 use crate::backend::cuda::declare::{kernels, parameters};
 use crate::backend::cuda::driver::Outcome;
-use crate::backend::interface::{DeviceIds, DeviceOperands, DeviceTable};
+use crate::backend::interface::{DeviceAddress, DeviceIds, DeviceOperands, DeviceTable};
 use crate::backend::rule::{Algorithm, Rule};
 use crate::tensor::{Bounds, DType, Float, Layout};
 
@@ -19,6 +21,8 @@ kernels! {
         step_list: StepParams,
         step_winners: StepParams,
         step_apply: StepParams,
+        step_describe_parts: PartsParams,
+        step_apply_parts: PartsParams,
     }
 }
 
@@ -49,18 +53,21 @@ parameters! {
         m: TableParams,
         v: TableParams,
         gradients: TableParams,
+        cache: CacheParams,
         totals: u64,
         counts: u64,
         ends: u64,
-        rows: u64,
+        keys: u64,
         shares: u64,
         lists: u64,
         winners: u64,
+        first_key: u64,
+        first_place: u64,
         elements: u64,
         weight_type: u32,
         gradient_type: u32,
         lanes_log2: u32,
-        padding: u32,
+        part: u32,
     }
 }
 
@@ -91,11 +98,15 @@ impl From<&Rule> for RuleParams {
     }
 }
 
-/// Where each part of the scratch starts. The totals are at 0, and all before `ends` is cleared.
+/// The size of `Share` in step.cu.
+const SHARE_BYTES: usize = 12;
+
+/// Where each array in the scratch starts. The totals are at 0, and all before `ends` is cleared.
 pub(super) struct Scratch {
+    pub places: usize,
     counts: usize,
     ends: usize,
-    rows: usize,
+    keys: usize,
     shares: usize,
     lists: usize,
     grouping: usize,
@@ -104,23 +115,100 @@ pub(super) struct Scratch {
 }
 
 impl Scratch {
-    pub(super) fn new(bags: &BagLayout, table: &Layout, ids: usize) -> Self {
+    pub(super) fn for_one(bags: &BagLayout, table: &Layout, ids: usize) -> Self {
+        Self::new(
+            ids,
+            if bags.mode == Pooling::Max { bags.count * table.row_elements() } else { 0 },
+        )
+    }
+
+    pub(super) fn new(places: usize, winners: usize) -> Self {
         let mut end = 16;
         let mut take = |bytes: usize| {
             let start = end;
             end = bytes.next_multiple_of(16).saturating_add(start);
             start
         };
-        let winners = if bags.mode == Pooling::Max { bags.count * table.row_elements() } else { 0 };
         Self {
-            counts: take(4 * ids),
-            ends: take(4 * ids),
-            rows: take(8 * ids),
-            shares: take(8 * ids),
-            lists: take(8 * ids),
-            grouping: take(GroupingLayout::for_ids(ids).bytes()),
+            places,
+            counts: take(4 * places),
+            ends: take(4 * places),
+            keys: take(8 * places),
+            shares: take(SHARE_BYTES * places),
+            lists: take(SHARE_BYTES * places),
+            grouping: take(GroupingLayout::for_ids(places).bytes()),
             winners: take(4 * winners),
             bytes: take(0),
+        }
+    }
+
+    /// The parameter of a step that has this scratch, in `memory`, to itself.
+    pub(super) fn describe(
+        &self,
+        memory: DeviceAddress,
+        (rule, float, bags): (&Rule, Float, &BagLayout),
+        operands: &DeviceOperands<'_>,
+    ) -> StepParams {
+        let (table, state) = operands.tables.split_first().expect("a step has a table");
+        let (layout, gradients) =
+            (table.host.layout(), operands.inputs.rows.expect("and gradients"));
+        let (at, elements) = (|offset| memory.plus(offset).pointer(), layout.row_elements() as u64);
+        StepParams {
+            ids: IdParams::new(&operands.ids, layout.rows() as u64, operands.fault.on_device),
+            bags: BagParams::new(bags, operands),
+            grouping: GroupingLayout::for_ids(self.places).at(memory.plus(self.grouping)),
+            rule: rule.into(),
+            weights: table.into(),
+            m: state.first().map(Into::into).unwrap_or_default(),
+            v: state.last().map(Into::into).unwrap_or_default(),
+            gradients: TableParams {
+                start: gradients.start.pointer(),
+                stride: gradients.row_stride as u64,
+            },
+            cache: operands.cache.map(Into::into).unwrap_or_default(),
+            totals: at(0),
+            counts: at(self.counts),
+            ends: at(self.ends),
+            keys: at(self.keys),
+            shares: at(self.shares),
+            lists: at(self.lists),
+            winners: at(self.winners),
+            first_key: 0,
+            first_place: 0,
+            elements,
+            weight_type: float_code(float),
+            gradient_type: float_code(Float::of(gradients.dtype).expect("checked to be floats")),
+            lanes_log2: elements.next_power_of_two().min(WARP).ilog2(),
+            part: 0,
+        }
+    }
+
+    /// Clears the scratch, has `describe_ids` fill in its keys, and lists each distinct key's shares.
+    ///
+    /// # Safety
+    /// `memory` must hold this scratch, `any` must be a parameter that names it, and no key may reach
+    /// `key_count`.
+    pub(super) unsafe fn list_shares(
+        &self,
+        on: &Launcher<'_>,
+        (memory, key_count): (DeviceAddress, u64),
+        any: StepParams,
+        plan: Plan,
+        describe_ids: impl FnOnce() -> Outcome,
+    ) -> Outcome {
+        let (address, count) = (memory.plus(self.keys), self.places);
+        let keys = DeviceIds { address, count, dtype: DType::U64, bounds: Bounds::Zero };
+        let all = StepParams { ids: IdParams::every_row(count as u64), ..any };
+        let (kernels, grid) = (&on.kernels.step, grid(count as u64, on.sms(plan)));
+        // SAFETY: these touch only the scratch's arrays, each with an entry for each place.
+        unsafe {
+            on.clear(memory.pointer(), self.ends)?;
+            on.fill(address.pointer(), 0xFF, 8 * count)?;
+            describe_ids()?;
+            group(on, &keys, key_count, memory.plus(self.grouping), 0, plan)?;
+            on.run(&kernels.step_count, grid, &all)?;
+            on.run(&kernels.step_allot, grid, &all)?;
+            on.run(&kernels.step_list, grid, &all)
         }
     }
 }
@@ -134,60 +222,19 @@ pub(super) unsafe fn step(
     bags: &BagLayout,
     operands: &DeviceOperands<'_>,
 ) -> Outcome {
-    let DeviceOperands { ids, plan, .. } = *operands;
-    let (table, state) = operands.tables.split_first().expect("a step has a table");
-    let (layout, gradients) = (table.host.layout(), operands.inputs.rows.expect("and gradients"));
-    let (table_rows, elements) = (layout.rows() as u64, layout.row_elements() as u64);
-    let (memory, scratch) =
-        (operands.scratch.expect("and scratch"), Scratch::new(bags, layout, ids.count));
-    let (at, lanes) =
-        (|offset| memory.plus(offset).pointer(), elements.next_power_of_two().min(WARP));
-    let parameter = StepParams {
-        ids: IdParams::new(&ids, table_rows, operands.fault.on_device),
-        bags: BagParams::new(bags, operands),
-        grouping: GroupingLayout::for_ids(ids.count).at(memory.plus(scratch.grouping)),
-        rule: rule.into(),
-        weights: table.into(),
-        m: state.first().map(Into::into).unwrap_or_default(),
-        v: state.last().map(Into::into).unwrap_or_default(),
-        gradients: TableParams {
-            start: gradients.start.pointer(),
-            stride: gradients.row_stride as u64,
-        },
-        totals: at(0),
-        counts: at(scratch.counts),
-        ends: at(scratch.ends),
-        rows: at(scratch.rows),
-        shares: at(scratch.shares),
-        lists: at(scratch.lists),
-        winners: at(scratch.winners),
-        elements,
-        weight_type: float_code(float),
-        gradient_type: float_code(Float::of(gradients.dtype).expect("checked to be floats")),
-        lanes_log2: lanes.ilog2(),
-        padding: 0,
-    };
-    let rows = DeviceIds {
-        address: memory.plus(scratch.rows),
-        dtype: DType::U64,
-        bounds: Bounds::Zero,
-        ..ids
-    };
-    let (kernels, count) = (&on.kernels.step, ids.count as u64);
-    // SAFETY: the scratch has the parts that `Scratch` lays out, and the other addresses are operands
+    let (DeviceOperands { ids, plan, .. }, layout) = (operands, operands.tables[0].host.layout());
+    let memory = operands.scratch.expect("a step has scratch");
+    let (scratch, kernels) = (Scratch::for_one(bags, layout, ids.count), &on.kernels.step);
+    let parameter = scratch.describe(memory, (rule, float, bags), operands);
+    // SAFETY: the scratch has the arrays that `Scratch` lays out, and the other addresses are operands
     // with the sizes that those state. The tables' mappings are writable.
     unsafe {
-        let run = |kernel, threads| on.run(kernel, grid(threads, on.sms(plan)), &parameter);
-        on.clear(at(0), scratch.ends)?;
-        on.fill(at(scratch.rows), 0xFF, 8 * ids.count)?;
-        run(&kernels.step_describe, bags.count as u64)?;
-        group(on, &rows, table_rows, memory.plus(scratch.grouping), 0, plan)?;
-        run(&kernels.step_count, count)?;
-        run(&kernels.step_allot, count)?;
-        run(&kernels.step_list, count)?;
+        let run = |kernel, threads| on.run(kernel, grid(threads, on.sms(*plan)), &parameter);
+        let describe_ids = || run(&kernels.step_describe, bags.count as u64);
+        scratch.list_shares(on, (memory, layout.rows() as u64), parameter, *plan, describe_ids)?;
         if bags.mode == Pooling::Max {
-            run(&kernels.step_winners, bags.count as u64 * elements)?;
+            run(&kernels.step_winners, bags.count as u64 * parameter.elements)?;
         }
-        run(&kernels.step_apply, count * lanes)
+        run(&kernels.step_apply, (ids.count as u64) << parameter.lanes_log2)
     }
 }

@@ -51,6 +51,25 @@ fn a_gather_makes_four_driver_calls_and_one_more_to_name_its_stream() {
     });
 }
 
+#[test]
+fn a_gather_of_several_tables_is_one_launch_whatever_their_number() {
+    simulated("check_leaks=0", || {
+        driver::make_current(GPU);
+        let tables: Vec<_> = (1..=30).map(|width| counting_table(10, width).into()).collect();
+        let (tables, ids) = (tables.iter().collect::<Vec<_>>(), on(GPU, &[1i64, 5]));
+        let [few, many] = [2, 30].map(|count| {
+            let options = GatherOptions::new();
+            let gather = || UnifiedTensor::gather_each(&tables[..count], &(&ids).into(), &options);
+            (0..3).for_each(|_| drop(gather().unwrap()));
+            let waits = counter("blocking_calls");
+            let calls = calls_during(|| drop(gather().unwrap()));
+            assert_eq!(counter("blocking_calls"), waits);
+            ["cuLaunchKernel", "cuEventRecord"].map(|name| calls.by_name[name])
+        });
+        assert_eq!((few, many), ([1, 2], [1, 2]));
+    });
+}
+
 /// Lends each of many results to another runtime's stream, and returns the blocking calls made.
 fn blocking_calls_while_lending(table: HostTensor, batches: usize) -> u64 {
     let (table, consumer) = (UnifiedTensor::new(table, GPU).unwrap(), Stream::new(GPU).unwrap());

@@ -93,8 +93,8 @@ fn a_store_orders_a_batch_once_for_all_its_tables() {
         let rows = store
             .gather_with(&[8, 2, 8], &["y", "x", "short"], &planned("order=on").device(GPU))
             .unwrap();
-        // Three for each length of table, and two for each table.
-        assert_eq!(counter("cuLaunchKernel") - launches, 2 * 3 + 3 * 2);
+        // Three for each length of table, and two for all the tables.
+        assert_eq!(counter("cuLaunchKernel") - launches, 2 * 3 + 2);
         rows.iter()
             .zip(&tables)
             .for_each(|(rows, table)| assert_eq!(bytes_of(rows), rows_of(table, &[8, 2, 8])));
