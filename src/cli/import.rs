@@ -7,11 +7,11 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::info::{label, summary};
-use super::progress::with_bar;
+use super::progress::{with_bar, without_total};
 use super::report::Report;
 use super::source::ReadArguments;
 use crate::error::invalid;
-use crate::store::Import;
+use crate::store::{Import, check_matched};
 use crate::{FeatureStore, ImportOptions, OpenOptions, Result};
 
 #[derive(clap::Args)]
@@ -32,6 +32,9 @@ pub(super) struct Arguments {
     /// Of a source with several tables, leave out those that cannot be read
     #[arg(long)]
     skip_unreadable: bool,
+    /// Take the files as they are listed, even if their names say that shards are missing
+    #[arg(long)]
+    partial: bool,
     #[command(flatten)]
     read: ReadArguments,
     #[cfg(feature = "csv")]
@@ -49,6 +52,9 @@ fn storing_as(text: &str) -> Result<ImportOptions> {
 
 pub(super) fn run(arguments: &Arguments) -> Result<Report> {
     let Arguments { sources, output, name, convert_to, read, .. } = arguments;
+    if !arguments.partial {
+        check_matched(sources)?;
+    }
     let mut reading = with_bar(read.options());
     #[cfg(feature = "csv")]
     if arguments.edges.edges {
@@ -63,7 +69,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<Report> {
         name.iter().fold(options, ImportOptions::name).skip_unreadable(arguments.skip_unreadable);
     options.sorts_shards = true;
     // The sources come first, so that a mistake in them makes no store.
-    let import = Import::find(sources, &reading.read, &options)?;
+    let import = Import::find(sources, &without_total(&reading).read, &options)?;
     let skipped = import.skipped.iter().map(|(name, error)| json!({"name": name, "error": error}));
     let skipped: Vec<_> = skipped.collect();
     let mut for_store = OpenOptions::new();

@@ -36,9 +36,15 @@ pub(super) struct ReadArguments {
     /// CSV: whether the first row names the columns [default: detected]
     #[arg(long)]
     header: Option<bool>,
-    /// CSV: what parts the fields, such as ';' or tab [default: detected]
-    #[arg(long, value_parser = separator, value_name = "CHAR")]
-    separator: Option<char>,
+    /// CSV: whether the last row is a total or a note, to leave out
+    #[arg(long)]
+    footer: Option<bool>,
+    /// CSV: what parts the fields, such as ';', '::' or tab [default: detected]
+    #[arg(long, value_name = "TEXT")]
+    separator: Option<String>,
+    /// CSV: whether a " at the start of a field quotes it
+    #[arg(long)]
+    quotes: Option<bool>,
     /// CSV: the decimal mark [default: detected]
     #[arg(long, value_name = "CHAR")]
     decimal: Option<char>,
@@ -50,11 +56,11 @@ pub(super) struct ReadArguments {
     skip_empty_rows: bool,
 }
 
-fn separator(text: &str) -> Result<char, std::char::ParseCharError> {
+fn separator(text: &str) -> &str {
     match text {
-        "tab" | "\\t" => Ok('\t'),
-        "space" => Ok(' '),
-        _ => text.parse(),
+        "tab" | "\\t" => "\t",
+        "space" => " ",
+        _ => text,
     }
 }
 
@@ -71,7 +77,8 @@ impl ReadArguments {
         (read.columns, read.id_column) = (self.columns.clone(), self.id_column.clone());
         read.fill = self.fill;
         (read.dtype, read.shape, read.offset) = (self.dtype, self.shape.clone(), self.offset);
-        (read.header, read.separator) = (self.header, self.separator);
+        (read.header, read.footer, read.quotes) = (self.header, self.footer, self.quotes);
+        read.separator = self.separator.as_deref().map(|text| separator(text).into());
         (read.decimal, read.skip_lines) = (self.decimal, self.skip_lines);
         read.skip_empty_rows = self.skip_empty_rows;
         options

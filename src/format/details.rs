@@ -1,11 +1,12 @@
 //! What a file says about a table besides its numbers: raw ids, category labels and units.
 
+use std::borrow::Cow;
 use std::str::FromStr;
 use std::sync::Arc;
 
 use crate::error::invalid;
 use crate::memory::fallible;
-use crate::{IdMap, Result, TextIds};
+use crate::{Error, IdMap, Result, TextIds};
 
 #[derive(Clone, Default)]
 pub(crate) struct Details {
@@ -44,6 +45,8 @@ pub(crate) enum IdValues {
     Text(TextIds),
     /// Cells of a text file, whose type shows only once all of them have been seen.
     Cells(TextIds),
+    /// The same for word vectors, of which a few may be repeats.
+    Words(TextIds),
     Map(Box<IdMap>),
 }
 
@@ -56,9 +59,9 @@ impl IdValues {
         match (self, more) {
             (Self::Signed(ids), Self::Signed(more)) => extend(ids, &more),
             (Self::Unsigned(ids), Self::Unsigned(more)) => extend(ids, &more),
-            (Self::Text(ids), Self::Text(more)) | (Self::Cells(ids), Self::Cells(more)) => {
-                more.iter().try_for_each(|id| ids.push(id))
-            }
+            (Self::Text(ids), Self::Text(more))
+            | (Self::Cells(ids), Self::Cells(more))
+            | (Self::Words(ids), Self::Words(more)) => more.iter().try_for_each(|id| ids.push(id)),
             (Self::Map(ids), Self::Map(more)) => ids.extend(more.ids()),
             _ => Err(invalid!("the shards' ids are not all of one type")),
         }
@@ -74,6 +77,13 @@ impl IdValues {
                 Some(ids) => Self::Signed(ids).into_map(),
                 None => integers(&cells)?.map_or(Self::Text(cells), Self::Unsigned).into_map(),
             },
+            Self::Words(words) if integers::<i128>(&words)?.is_some() => {
+                Self::Cells(words).into_map()
+            }
+            Self::Words(words) => match IdMap::new(&words) {
+                Err(Error::InvalidArgument(repeat)) => without_repeats(&words, &repeat),
+                outcome => outcome,
+            },
             Self::Map(map) => Ok(*map),
         }
     }
@@ -87,4 +97,41 @@ fn integers<T: FromStr>(cells: &TextIds) -> Result<Option<Vec<T>>> {
     let mut values = fallible::with_capacity(cells.len())?;
     values.extend(cells.iter().map_while(|cell| Some(cell).filter(is_plain)?.parse().ok()));
     Ok(Some(values).filter(|values| values.len() == cells.len()))
+}
+
+/// Published vectors repeat a few words. Every row stays, and a word finds the first of its rows.
+fn without_repeats(words: &TextIds, first_repeat: &str) -> Result<IdMap> {
+    let (numbers, mut ids, mut distinct) = (IdMap::default().add_values(words)?, TextIds::new(), 0);
+    for (row, (word, &number)) in words.iter().zip(numbers.as_slice::<i64>()?).enumerate() {
+        let is_new = number as usize == distinct;
+        distinct += usize::from(is_new);
+        ids.push(&if is_new { Cow::from(word) } else { format!("{word} (row {row})").into() })?;
+    }
+    match 4 * distinct >= 3 * words.len() {
+        true => IdMap::new(&ids),
+        false => Err(invalid!("{first_repeat}; give columns to read the numbers without ids")),
+    }
+}
+
+/// A word of a file of vectors, in which each byte that is not UTF-8 is spelt as `\xe9`.
+pub(super) fn word_as_text(word: &[u8]) -> Cow<'_, str> {
+    let spell = |part: std::str::Utf8Chunk<'_>| {
+        format!("{}{}", part.valid(), part.invalid().escape_ascii())
+    };
+    str::from_utf8(word).map_or_else(|_| word.utf8_chunks().map(spell).collect(), Cow::from)
+}
+
+/// Whether text is numbers in a form that is not read: a list, a percentage, a price or a measure.
+#[cfg(any(feature = "arrow", feature = "csv"))]
+pub(super) fn holds_unread_numbers(text: &str) -> bool {
+    const MOST_UNIT_LETTERS: usize = 3;
+    let Some(first) = text.find(|c: char| c.is_ascii_digit()) else { return false };
+    let (before, rest) = text.split_at(first);
+    let numbers = rest.trim_end_matches(|c: char| !c.is_ascii_digit());
+    let letters = rest[numbers.len()..].chars().filter(|c| c.is_alphabetic()).count();
+    let is_number = |part: &str| part.is_empty() || part.parse::<f64>().is_ok();
+    before.contains("([")
+        || !before.contains(|c: char| c.is_alphabetic() || c == '#')
+            && letters <= MOST_UNIT_LETTERS
+            && numbers.split(|c: char| c.is_whitespace() || ",;|[]".contains(c)).all(is_number)
 }

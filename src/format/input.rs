@@ -1,11 +1,13 @@
 //! An open file that knows its name, and that any number of threads can read.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+
+use flate2::bufread::MultiGzDecoder;
 
 use super::Stamp;
 use crate::memory::fallible;
@@ -90,6 +92,19 @@ impl Input {
     /// Reads `bytes` in order.
     pub(crate) fn reader(&self, bytes: Range<u64>) -> Reader {
         Reader { file: Arc::clone(&self.file), rest: bytes }
+    }
+
+    pub(super) fn is_gzipped(&self) -> bool {
+        self.head(2).is_ok_and(|head| head == [0x1f, 0x8b])
+    }
+
+    /// Reads the whole file in order, unpacking it if it is gzipped.
+    pub(super) fn unzipped(&self) -> Box<dyn Read + Send> {
+        let file = self.reader(0..self.len);
+        match self.is_gzipped() {
+            true => Box::new(MultiGzDecoder::new(BufReader::with_capacity(1 << 16, file))),
+            false => Box::new(file),
+        }
     }
 
     pub(crate) fn damaged(&self, reason: impl ToString) -> Error {

@@ -10,6 +10,7 @@ mod input;
 mod names;
 pub(crate) mod npy;
 mod npz;
+mod partitions;
 mod piece;
 mod progress;
 mod raw;
@@ -19,15 +20,19 @@ mod sink;
 mod source;
 mod stamp;
 mod vecs;
+mod word2vec;
 
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 #[cfg(any(feature = "arrow", feature = "csv"))]
-use details::IdValues;
+use details::holds_unread_numbers;
 pub(crate) use details::{Details, Ids};
+use details::{IdValues, word_as_text};
 pub(crate) use input::Input;
 pub(crate) use names::Names;
+pub(crate) use partitions::{PartitionValues, Partitions};
 pub(crate) use piece::Piece;
 pub use progress::Progress;
 pub(crate) use progress::{Monitor, ProgressFn};
@@ -41,6 +46,8 @@ use crate::error::list;
 use crate::tensor::number::Number;
 use crate::{DType, Error, IdMap, Result};
 
+/// Deflate cannot shrink anything further than this.
+const BEST_RATIO: u64 = 1032;
 const LFS_POINTER: &[u8] = b"version https://git-lfs";
 
 /// What the caller says about a file, beyond what the file says itself.
@@ -54,7 +61,9 @@ pub(crate) struct ReadOptions {
     pub shape: Option<Vec<i64>>,
     pub offset: Option<u64>,
     pub header: Option<bool>,
-    pub separator: Option<char>,
+    pub footer: Option<bool>,
+    pub separator: Option<String>,
+    pub quotes: Option<bool>,
     pub decimal: Option<char>,
     pub skip_lines: Option<usize>,
     pub skip_empty_rows: bool,
@@ -65,6 +74,8 @@ pub(crate) struct ReadOptions {
     /// Set for a shard of a text category: the labels of all the shards, so that codes agree.
     #[cfg_attr(not(feature = "arrow"), expect(dead_code))]
     pub categories: Option<IdMap>,
+    /// Set for the shards of a partitioned table.
+    pub partitions: Option<Arc<Partitions>>,
 }
 
 /// Shows every option that can change which bytes are read.
@@ -72,11 +83,13 @@ impl fmt::Debug for ReadOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         #[rustfmt::skip]
         let Self {
-            key, columns, id_column, fill, dtype, shape, offset, header, separator, decimal,
-            skip_lines, skip_empty_rows, is_from_pandas, writable: _, progress: _, categories: _,
+            key, columns, id_column, fill, dtype, shape, offset, header, footer, separator, quotes,
+            decimal, skip_lines, skip_empty_rows, is_from_pandas, partitions, writable: _,
+            progress: _, categories: _,
         } = self;
-        let text = (header, separator, decimal, skip_lines, skip_empty_rows, is_from_pandas);
-        (key, columns, id_column, fill, dtype, shape, offset, text).fmt(f)
+        let text = (header, footer, separator, quotes, decimal, skip_lines, skip_empty_rows);
+        let inner = (is_from_pandas, partitions.as_ref().map(|partitions| &partitions.columns));
+        (key, columns, id_column, fill, dtype, shape, offset, text, inner).fmt(f)
     }
 }
 

@@ -11,11 +11,10 @@ use super::input::Reader;
 use super::npy::Header;
 use super::recognise::TORCH_FILE;
 use super::source::check_crc;
-use super::{BATCH_BYTES, Checksum, Container, Decode, Input, Names, ReadOptions, Sink, Source};
+use super::{
+    BATCH_BYTES, BEST_RATIO, Checksum, Container, Decode, Input, Names, ReadOptions, Sink, Source,
+};
 use crate::{Error, Result};
-
-/// Deflate cannot shrink anything further than this.
-const BEST_RATIO: u64 = 1032;
 
 pub(super) struct Npz {
     input: Input,
@@ -39,6 +38,15 @@ impl Npz {
                 keys.push(key.to_owned());
                 members.push(index);
             }
+        }
+        let has = |name: &str| keys.iter().any(|key| key == name);
+        if ["format", "shape", "data"].into_iter().all(has)
+            && ["indptr", "row", "coords", "offsets"].into_iter().any(has)
+        {
+            return Err(input.damaged(
+                "this is a sparse matrix, which is not read; save \
+                 scipy.sparse.load_npz(path).toarray() as .npy",
+            ));
         }
         Ok(Self { input, archive, keys: keys.into_iter().collect(), members })
     }

@@ -17,7 +17,7 @@ const MILLISECONDS_BETWEEN_REPORTS: u64 = 50;
 pub struct Progress {
     /// Bytes finished.
     pub done: u64,
-    /// Bytes in all; 0 while waiting for something else.
+    /// Bytes in all; 0 if that is not known, or while waiting for something else.
     pub total: u64,
 }
 

@@ -5,6 +5,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::vecs::Vectors;
+use super::word2vec::{self, Word2Vec};
 use super::{Container, Input, LFS_POINTER, ReadOptions, npy, npz, raw, safetensors, stamp};
 use crate::Result;
 
@@ -34,19 +35,22 @@ fn by_content(input: Input, options: &ReadOptions) -> Result<Box<dyn Container>>
         head if safetensors::matches(head, &input) => {
             Box::new(safetensors::Safetensors::open(input)?)
         }
-        [b'P', b'A', b'R', b'1' | b'E', ..] if !is_text(&head) => open_parquet(input)?,
-        [b'A', b'R', b'R', b'O', b'W', b'1', 0, 0, ..] => open_ipc(input)?,
+        [b'P', b'A', b'R', b'1' | b'E', ..] if !is_text(&head) => open_parquet(input, options)?,
+        [b'A', b'R', b'R', b'O', b'W', b'1', 0, 0, ..] => open_ipc(input, options)?,
         // A stream's marker is weak: raw int32 that starts with -1 has it too.
-        [0xff, 0xff, 0xff, 0xff, ..] if !is_raw => open_ipc(input)?,
+        [0xff, 0xff, 0xff, 0xff, ..] if !is_raw => open_ipc(input, options)?,
         #[cfg(feature = "arrow")]
-        _ if !is_raw && super::arrow::is_unmarked_stream(&input) => open_ipc(input)?,
+        _ if !is_raw && super::arrow::is_unmarked_stream(&input) => open_ipc(input, options)?,
         head => {
             if let Some(remedy) = refused(head) {
                 return Err(input.damaged(remedy));
             }
+            if let Some(vectors) = Word2Vec::open(&input, HEAD_BYTES) {
+                return Ok(Box::new(vectors));
+            }
             match head {
                 _ if is_raw => open_raw(input, head)?,
-                _ if is_text(head) => open_csv(input, options)?,
+                _ if is_text(head) || word2vec::counts(head).is_some() => open_csv(input, options)?,
                 [0x1f, 0x8b, ..] | [0xff, 0xfe, _, 0, ..] | [0xfe, 0xff, 0, ..] => {
                     open_csv(input, options)?
                 }
@@ -61,7 +65,7 @@ fn by_content(input: Input, options: &ReadOptions) -> Result<Box<dyn Container>>
     })
 }
 
-fn is_text(head: &[u8]) -> bool {
+pub(super) fn is_text(head: &[u8]) -> bool {
     !head.is_empty()
         && head.iter().all(|&byte| byte >= b' ' || b"\t\n\r\x0c\x1a\x1b".contains(&byte))
 }
@@ -107,22 +111,22 @@ fn open_raw(input: Input, head: &[u8]) -> Result<Box<dyn Container>> {
 
 /// Defines a function that opens a format, or says which cargo feature it needs.
 macro_rules! optional {
-    ($name:ident($input:ident $(, $options:ident)?), $feature:literal, $open:path) => {
-        fn $name($input: Input $(, $options: &ReadOptions)?) -> Result<Box<dyn Container>> {
+    ($name:ident, $feature:literal, $open:path) => {
+        fn $name(input: Input, options: &ReadOptions) -> Result<Box<dyn Container>> {
             #[cfg(feature = $feature)]
-            return Ok(Box::new($open($input $(, $options)?)?));
+            return Ok(Box::new($open(input, options)?));
             #[cfg(not(feature = $feature))]
             {
-                $(let _ = $options;)?
-                Err($input.damaged(concat!("reading it needs the cargo feature ", $feature)))
+                let _ = options;
+                Err(input.damaged(concat!("reading it needs the cargo feature ", $feature)))
             }
         }
     };
 }
 
-optional!(open_parquet(input), "parquet", super::arrow::open_parquet);
-optional!(open_ipc(input), "arrow", super::arrow::open_ipc);
-optional!(open_csv(input, options), "csv", super::csv::Csv::open);
+optional!(open_parquet, "parquet", super::arrow::open_parquet);
+optional!(open_ipc, "arrow", super::arrow::open_ipc);
+optional!(open_csv, "csv", super::csv::Csv::open);
 
 pub(super) const TORCH_FILE: &str = "torch.save wrote this pickle, which is never loaded; save \
     the tensor with safetensors.torch.save_file or numpy.save";
@@ -147,13 +151,12 @@ fn refused(head: &[u8]) -> Option<&'static str> {
 }
 
 fn unrecognised(head: &[u8], input: &Input) -> &'static str {
-    let first_line = head.split(|&byte| byte == b'\n').next().unwrap_or_default();
     match head {
         [] => "the file is empty",
         [0x80, 2..=5, ..] => PICKLE,
         [b'F', b'E', b'A', b'1', ..] => "Feather version 1 is not supported; save it as version 2",
-        [b'1'..=b'9', ..] if first_line.iter().all(|byte| b" 0123456789".contains(byte)) => {
-            "word2vec's binary format is not supported; save the vectors as text"
+        [0xba, 0x16, 0x4f, 0x2f, ..] => {
+            "this is a fastText model, which is not read; open its .vec file"
         }
         _ if input.has_extension(&["csv", "tsv", "txt"]) => {
             "it has NUL or other control bytes, so it is not text; save it as UTF-8, or give the \

@@ -63,7 +63,10 @@ impl Vectors {
         }
         let layout = Layout::new(&[rows, width], dtype).map_err(|error| input.damaged(error))?;
         match layout.nbytes() + counts * COUNT_BYTES {
-            needed if needed == len => Ok(Self { input: input.clone(), ending, layout }),
+            // A file of true neighbours has their distances after their ids.
+            needed if needed == len || ending == "ibin" && needed + layout.nbytes() == len => {
+                Ok(Self { input: input.clone(), ending, layout })
+            }
             needed => Err(input.damaged(format!(
                 "truncated, or not .{ending}: {rows} rows of {width} {dtype} take {needed} bytes, \
                  but there are {len}"

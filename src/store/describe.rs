@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{convert, directory};
-use crate::error::{invalid, list};
+use crate::error::invalid;
 use crate::format::{self, Container, ReadOptions, Source, Typing};
 use crate::table::IdMaps;
 use crate::{Error, Result};
@@ -42,12 +42,8 @@ pub(crate) fn describe(container: &dyn Container, options: &ReadOptions) -> Resu
 }
 
 impl Source {
-    /// Reads the table's raw ids, and says which columns it leaves out. Whoever opens or imports a
-    /// table calls this once.
+    /// Reads the table's raw ids. Whoever opens or imports a table calls this once.
     pub(crate) fn id_maps(&self) -> Result<IdMaps> {
-        if let Some(warning) = self.left_out() {
-            log::warn!("{}: {warning}", self.path.display());
-        }
         let ids = self.details.ids.as_ref().map(|ids| ids.read()?.into_map()).transpose();
         let maps = ids.map(|ids| IdMaps { ids, categories: self.details.categories.clone() });
         maps.and_then(|maps| maps.check_rows(self.layout.rows()).map(|()| maps)).map_err(|error| {
@@ -56,13 +52,5 @@ impl Source {
                 error => error,
             }
         })
-    }
-
-    pub(crate) fn left_out(&self) -> Option<String> {
-        let names = Some(&self.details.left_out).filter(|names| !names.is_empty())?;
-        Some(format!(
-            "column(s) {} left out; to choose, give a key or columns, and id_column for raw ids",
-            list(names)
-        ))
     }
 }

@@ -31,6 +31,8 @@ use std::path::Path;
 #[cfg(feature = "arrow")]
 pub use arrow::{from_arrow, from_arrow_stream};
 pub(crate) use describe::{container, describe};
+#[cfg(feature = "cli")]
+pub(crate) use directory::check_matched;
 #[cfg(feature = "csv")]
 pub use edges::{EdgeOptions, ImportedEdges};
 pub use feature_store::FeatureStore;

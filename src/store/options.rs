@@ -90,10 +90,24 @@ impl OpenOptions {
         self
     }
 
-    /// What parts the fields of a CSV file; a space stands for any run of blanks. Detected if not
-    /// given.
-    pub fn separator(mut self, separator: char) -> Self {
-        self.read.separator = Some(separator);
+    /// Whether the last row of a CSV file is a total or a note, to leave out. If not given, one that
+    /// is labelled as a total is an error.
+    pub fn footer(mut self, footer: bool) -> Self {
+        self.read.footer = Some(footer);
+        self
+    }
+
+    /// What parts the fields of a CSV file: a character, or `"::"`. A space stands for any run of
+    /// blanks. Detected if not given.
+    pub fn separator(mut self, separator: impl Into<String>) -> Self {
+        self.read.separator = Some(separator.into());
+        self
+    }
+
+    /// Whether a `"` at the start of a CSV field quotes it, or is a plain character. If not given,
+    /// it quotes, but a field that seems to swallow rows is an error.
+    pub fn quotes(mut self, quotes: bool) -> Self {
+        self.read.quotes = Some(quotes);
         self
     }
 
@@ -110,7 +124,7 @@ impl OpenOptions {
     }
 
     /// Whether a CSV row whose cells are all empty is a spacer to skip, and not missing values.
-    /// Blank lines are always skipped.
+    /// In a file of one column, a blank line is such a row.
     pub fn skip_empty_rows(mut self, skip: bool) -> Self {
         self.read.skip_empty_rows = skip;
         self

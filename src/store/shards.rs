@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use super::{container, describe};
 use crate::error::invalid;
-use crate::format::{Container, Decode, Ids, ReadOptions, Shifted, Sink, Source, for_each_part};
+use crate::format::{
+    Container, Decode, Ids, Partitions, ReadOptions, Shifted, Sink, Source, for_each_part,
+};
 use crate::os::stop;
 use crate::{IdMap, Layout, Result};
 
@@ -16,7 +18,8 @@ pub(crate) fn container_of(
 ) -> Result<Box<dyn Container>> {
     let paths: Vec<PathBuf> = paths.iter().map(|path| path.as_ref().into()).collect();
     let first = container(paths.first().ok_or_else(|| invalid!("no files were given"))?, options)?;
-    Ok(if paths.len() == 1 { first } else { Box::new(Shards { first, paths }) })
+    let partitions = options.partitions.clone();
+    Ok(if paths.len() == 1 { first } else { Box::new(Shards { first, paths, partitions }) })
 }
 
 /// Sorts as people count: `part-2` before `part-10`.
@@ -35,6 +38,7 @@ pub(crate) fn sort_naturally(paths: &mut [PathBuf]) {
 struct Shards {
     first: Box<dyn Container>,
     paths: Vec<PathBuf>,
+    partitions: Option<Arc<Partitions>>,
 }
 
 impl Container for Shards {
@@ -61,7 +65,7 @@ impl Container for Shards {
     fn table(&self, options: &ReadOptions) -> Result<Source> {
         // A shape with a fixed number of rows describes the whole, not each shard.
         let shape = options.shape.clone().filter(|shape| shape.first() == Some(&-1));
-        let options = ReadOptions { shape, ..options.clone() };
+        let options = ReadOptions { shape, partitions: self.partitions.clone(), ..options.clone() };
         let (mut first, mut shards, mut rows) = (None::<Source>, Vec::new(), 0usize);
         let (mut stamps, mut pieces, mut labels) = (Vec::new(), Some(Vec::new()), IdMap::default());
         for path in &self.paths {

@@ -37,7 +37,11 @@ pub struct Options {
     #[pyo3(item, default)]
     header: Option<bool>,
     #[pyo3(item, default)]
-    separator: Option<char>,
+    footer: Option<bool>,
+    #[pyo3(item, default)]
+    separator: Option<String>,
+    #[pyo3(item, default)]
+    quotes: Option<bool>,
     #[pyo3(item, default)]
     decimal: Option<char>,
     #[pyo3(item, default)]
@@ -80,7 +84,9 @@ impl Options {
             .given(self.shape.as_deref(), OpenOptions::shape)
             .given(self.offset, OpenOptions::offset)
             .given(self.header, OpenOptions::header)
+            .given(self.footer, OpenOptions::footer)
             .given(self.separator, OpenOptions::separator)
+            .given(self.quotes, OpenOptions::quotes)
             .given(self.decimal, OpenOptions::decimal)
             .given(self.skip_lines, OpenOptions::skip_lines))
     }

@@ -8,10 +8,10 @@ use arrow_array::{Array, ArrayRef};
 use arrow_schema::{DataType, SchemaRef};
 
 use super::columns::{Columns, Selection};
-use super::kinds::{Kind, Meaning, is_text};
+use super::kinds::{Kind, Meaning, UNKNOWN_TYPE, is_text, why_unreadable};
 use super::lists::{NULL, Nulls, first_lengths, flatten};
 use super::values::{number_bytes, texts};
-use crate::format::{Container, IdValues, Ids, Monitor, ReadOptions, Source};
+use crate::format::{Container, IdValues, Ids, Monitor, ReadOptions, Source, holds_unread_numbers};
 use crate::memory::fallible;
 use crate::os::stop;
 use crate::tensor::number::Number;
@@ -103,6 +103,37 @@ impl<B: Batches> Columnar<B> {
         Ok(labels)
     }
 
+    /// Beside numbers that cannot be read, the one column that can is more likely their ids than
+    /// the table. Names, notes and times are left out without that doubt.
+    fn doubt_left_out(&self, selection: &Selection) -> Result<()> {
+        let picked = &selection.columns[0];
+        for name in selection.left_out.iter().filter(|_| picked.kind.depth == 0) {
+            let column = self.columns.names.place(name).expect("it is in the schema");
+            let field = self.columns.schema.field(column);
+            let mut holds_numbers = false;
+            match field.data_type() {
+                text if is_text(text) => self.batches.scan(column, 1, &mut |array| {
+                    let first = texts(array, (0..array.len()).find(|&at| array.is_valid(at)))?;
+                    holds_numbers = first
+                        .iter()
+                        .any(|text| holds_unread_numbers(text) && text.parse::<i128>().is_err());
+                    Ok(false)
+                })?,
+                DataType::Null if !field.metadata().contains_key(UNKNOWN_TYPE) => {}
+                other => {
+                    let may_be_ids = picked.kind.dtype.is_integer();
+                    holds_numbers = Kind::of(other).is_none() && (may_be_ids || other.is_numeric());
+                }
+            }
+            if holds_numbers {
+                let (cause, key) = (why_unreadable(field), picked.field.name());
+                let reason = format!("column {name:?} {cause}; to read {key:?} alone, give a key");
+                return Err(Error::format(&self.columns.path, reason));
+            }
+        }
+        Ok(())
+    }
+
     fn ids(&self, name: &str) -> Result<Ids> {
         let (path, batches) = (self.columns.path.clone(), Arc::clone(&self.batches));
         let column = self.columns.names.column(&path, name)?;
@@ -178,6 +209,7 @@ impl<B: Batches> Container for Columnar<B> {
 
     fn is_ambiguous(&self, options: &ReadOptions) -> bool {
         self.columns.obvious(options).is_none()
+            || self.columns.select(options).is_ok_and(|own| self.doubt_left_out(&own).is_err())
     }
 
     fn unreadable(&self) -> Vec<(String, String)> {
@@ -187,6 +219,7 @@ impl<B: Batches> Container for Columnar<B> {
     fn table(&self, options: &ReadOptions) -> Result<Source> {
         let ids = options.id_column.as_deref().map(|name| self.ids(name)).transpose()?;
         let mut selection = self.columns.select(options)?;
+        self.doubt_left_out(&selection)?;
         if selection.columns[0].kind.meaning == Meaning::Code {
             let labels = || self.labels(selection.columns[0].index);
             selection.categories = Some(options.categories.clone().map_or_else(labels, Ok)?);

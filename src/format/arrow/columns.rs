@@ -158,7 +158,7 @@ pub(super) struct Selection {
     pub categories: Option<IdMap>,
     /// Whether the columns count as an axis.
     side_by_side: bool,
-    left_out: Vec<String>,
+    pub left_out: Vec<String>,
 }
 
 impl Selection {

@@ -9,14 +9,15 @@ use arrow_ipc::reader::read_dictionary;
 use arrow_ipc::{root_as_footer, root_as_message};
 use arrow_schema::{DataType, SchemaRef};
 
-use super::columnar::{Batches, Columnar, Visit, checked_by_reading};
+use super::columnar::{Batches, Visit, checked_by_reading};
 use super::columns::{Column, Selection};
 use super::ipc_batch::{Batch, Dictionaries};
 use super::ipc_buffers::Packed;
 use super::kinds::{item, levels};
+use super::partitioned::{File, VisitMany, with_partitions};
 use super::rows::Rows;
 use super::{MOST_METADATA_BYTES, guarded};
-use crate::format::{Container, Decode, Input, Piece, Sink, Source, for_each_part};
+use crate::format::{Container, Decode, Input, Piece, ReadOptions, Sink, Source, for_each_part};
 use crate::os::stop;
 use crate::{DType, Error, Result};
 
@@ -44,7 +45,7 @@ pub(crate) fn is_unmarked_stream(input: &Input) -> bool {
     is_likely && matches!(message(input, 0), Ok(Some((header, _))) if is_schema(&header))
 }
 
-pub(crate) fn open_ipc(input: Input) -> Result<impl Container> {
+pub(crate) fn open_ipc(input: Input, options: &ReadOptions) -> Result<impl Container + use<>> {
     let (mut schema, mut batches, mut dictionaries) = (None, Vec::new(), Vec::new());
     let mut read_message = |at, schema: &mut Option<SchemaRef>| -> Result<Option<u64>> {
         stop::check()?;
@@ -102,7 +103,7 @@ pub(crate) fn open_ipc(input: Input) -> Result<impl Container> {
     batches.retain(|(batch, _)| batch.rows > 0);
     batches.iter_mut().for_each(|(batch, _)| batch.find_columns(&schema));
     let file = Ipc { input: input.clone(), schema: Arc::clone(&schema), batches, dictionaries };
-    Ok(Columnar::new(input.path(), schema, file))
+    Ok(with_partitions(input.path(), schema, file, options))
 }
 
 fn read_schema(input: &Input, schema: arrow_ipc::Schema<'_>) -> Result<SchemaRef> {
@@ -205,6 +206,16 @@ impl Ipc {
         let offset = packed.in_place().filter(|_| packed.lengths == rows.lengths)?;
         let layout = rows.selection.layout(batch.rows, &rows.lengths).ok()?;
         Source::plain(&self.input, offset, layout).ok()
+    }
+}
+
+impl File for Ipc {
+    fn len(&self) -> usize {
+        self.batches.iter().map(|(batch, _)| batch.rows).fold(0, usize::saturating_add)
+    }
+
+    fn read(&self, columns: &[usize], _: usize, visit: &mut VisitMany<'_>) -> Result<()> {
+        self.read_in_order(columns, visit)
     }
 }
 

@@ -11,6 +11,7 @@ mod kinds;
 mod lists;
 #[cfg(feature = "parquet")]
 mod parquet;
+mod partitioned;
 mod rows;
 mod values;
 

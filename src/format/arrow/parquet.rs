@@ -5,26 +5,29 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow_array::ArrayRef;
-use arrow_schema::{DataType, Field, FieldRef, Fields, Schema};
+use arrow_schema::{DataType, Field, FieldRef, Fields, Schema, TimeUnit};
 use bytes::Bytes;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelector,
 };
-use parquet::basic::{Compression, Encoding};
+use parquet::basic::{Compression, Encoding, Type};
 use parquet::column::page::Page;
+use parquet::column::reader::ColumnReaderImpl;
+use parquet::data_type::Int96Type;
 use parquet::errors::ParquetError;
 use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
 use parquet::file::reader::{ChunkReader, Length, SerializedPageReader};
 
-use super::columnar::{Batches, Columnar, Visit, checked_by_reading};
+use super::columnar::{Batches, Visit, checked_by_reading};
 use super::columns::Selection;
-use super::kinds::is_text;
+use super::kinds::{is_text, levels};
+use super::partitioned::{File, VisitMany, with_partitions};
 use super::rows::Rows;
 use super::{MOST_METADATA_BYTES, guarded};
 use crate::format::input::Reader;
 use crate::format::source::CHANGED;
-use crate::format::{Container, Decode, Input, Sink, Source, for_each_part};
+use crate::format::{Container, Decode, Input, ReadOptions, Sink, Source, for_each_part};
 use crate::os::threads;
 use crate::{Error, Result};
 
@@ -54,7 +57,7 @@ fn for_decoding(field: &FieldRef) -> FieldRef {
     Arc::new(Field::clone(field).with_data_type(data_type))
 }
 
-pub(crate) fn open_parquet(input: Input) -> Result<impl Container> {
+pub(crate) fn open_parquet(input: Input, reading: &ReadOptions) -> Result<impl Container + use<>> {
     let footer = match input.bytes(input.len().saturating_sub(8), 8)?[..] {
         [a, b, c, d, b'P', b'A', b'R', b'1'] => u32::from_le_bytes([a, b, c, d]) as usize,
         [.., b'P', b'A', b'R', b'E'] => return Err(input.damaged("it is encrypted")),
@@ -80,11 +83,8 @@ pub(crate) fn open_parquet(input: Input) -> Result<impl Container> {
             .into_iter()
             .for_each(|first| *first = leaf);
     }
-    Ok(Columnar::new(
-        input.path(),
-        schema,
-        Parquet { input: input.clone(), metadata, first_leaves },
-    ))
+    let file = Parquet { input: input.clone(), metadata, first_leaves };
+    Ok(with_partitions(input.path(), schema, file, reading))
 }
 
 impl Parquet {
@@ -130,6 +130,50 @@ impl Parquet {
             }
         }
         Ok(())
+    }
+
+    /// The crate reads Spark's INT96 times as nanoseconds, which wrap round outside 1677 to 2262.
+    fn refuse_wrapping_times(&self, column: usize) -> Result<()> {
+        const TIMES_AT_ONCE: usize = 1 << 16;
+        let (field, path) = (self.metadata.schema().field(column), self.input.path());
+        let leaf = levels(field.data_type()).last();
+        if !matches!(leaf, Some(DataType::Timestamp(TimeUnit::Nanosecond, _))) {
+            return Ok(());
+        }
+        for (chunk, rows) in self.chunks(column).filter(|own| own.0.column_type() == Type::INT96) {
+            let open =
+                || SerializedPageReader::new(Arc::new(self.input.clone()), chunk, rows, None);
+            let pages = Box::new(guarded(path, open)?);
+            let mut reader = ColumnReaderImpl::<Int96Type>::new(chunk.column_descr_ptr(), pages);
+            loop {
+                let (mut nulls, mut lists, mut times) = (Vec::new(), Vec::new(), Vec::new());
+                let read = || {
+                    reader.read_records(
+                        TIMES_AT_ONCE,
+                        Some(&mut nulls),
+                        Some(&mut lists),
+                        &mut times,
+                    )
+                };
+                if guarded(path, read)?.0 == 0 {
+                    break;
+                } else if times
+                    .iter()
+                    .any(|time| time.to_seconds().saturating_abs() >= i64::MAX / 1_000_000_000)
+                {
+                    return Err(self.input.damaged(format!(
+                        "column {:?} has an INT96 time outside 1677 to 2262, which nanoseconds \
+                         cannot hold; write it again in microseconds",
+                        field.name()
+                    )));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn refuse_misread(&self, column: usize) -> Result<()> {
+        self.refuse_mislabelled_pages(column).and_then(|()| self.refuse_wrapping_times(column))
     }
 
     /// The crate refuses to skip deltas that wrap round, although it reads them.
@@ -184,17 +228,27 @@ impl Parquet {
     }
 }
 
-impl Batches for Parquet {
-    const FORMAT: &'static str = "parquet";
+impl File for Parquet {
+    fn len(&self) -> usize {
+        usize::try_from(self.metadata.metadata().file_metadata().num_rows()).unwrap_or(0)
+    }
 
-    fn scan(&self, column: usize, step: usize, visit: &mut Visit<'_>) -> Result<()> {
-        self.refuse_mislabelled_pages(column)?;
+    fn read(&self, columns: &[usize], step: usize, visit: &mut VisitMany<'_>) -> Result<()> {
+        columns.iter().try_for_each(|&column| self.refuse_misread(column))?;
         for group in 0..self.groups().len() {
-            if !self.read_group(group, None, &[column], step, |arrays| visit(&arrays[0]))? {
+            if !self.read_group(group, None, columns, step, &mut *visit)? {
                 break;
             }
         }
         Ok(())
+    }
+}
+
+impl Batches for Parquet {
+    const FORMAT: &'static str = "parquet";
+
+    fn scan(&self, column: usize, step: usize, visit: &mut Visit<'_>) -> Result<()> {
+        self.read(&[column], step, &mut |arrays| visit(&arrays[0]))
     }
 
     fn rows(self: &Arc<Self>, selection: &Selection) -> Result<Source> {
@@ -208,7 +262,7 @@ impl Batches for Parquet {
             return Err(self.input.damaged("its row groups do not add up to its number of rows"));
         }
         let indices = selection.indices();
-        indices.iter().try_for_each(|&column| self.refuse_mislabelled_pages(column))?;
+        indices.iter().try_for_each(|&column| self.refuse_misread(column))?;
         let rows = Rows::new(selection, count, self.measure(selection)?)?;
         let is_held =
             (indices.iter().flat_map(|&column| self.chunks(column))).all(|(chunk, count)| {

@@ -1,266 +1,324 @@
 //! Working out from the first lines how a file was saved. A true doubt is an error, never a guess.
 
-use super::fields::{Cell, Notation, not_a_number, quote};
-use super::header::{Line, find_data, is_text};
-use super::sample::{MOST_COLUMNS, MOST_SAMPLED_LINES, find_separator, find_vectors};
-use super::sample::{given_separator, sampled_lines, splitter_at};
-use super::split::{Splitter, Syntax};
-use crate::format::ReadOptions;
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use super::columns::{Column, Role, find_notation};
+use super::declared::{self, Matrix};
+use super::fields::{Notation, integer};
+use super::header::Top;
+use super::sample::{Line, MOST_COLUMNS, Sample, Shape};
+use super::split::{Splitter, Syntax, has_comment_mark};
+use super::text::Blocks;
+use super::{names, separator};
+use crate::Result;
 use crate::format::recognise::is_json;
+use crate::format::{Input, Names, ReadOptions};
 
-pub(super) struct Dialect {
-    pub syntax: Syntax,
-    pub notation: Notation,
-    /// The byte and the line, counted from 1, where the data starts.
-    pub start: usize,
-    pub first_line: usize,
-    pub columns: Vec<Column>,
-    /// The count in the first line of word vectors.
-    pub stated_rows: Option<usize>,
-    /// Whether a line of empty cells is a row of missing values, and the same for a blank line in
-    /// a file of one column, which is how Polars and pyarrow write one.
-    fills_empty_cells: bool,
-    fills_blank_lines: bool,
-}
-
-pub(super) struct Column {
-    pub name: String,
-    pub role: Role,
-    /// An example, if the column holds text.
-    pub text: Option<String>,
-    pub has_floats: bool,
-    pub is_bool: bool,
-}
-
+/// What the caller wants of the cells.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Role {
-    Data,
-    /// The row labels that pandas and R write, or the words of word vectors.
-    Index,
-    /// Nameless and empty, as after a separator at the end of each line.
-    Margin,
+pub(crate) enum Content {
+    Numbers,
+    /// The ids of edges, which may be any text and are never missing.
+    Ids,
+}
+
+pub(crate) struct Dialect {
+    pub columns: Vec<Column>,
+    pub matrix: Option<Matrix>,
+    pub has_header: bool,
+    pub(super) content: Content,
+    pub(super) syntax: Syntax,
+    pub(super) notation: Notation,
+    pub(super) shape: Shape,
+    /// The bytes and the lines above the rows.
+    pub(super) start: usize,
+    pub(super) skipped: usize,
+    /// The header as written, if no row could be the same. Joined files repeat it.
+    pub(super) header_line: Option<Vec<u8>>,
+    /// The number of rows that the file states.
+    pub(super) stated_rows: Option<usize>,
+    /// The last cell of a first row that could be the counts of nodes and edges.
+    pub(super) possible_count: Option<usize>,
+    names: Names,
+    /// The same names in lower case.
+    folded: Names,
 }
 
 impl Dialect {
-    pub(super) fn sniff(
-        sample: &[u8],
-        is_all: bool,
-        options: &ReadOptions,
+    /// It has no columns if the file has only comments and titles.
+    pub(crate) fn of(input: &Input, options: &ReadOptions, content: Content) -> Result<Self> {
+        let (text, is_all) = Blocks::sample(input, options.skip_lines.unwrap_or(0))?;
+        let ends_with_footer = is_all && options.footer == Some(true);
+        let sample = Sample { text: &text, start: 0, skipped: 0, ends_with_footer };
+        Self::sniff(sample, options.clone(), content).map_err(|doubt| input.damaged(doubt))
+    }
+
+    /// Whatever the file declares becomes an option, and the rest is guessed.
+    fn sniff(
+        whole: Sample<'_>,
+        mut options: ReadOptions,
+        content: Content,
     ) -> Result<Self, String> {
-        if sample.iter().take(4096).any(|&byte| byte < b'\t') {
+        let mut sample = whole.after(options.skip_lines.unwrap_or(0));
+        let lines = sample.lines(Syntax::BLANKS, usize::MAX);
+        let (matrix, holds_ids) = (declared::matrix(&lines)?, content == Content::Ids);
+        let may_be_vectors = !holds_ids
+            && options.separator.as_ref().is_none_or(|given| given == " ")
+            && options.decimal != Some(',');
+        let (mut vectors, mut stated_rows, mut declaring_lines) = (None, None, None);
+        if let Some(Matrix { size_line, entries, .. }) = matrix {
+            if !holds_ids {
+                return Err(format!(
+                    "this is a sparse Matrix Market file, which `hostgather import --edges` reads; \
+                     for the entries as they are listed, set skip_lines to {size_line}"
+                ));
+            }
+            (stated_rows, declaring_lines) = (Some(entries), Some(size_line));
+        } else if let [b's', b'e', b'p', b'=', mark, b'\r' | b'\n', ..] = *sample.text {
+            options.separator.get_or_insert(char::from(mark).into());
+            sample = sample.after(sample.skipped + 1);
+        } else if declared::is_rdf(&lines, holds_ids) {
+            // Where blanks set the dots apart, columns can pick the terms.
+            if options.columns.is_none()
+                || lines.last().is_some_and(|l| l.cells.last() != Some(&&b"."[..]))
+            {
+                return Err("this is N-Triples or other RDF, which is not read; load it with \
+                            rdflib, and save its triples as TSV"
+                    .into());
+            }
+            options.separator = Some(" ".into());
+        } else if may_be_vectors {
+            if let Some((counted, rows)) = declared::counted_vectors(&lines, &options) {
+                (vectors, stated_rows) = (Some(counted), Some(rows));
+                declaring_lines = Some(lines[0].number);
+            } else {
+                // Counts that are skipped, in a file that was cut short, still give the width.
+                let all = (sample.skipped == 1).then(|| whole.lines(Syntax::BLANKS, usize::MAX));
+                let counted = all.and_then(|all| declared::counted_vectors(&all, &options));
+                vectors = counted.map(|c| c.0).or_else(|| declared::bare_vectors(&lines, &options));
+                declaring_lines = vectors.map(|_| sample.skipped);
+            }
+        }
+        if let Some(last) = declaring_lines {
+            (sample, options.skip_lines, options.header) =
+                (sample.after(last), Some(last), Some(false));
+        } else if sample.text.iter().take(4096).any(|&byte| byte < b'\t') {
             return Err("it is not text; unpack it if it is a compressed binary file".into());
-        } else if is_json(sample) {
+        } else if is_json(sample.text) {
             return Err("this is JSON, which is not read; save the table as Parquet or .npy".into());
         }
-        let words = Splitter::new(Syntax::WORDS);
-        let vectors = find_vectors(&sampled_lines(sample, &words, options, usize::MAX), options);
-        let splitter = match vectors {
-            Some(_) => words,
-            None => splitter_at(
-                given_separator(options)?.unwrap_or_else(|| find_separator(sample, options)),
-            ),
+        let syntax = match &options.separator {
+            _ if declaring_lines.is_some() => Syntax { vectors, ..Syntax::BLANKS },
+            Some(given) => separator::syntax(given, &options)?,
+            None => separator::guess(sample, &options)?,
         };
-        let (mut lines, syntax) =
-            (sampled_lines(sample, &splitter, options, usize::MAX), splitter.syntax);
+        let found = Self::describe(sample, syntax, &options, content)?;
+        Ok(Self { matrix, stated_rows: stated_rows.or(found.stated_rows), ..found })
+    }
+
+    fn describe(
+        sample: Sample<'_>,
+        syntax: Syntax,
+        options: &ReadOptions,
+        content: Content,
+    ) -> Result<Self, String> {
+        let (mut lines, holds_ids) = (sample.lines(syntax, usize::MAX), content == Content::Ids);
         if let Some(line) = lines.iter().find(|line| line.cells.len() > MOST_COLUMNS) {
             return Err(format!("line {} is over the limit of {MOST_COLUMNS} cells", line.number));
         }
-        let is_whole = is_all && lines.len() < MOST_SAMPLED_LINES;
-        let is_spacer = |line: &mut Line<'_>| line.filled() == 0 && !options.is_from_pandas;
-        let blanks: Vec<_> = lines.extract_if(.., is_spacer).collect();
-        let (header, first) = match vectors {
-            Some(stated_rows) => (None, usize::from(stated_rows.is_some())),
-            None if options.is_from_pandas => (None, 0),
-            None => {
-                find_data(&lines, options).map_err(|doubt| only_text(&lines).unwrap_or(doubt))?
+        lines.retain(|line| line.filled() > 0 || options.is_from_pandas);
+        let shape = Shape::of(&lines, holds_ids);
+        let is_comment = |line: &mut Line<'_>| syntax.vectors.is_none() && shape.is_comment(line);
+        let comments: Vec<_> = lines.extract_if(.., is_comment).collect();
+
+        let top = Top { lines: &lines, shape: &shape, holds_ids, options };
+        let is_settled = options.header == Some(false) && options.skip_lines.is_some();
+        let (mut first, is_names) = if is_settled { (0, false) } else { top.past_titles()? };
+        let lone_count = lines.get(first).map(declared::counts).filter(|counts| counts.len() == 1);
+        let stated_rows = lone_count.map(|counts| counts[0]).filter(|_| {
+            let is_decimal = lines.iter().all(|line| Notation::any_reads(line.bytes));
+            shape.used > 1 && !is_decimal && options.skip_lines.is_none()
+        });
+        first += usize::from(stated_rows.is_some());
+        let above = |line: &Line<'_>| comments.iter().rfind(|own| own.number < line.number);
+        let comment =
+            lines.get(first).and_then(|row| above(row).filter(|c| c.last + 1 == row.number));
+        let commented = comment.and_then(|comment| names_in(comment, syntax, &top));
+        let is_header = match (options.header, &commented) {
+            (Some(false), _) => false,
+            _ if is_names || first == lines.len() => is_names,
+            (None, _) if stated_rows.is_some() => false,
+            (Some(true), names) => names.is_none(),
+            (None, Some(names)) if names::are_usual(names) => false,
+            (None, _) => top.numbers_are_names(first)?,
+        };
+        let rows = lines.split_off(first + usize::from(is_header));
+        let header = lines.last().filter(|_| is_header);
+        let is_unlike_rows = |header: &&Line<'_>| {
+            let is_integer = |cell: &&[u8]| integer(cell).is_some();
+            !header.cells.iter().all(is_integer)
+                || !rows
+                    .iter()
+                    .any(|row| row.bytes != header.bytes && row.cells.iter().all(is_integer))
+        };
+        let header_line = header.filter(is_unlike_rows).map(|header| header.bytes.to_vec());
+        // Empty cells above the first row may be a row too, unless titles are padded with them.
+        let skipped = match (header, rows.first()) {
+            (Some(header), _) => header.last,
+            (None, None) => usize::MAX,
+            (None, Some(row)) => {
+                match lines.last().into_iter().chain(above(row)).map(|l| l.last).max() {
+                    Some(_) if shape.width == 1 || lines.iter().any(|l| shape.fits(l)) => {
+                        row.number - 1
+                    }
+                    last => last.unwrap_or(0),
+                }
             }
         };
-        let (header, body) = (header.map(|at| &lines[at]), &lines[first..]);
-        if body.is_empty() && (header.is_none() || !is_whole) {
-            let doubt = "no row of numbers was found; check separator and skip_lines";
-            return Err(only_text(&lines).unwrap_or(doubt.into()));
+        let rows: Vec<_> =
+            rows.into_iter().filter(|r| Some(r.bytes) != header_line.as_deref()).collect();
+
+        let has_numbers = !holds_ids && syntax.vectors.is_none();
+        if has_numbers
+            && syntax.separator == b','
+            && options.separator.is_none()
+            && options.decimal.is_none()
+        {
+            separator::doubt_commas(lines.last(), &rows)?;
         }
-        if options.separator.is_none() && options.decimal.is_none() && syntax.separator == b',' {
-            doubt_commas(&lines[..first], body)?;
-        }
-        let notation =
-            if syntax.has_words { Notation::POINT } else { find_notation(body, options)? };
-        let mut columns = describe_columns(header, body, notation, options)?;
-        if syntax.has_words {
+        let names = match header {
+            Some(header) => names_of(header, &rows, &shape, holds_ids)?,
+            None => {
+                check_rows_alone(&rows, &shape, syntax, options)?;
+                commented.filter(|_| options.header != Some(false)).unwrap_or_default()
+            }
+        };
+        let notation = if has_numbers { find_notation(&rows, options)? } else { Notation::POINT };
+        let width = match syntax.vectors {
+            Some(vectors) => vectors.width + 1,
+            None if rows.is_empty() => names.len(),
+            None => shape.width.max(names.len()),
+        };
+        let mut columns: Vec<_> =
+            (0..width).map(|at| Column::of(at, &names, &rows, notation, options)).collect();
+        if syntax.vectors.is_some() {
             columns[0].role = Role::Index;
         }
-        // Empty cells under a header may be a row, so they are left for the reader to judge.
-        let last_skipped = header.or_else(|| {
-            let above = |line: &&Line<'_>| line.number < body[0].number;
-            let is_padded = |title: &Line<'_>| title.cells.len() == body[0].cells.len();
-            let padded_title = if lines[..first].iter().any(is_padded) { &blanks[..] } else { &[] };
-            lines.iter().chain(padded_title).filter(above).max_by_key(|line| line.number)
-        });
-        let mut skipped =
-            splitter.records(&sample[..last_skipped.map_or(sample.len(), |line| line.end)]);
-        let (len, count) = (
-            skipped.rest.len(),
-            last_skipped.map_or(options.skip_lines.unwrap_or(0), |_| usize::MAX),
-        );
-        skipped.by_ref().take(count).for_each(drop);
-        // An empty row has no id, so among raw ids it can only be a spacer.
-        let has_ids = options.id_column.is_some() || syntax.has_words;
-        let fills = options.fill.is_some() && !options.skip_empty_rows && !has_ids;
+        let Sample { start, skipped, .. } = sample.after(skipped);
         Ok(Self {
+            matrix: None,
+            has_header: !names.is_empty(),
+            possible_count: possible_count(&rows)
+                .filter(|_| !is_header && options.skip_lines.is_none()),
+            names: columns.iter().map(|column| &column.name).collect(),
+            folded: columns.iter().map(|column| column.name.to_lowercase()).collect(),
+            columns,
+            content,
             syntax,
             notation,
-            start: len - skipped.rest.len(),
-            first_line: skipped.line + 1,
-            stated_rows: vectors.flatten(),
-            fills_empty_cells: fills || options.is_from_pandas && !options.skip_empty_rows,
-            fills_blank_lines: fills && columns.len() == 1,
-            columns,
+            shape,
+            start,
+            skipped,
+            header_line,
+            stated_rows,
         })
     }
 
-    /// For a record with no value: whether it has cells, or else is blank.
-    #[inline]
-    pub(super) fn emptiness(&self, record: &[u8]) -> Option<bool> {
-        let mut marks = record.iter().filter(|&&byte| !self.syntax.is_padding(byte));
-        marks.try_fold(false, |_, &byte| {
-            (byte == self.syntax.separator || byte == b'"').then_some(true)
-        })
-    }
-
-    pub(super) fn fills_empty_row(&self, has_cells: bool) -> bool {
-        if has_cells { self.fills_empty_cells } else { self.fills_blank_lines }
-    }
-
-    #[inline]
-    pub(super) fn is_row(&self, record: &[u8]) -> bool {
-        self.emptiness(record).is_none_or(|has_cells| self.fills_empty_row(has_cells))
-    }
-}
-
-/// The true cause, where no row can be found because the last lines are all text.
-fn only_text(lines: &[Line<'_>]) -> Option<String> {
-    let later = &lines[lines.len() / 2..];
-    let cells = || later.iter().flat_map(|line| line.cells.iter().map(|&cell| (line.number, cell)));
-    let (line, cell) = cells()
-        .find(|(_, cell)| cell.starts_with(b"["))
-        .or(cells().find(|(_, cell)| is_text(cell)))?;
-    (cell.starts_with(b"[") || !cells().any(|(_, cell)| Notation::any_reads(cell))).then(|| {
-        format!(
-            "no row of numbers was found: in line {line}, {} {}",
-            quote(cell),
-            not_a_number(cell)
-        )
-    })
-}
-
-/// One column with decimal commas looks like two columns of integers.
-fn doubt_commas(above: &[Line<'_>], body: &[Line<'_>]) -> Result<(), String> {
-    let pairs = || body.iter().filter(|line| line.cells.len() == 2);
-    // Nobody writes an integer as -0, 05 or 25e-3.
-    let no_integer = |line: &Line<'_>| {
-        let (whole, fraction) = (line.cells[0], line.cells[1]);
-        whole == b"-0"
-            || matches!(fraction, [b'0', _, ..])
-            || fraction.len() > 2 && fraction[2..].iter().any(|byte| b"eE".contains(byte))
-    };
-    let is_one_number =
-        |line: &Line<'_>| Notation::COMMA.with_groups().read(line.bytes.trim_ascii()).is_number();
-    let one_name = above.last().is_some_and(|line| line.cells.len() == 1);
-    match pairs().next() {
-        Some(line)
-            if body.iter().all(is_one_number)
-                && (one_name || pairs().any(no_integer) || pairs().count() < body.len()) =>
-        {
-            Err(format!(
-                "line {}, {}, could be one number or two; set decimal or separator to \",\"",
-                line.number,
-                quote(line.bytes)
-            ))
+    /// The place of the column of that name. People type headers, so failing that, it is the only
+    /// one that differs in letter case alone, or else the one of that number.
+    pub(crate) fn column(&self, path: &Path, name: &str) -> Result<usize> {
+        let folded = name.to_lowercase();
+        let is_numbered = || self.names.all().iter().any(|own| own.parse::<usize>().is_ok());
+        match (self.names.place(name), self.folded.place(&folded), name.parse()) {
+            (None, Some(_), _) => self.folded.column(path, &folded),
+            (None, None, Ok(at)) if at < self.columns.len() && !is_numbered() => Ok(at),
+            _ => self.names.column(path, name),
         }
-        _ => Ok(()),
     }
-}
 
-fn find_notation(body: &[Line<'_>], options: &ReadOptions) -> Result<Notation, String> {
-    match options.decimal {
-        Some('.') => return Ok(Notation::POINT.with_groups()),
-        Some(',') => return Ok(Notation::COMMA.with_groups()),
-        Some(mark) => return Err(format!("the decimal mark must be \".\" or \",\", not {mark:?}")),
-        None => {}
+    /// The cells that a row must have.
+    pub(super) fn width(&self) -> usize {
+        self.columns.iter().rposition(|column| column.role != Role::Margin).map_or(0, |at| at + 1)
     }
-    let cells = || body.iter().flat_map(|line| line.cells.iter().map(|&cell| (line.number, cell)));
-    let reads = |notation: Notation, cell| notation.read(cell).is_number();
-    let with_commas =
-        || cells().filter(|(_, cell)| cell.contains(&b',') && Notation::any_reads(cell));
-    let Some((line, example)) = with_commas().next() else { return Ok(Notation::POINT) };
-    let settles = |one: Notation, other: Notation, cell| {
-        reads(one.with_groups(), cell) && !reads(other.with_groups(), cell)
-    };
-    if with_commas().any(|(_, cell)| settles(Notation::COMMA, Notation::POINT, cell)) {
-        let grouped = with_commas().any(|(_, cell)| cell.contains(&b'.'));
-        Ok(Notation { grouped, ..Notation::COMMA })
-    } else if cells().any(|(_, cell)| settles(Notation::POINT, Notation::COMMA, cell)) {
-        Ok(Notation::POINT.with_groups())
-    } else {
-        let example = quote(example);
-        Err(format!(
-            "line {line}: the comma in {example} could mark decimals or thousands; set decimal"
-        ))
-    }
-}
 
-fn describe_columns(
-    header: Option<&Line<'_>>,
-    body: &[Line<'_>],
-    notation: Notation,
-    options: &ReadOptions,
-) -> Result<Vec<Column>, String> {
-    let name = |cell: &&[u8]| String::from_utf8_lossy(cell).replace("\"\"", "\"");
-    let mut names: Vec<_> = header.iter().flat_map(|line| &line.cells).map(name).collect();
-    if header.is_some_and(Line::is_comment) {
-        names[0] = names[0].trim_start_matches(['#', ' ']).into();
-    }
-    let width = body.first().map_or(names.len(), |line| line.cells.len());
-    let used =
-        |line: &Line<'_>| line.cells.iter().rposition(|c| !c.is_empty()).map_or(0, |at| at + 1);
-    if let (Some(header), Some(row)) = (header, body.first())
-        && used(row) > names.len()
-    {
-        // R gives its row labels, which it quotes, no name at all.
-        if used(row) > names.len() + 1 || !row.bytes.starts_with(b"\"") {
-            return Err(format!(
-                "line {} has {} names, but line {} has {width} cells; if it is a title, set \
-                 skip_lines, and if the commas are decimal, the file needs another separator",
-                header.number,
-                names.len(),
-                row.number
-            ));
-        }
-        names.insert(0, String::new());
-    }
-    let mut columns: Vec<Column> = Vec::new();
-    for at in 0..width.max(names.len()) {
-        let cells = || body.iter().filter_map(|line| Some((line.number, *line.cells.get(at)?)));
-        let values = || cells().map(|(_, cell)| notation.read(cell));
-        let name = names.get(at).filter(|name| !name.is_empty());
-        let role = match name.map(String::as_str) {
-            None if !options.is_from_pandas && cells().all(|(_, cell)| cell.is_empty()) => {
-                Role::Margin
-            }
-            None | Some("Unnamed: 0") if header.is_some() && at == 0 => Role::Index,
-            _ => Role::Data,
+    /// It goes on from "line N".
+    pub(super) fn ragged(&self, record: &[u8], count: usize) -> String {
+        let advice = match self.width() {
+            _ if self.syntax.has_quotes && record.contains(&b'"') => super::rows::PLAIN_QUOTES,
+            1 if Notation::any_reads(record) => "; if its comma is decimal, set decimal to \",\"",
+            _ => "",
         };
-        let number = || if role == Role::Data { at.to_string() } else { String::new() };
-        let name = name.cloned().unwrap_or_else(number);
-        let words = cells().find(|(_, cell)| is_text(cell));
-        let text = words.filter(|_| !cells().any(|(_, cell)| Notation::any_reads(cell))).map(
-            |(line, cell)| {
-                format!("line {line}, column {name:?}: {} {}", quote(cell), not_a_number(cell))
-            },
-        );
-        let has_floats = body.is_empty() || values().any(|value| matches!(value, Cell::Float(_)));
-        let is_bool = values().all(|value| matches!(value, Cell::Bool(_)));
-        columns.push(Column { name, role, text, has_floats, is_bool });
+        format!(": ragged: {count} cell(s), where other rows have {}{advice}", self.width())
     }
-    Ok(columns)
+}
+
+/// The names in the comment just above the rows, as NumPy and SNAP write them.
+fn names_in(comment: &Line<'_>, syntax: Syntax, top: &Top<'_>) -> Option<Vec<String>> {
+    let marks = comment.bytes.iter().take_while(|byte| b"#% ".contains(byte)).count();
+    let line = Line::new(&comment.bytes[marks..], &Splitter::new(syntax));
+    // Any few words are cells where blanks part them.
+    let is_plausible = syntax.separator != b' ' || !has_comment_mark(comment.bytes);
+    let is_asked = top.options.header == Some(true);
+    let is_names = (is_plausible || is_asked) && top.is_names(&line);
+    let names = line.names();
+    (names.len() == top.shape.width && (is_names || names::are_usual(&names))).then_some(names)
+}
+
+fn names_of(
+    header: &Line<'_>,
+    rows: &[Line<'_>],
+    shape: &Shape,
+    holds_ids: bool,
+) -> Result<Vec<String>, String> {
+    let (mut names, title) = (header.names(), header.last);
+    let Some(row) = rows.first() else { return Ok(names) };
+    if shape.used == names.len() + 1 && row.bytes.starts_with(b"\"") {
+        names.insert(0, String::new());
+    } else if shape.used > names.len() || header.used() > shape.width && !holds_ids {
+        return Err(format!(
+            "line {title} has {} names, but the rows have {} cells; if it is a title, set \
+             skip_lines to {title}",
+            header.used(),
+            shape.used
+        ));
+    }
+    Ok(names)
+}
+
+/// With no header to go by, the rows must agree with each other.
+fn check_rows_alone(
+    rows: &[Line<'_>],
+    shape: &Shape,
+    syntax: Syntax,
+    options: &ReadOptions,
+) -> Result<(), String> {
+    let Some(first) = rows.first().filter(|_| syntax.vectors.is_none()) else { return Ok(()) };
+    let widths: BTreeSet<_> = rows.iter().map(|row| row.cells.len()).collect();
+    let (number, is_settled) = (first.last, options.skip_lines.is_some());
+    if widths.len() > 2 && 4 * rows.iter().filter(|row| !shape.fits(row)).count() > rows.len() {
+        Err("its lines differ in length like those of an adjacency list, which is not read; \
+             write one edge, or one full row, on each line"
+            .into())
+    } else if !is_settled && !shape.fits(first) {
+        Err(format!(
+            "line {number}: ragged: {} cell(s), where other rows have {}; if it is no row, set \
+             skip_lines to {number}",
+            first.cells.len(),
+            shape.used
+        ))
+    } else if !is_settled && has_comment_mark(first.bytes) {
+        Err(first
+            .doubt(&format!("a comment or a row; set skip_lines to {number}, or to 0 for a row")))
+    } else {
+        Ok(())
+    }
+}
+
+/// Some lists of edges start with the counts of nodes and edges. No id is then above the first.
+fn possible_count(rows: &[Line<'_>]) -> Option<usize> {
+    let counts = declared::counts(rows.first()?);
+    let ([nodes, edges] | [nodes, _, edges]) = counts[..] else { return None };
+    let is_node = |cell: &&[u8]| integer(cell).is_some_and(|id| id <= nodes as i128);
+    (rows.len() > 8 && rows[1..].iter().all(|row| is_node(&row.cells[0]))).then_some(edges)
 }

@@ -69,15 +69,24 @@ impl Notation {
             rest = &after[3..];
         }
         out.extend(rest.iter().map(|&byte| if byte == self.decimal { b'.' } else { byte }));
-        (!rest.contains(&other)).then_some(out)
+        (!rest.contains(&other) && !rest.ends_with(b",")).then_some(out)
     }
+}
+
+/// Whether `cell` is neither a number nor a missing one.
+pub(super) fn is_text(cell: &[u8]) -> bool {
+    Notation::POINT.read(cell) == Cell::Text && !Notation::any_reads(cell)
+}
+
+pub(super) fn integer(cell: &[u8]) -> Option<i128> {
+    str::from_utf8(cell).ok()?.parse().ok()
 }
 
 fn read_plain(cell: &[u8]) -> Cell {
     let is = |word: &str| cell.eq_ignore_ascii_case(word.as_bytes());
     let digits = cell.strip_prefix(b"-").or(cell.strip_prefix(b"+")).unwrap_or(cell);
     if digits.iter().all(u8::is_ascii_digit)
-        && let Some(integer) = std::str::from_utf8(cell).ok().and_then(|text| text.parse().ok())
+        && let Some(integer) = integer(cell)
     {
         Cell::Integer(integer)
     } else if let Ok(float) = fast_float2::parse(cell) {

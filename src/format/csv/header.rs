@@ -1,253 +1,155 @@
 //! Telling titles and the header from the first row. A line that may be a row is never passed over.
 
-use super::fields::{Cell, Notation, quote};
+use super::fields::{Notation, integer, is_text};
+use super::names;
+use super::sample::{Line, Shape};
 use crate::format::ReadOptions;
 
-/// How far down a header is looked for, past titles that are numbers.
-const MOST_TITLE_LINES: usize = 20;
 /// `0` and `0,1` start many a table of floats, but `0,1,2` hardly any.
 const FEWEST_COUNTED_NAMES: usize = 3;
+const MOST_TITLE_LINES: usize = 8;
 
-pub(super) struct Line<'a> {
-    pub number: usize,
-    /// Where the next line starts.
-    pub end: usize,
-    pub bytes: &'a [u8],
-    pub cells: Vec<&'a [u8]>,
+/// The first lines of a file, without its comments and empty lines.
+pub(super) struct Top<'a> {
+    pub lines: &'a [Line<'a>],
+    pub shape: &'a Shape,
+    pub holds_ids: bool,
+    pub options: &'a ReadOptions,
 }
 
-impl Line<'_> {
-    pub(super) fn filled(&self) -> usize {
-        self.cells.iter().filter(|cell| !cell.is_empty()).count()
-    }
-
-    pub(super) fn is_comment(&self) -> bool {
-        // A row of data may start with a label such as #7, or with a spreadsheet's #DIV/0!.
-        let is_data = Notation::POINT.read(self.cells[0]) == Cell::Missing
-            || self.cells[1..].iter().any(|cell| Notation::any_reads(cell));
-        self.bytes.starts_with(b"# ") || self.bytes.starts_with(b"#") && !is_data
-    }
-
-    /// Whether a blank line parts this one from `next`.
-    fn stands_apart_from(&self, next: &Self) -> bool {
-        next.number > self.number + 1
-    }
-
-    fn doubt(&self, readings: &str) -> String {
-        format!("line {}, {}, could be {readings}", self.number, quote(self.bytes))
-    }
-}
-
-pub(super) fn is_text(cell: &[u8]) -> bool {
-    Notation::POINT.read(cell) == Cell::Text && !Notation::any_reads(cell)
-}
-
-/// What rows look like, going by the later half of the sample.
-struct Rows {
-    width: usize,
-    /// The most cells that one fills.
-    filled: usize,
-    /// Whether each column holds numbers.
-    numeric: Vec<bool>,
-}
-
-impl Rows {
-    fn of(lines: &[Line<'_>], id_column: Option<&str>) -> Option<Self> {
-        let later = &lines[lines.len() / 2..];
-        let mut widths: Vec<_> = later.iter().map(|line| line.cells.len()).collect();
-        widths.sort_unstable();
-        let width = *widths.get(widths.len() / 2)?;
-        // Raw ids may be numbers in some rows and words in others.
-        let ids = id_column.and_then(|name| {
-            let place = |line: &Line<'_>| {
-                let exact = line.cells.iter().position(|cell| *cell == name.as_bytes());
-                exact.or_else(|| {
-                    line.cells.iter().position(|cell| cell.eq_ignore_ascii_case(name.as_bytes()))
-                })
-            };
-            lines.iter().take(MOST_TITLE_LINES).find_map(place).filter(|_| is_text(name.as_bytes()))
-        });
-        let is_numeric = |column: usize| {
-            Some(column) != ids
-                && later
-                    .iter()
-                    .filter_map(|line| line.cells.get(column))
-                    .any(|c| Notation::any_reads(c))
-        };
-        let filled = later.iter().map(Line::filled).max()?;
-        Some(Self { width, filled, numeric: (0..width).map(is_numeric).collect() })
-    }
-
-    /// Whether any cell that should be a number passes `test`.
-    fn any(&self, line: &Line<'_>, test: fn(&[u8]) -> bool) -> bool {
-        line.cells.iter().zip(&self.numeric).any(|(cell, &numeric)| numeric && test(cell))
-    }
-
-    fn could_include(&self, line: &Line<'_>) -> bool {
-        line.cells.len() == self.width
-            && !line.bytes.starts_with(b"# ")
-            && !line.bytes.starts_with(b"sep=")
-    }
-
-    /// A row whose numbers are all missing, so that its labels are all that it has.
-    fn is_bare_labels(&self, line: &Line<'_>) -> bool {
-        self.numeric.contains(&true)
-            && self.could_include(line)
-            && self.is_words(line)
-            && !self.any(line, is_text)
-    }
-
-    fn is_words(&self, line: &Line<'_>) -> bool {
-        line.cells.iter().any(|cell| is_text(cell)) && !self.any(line, Notation::any_reads)
-    }
-
-    /// A title may hold a number, as in "Exported, 2024".
-    fn is_title(&self, line: &Line<'_>) -> bool {
-        is_text(line.cells[0]) && self.numeric[0] && line.filled() < self.filled
-    }
-
-    /// Whether it has a name for every column. pandas gives its index none.
-    fn is_named_by(&self, line: &Line<'_>) -> bool {
-        let named = line.filled() + usize::from(line.cells[0].is_empty());
-        named >= self.filled && self.is_words(line) && !self.is_bare_labels(line)
-    }
-
-    /// Whether the last line above the data is near enough to a header to be taken for one.
-    fn is_headed_by(&self, line: &Line<'_>) -> bool {
-        if line.is_comment() {
-            return line.cells.len() == self.width && !self.is_bare_labels(line);
+impl Top<'_> {
+    /// The place of the first line that is no title, and whether it is surely a line of names.
+    pub(super) fn past_titles(&self) -> Result<(usize, bool), String> {
+        let Self { lines, shape, options, .. } = *self;
+        let is_row = |line: &Line<'_>| shape.is_full(line) && !self.is_names(line);
+        let mut end = lines.iter().position(is_row).unwrap_or(lines.len());
+        if options.skip_lines.is_some() {
+            end = lines[..end].iter().position(|line| shape.fits(line)).map_or(end, |at| at + 1);
         }
-        let (cells, filled) = (line.cells.len(), line.filled());
-        let is_wide = filled + 1 >= self.filled && filled >= 2 && self.is_words(line);
-        (is_wide || self.is_named_by(line))
-            && (cells.abs_diff(self.width) <= 1 || filled == self.filled)
-    }
-
-    /// The number of lines, of the first `searched`, that come before any row.
-    fn preamble(&self, lines: &[Line<'_>], searched: usize) -> usize {
-        let is_preamble =
-            |line: &&Line<'_>| line.is_comment() || self.is_words(line) || self.is_title(line);
-        let count = lines.iter().take(searched).take_while(is_preamble).count();
-        // Lines of numbers above a row of names, such as a year, are titles too.
-        let is_names = |line: &Line<'_>| self.is_named_by(line) && line.filled() >= self.filled;
-        if let Some(at) = lines.iter().take(searched.min(MOST_TITLE_LINES)).position(is_names)
-            && at >= count
-            && lines[count..at].iter().all(|line| line.filled() < self.filled)
-        {
-            return at + 1;
-        }
-        lines[..count].iter().rposition(|line| !self.is_bare_labels(line)).map_or(0, |at| at + 1)
-    }
-
-    /// Whatever follows a full row of names could be damaged data.
-    fn doubt_second_header(&self, lines: &[Line<'_>], first: usize) -> Result<(), String> {
-        // In one column, only a blank line above the header, and none below, marks off the titles.
-        if let (1, [.., title, header, row]) = (self.width, lines.get(..=first).unwrap_or(&[]))
-            && title.stands_apart_from(header)
-            && !header.stands_apart_from(row)
-        {
-            return Ok(());
-        }
-        let is_header = |line: &Line<'_>| {
-            line.cells.len() == self.width && self.is_named_by(line) && !line.is_comment()
-        };
-        let Some(at) = lines[..first].iter().position(is_header) else { return Ok(()) };
-        let is_suspect = |line: &&Line<'_>| !line.is_comment() || self.could_include(line);
-        match lines[at + 1..first].iter().find(is_suspect) {
-            Some(line) => Err(line.doubt(&format!(
-                "a damaged row under the header in line {}, or a heading; set skip_lines",
-                lines[at].number
+        let full = || (0..end).filter(|&at| shape.is_full(&lines[at]));
+        let header = (full().find(|&at| !self.has_gap_after(at)).or(full().next()))
+            .or_else(|| (0..end).rfind(|&at| self.lacks_or_adds_a_name(at)));
+        let Some(at) = header else { return Ok((self.count_titles(end)?, false)) };
+        let is_heading =
+            |line: &&Line<'_>| shape.any(line, is_text) && !shape.any(line, |cell| !is_text(cell));
+        match lines.get(at + 1).filter(is_heading).filter(|next| next.bytes != lines[at].bytes) {
+            Some(next) if options.header != Some(false) => Err(next.doubt(&format!(
+                "a damaged row under the header in line {}, or a heading; set skip_lines to {}",
+                lines[at].number,
+                next.number - usize::from(shape.is_full(next))
             ))),
-            None => Ok(()),
+            _ => Ok((at, true)),
         }
     }
 
-    /// With no header to end the titles, one that is padded like a row could be a row.
-    fn doubt_titles(&self, lines: &[Line<'_>], first: usize) -> Result<(), String> {
-        let is_set_apart =
-            lines[..=first].windows(2).any(|pair| pair[0].stands_apart_from(&pair[1]));
-        let is_padded = |line: &&Line<'_>| self.could_include(line) && !line.is_comment();
-        let title = lines[..first].iter().rfind(is_padded).filter(|_| !is_set_apart);
-        match title.or(Some(&lines[first]).filter(|line| self.is_bare_labels(line))) {
-            Some(line) => Err(line.doubt("a title or a row with missing values; set skip_lines")),
-            None => Ok(()),
+    fn has_gap_after(&self, at: usize) -> bool {
+        self.lines.get(at + 1).is_some_and(|next| next.number > self.lines[at].last + 1)
+    }
+
+    /// Whether it has words where rows have numbers, or else the usual names of an edge's columns.
+    pub(super) fn is_names(&self, line: &Line<'_>) -> bool {
+        let is_words = match self.shape.has_numbers() {
+            true => self.shape.any(line, is_text) && !self.shape.any(line, Notation::any_reads),
+            false if self.holds_ids => names::are_usual(&line.names()),
+            false => line.has_text(),
+        };
+        is_words && !(self.holds_ids && self.recurs(line))
+    }
+
+    /// Whether a different line has one of its cells.
+    fn recurs(&self, line: &Line<'_>) -> bool {
+        let others = self.lines.iter().filter(|other| other.bytes != line.bytes);
+        let mut cells = others.flat_map(|other| other.cells.iter().take(MOST_TITLE_LINES));
+        cells.any(|cell| !cell.is_empty() && line.cells.contains(cell))
+    }
+
+    /// R gives its row labels no name. It quotes them, but not its numbers.
+    fn lacks_or_adds_a_name(&self, at: usize) -> bool {
+        let (line, shape) = (&self.lines[at], self.shape);
+        let is_quoted = |line: &Line<'_>| line.bytes.starts_with(b"\"");
+        let is_from_r = |next: &Line<'_>| is_quoted(next) && !next.bytes.ends_with(b"\"");
+        let may_add = line.bytes.iter().any(|byte| b",;|\t".contains(byte));
+        (line.filled() > 1 || is_quoted(line) && self.lines.get(at + 1).is_some_and(is_from_r))
+            && (shape.filled.saturating_sub(1)..=shape.width + usize::from(may_add))
+                .contains(&line.filled())
+            && (!self.has_gap_after(at) || self.has_gap_after(at + 1))
+            && self.is_names(line)
+    }
+
+    /// The titles among the lines above the full row at `end`, where there is no header.
+    fn count_titles(&self, end: usize) -> Result<usize, String> {
+        let Self { lines, shape, options, .. } = *self;
+        let is_settled = options.skip_lines.is_some();
+        let doubt = |line: &Line<'_>, last: usize| {
+            line.doubt(&format!("a title or a row; set skip_lines to {last}, or to 0 for a row"))
+        };
+        let worded = lines[..end].iter().take_while(|line| line.has_text()).count();
+        let gap = (0..worded).rfind(|&at| self.has_gap_after(at) && !self.has_gap_after(at + 1));
+        for (at, line) in lines[..worded].iter().enumerate() {
+            // A title may hold a number, as in "Exported, 2024".
+            let is_prose = match shape.has_numbers() {
+                true if shape.numeric[0] && is_text(line.cells[0]) => true,
+                true => !shape.any(line, Notation::any_reads),
+                false => line.filled() == 1,
+            };
+            match [!shape.fits(line), is_prose, Some(at) <= gap].map(u8::from).iter().sum() {
+                2u8.. if !(is_settled && shape.fits(line)) => {}
+                1 if !is_settled && options.header != Some(true) => {
+                    let last = gap.filter(|&gap| gap >= at).map(|gap| lines[gap + 1].number - 1);
+                    return Err(doubt(line, last.unwrap_or(line.last)));
+                }
+                _ => return Ok(at),
+            }
         }
-    }
-}
-
-/// The header's place in `lines`, if there is one, and that of the first row of data.
-pub(super) fn find_data(
-    lines: &[Line<'_>],
-    options: &ReadOptions,
-) -> Result<(Option<usize>, usize), String> {
-    let is_settled = options.header == Some(false) && options.skip_lines.is_some();
-    let Some(rows) = Rows::of(lines, options.id_column.as_deref()).filter(|_| !is_settled) else {
-        return Ok((None, 0));
-    };
-    let first = rows.preamble(lines, if options.skip_lines.is_some() { 1 } else { lines.len() });
-    rows.doubt_second_header(lines, first)?;
-    let named = first.checked_sub(1).filter(|&at| rows.is_headed_by(&lines[at]));
-    let Some(line) = lines.get(first) else { return Ok((named, first)) };
-    let found = match (options.header, named.filter(|&at| !lines[at].is_comment())) {
-        (Some(false), plain) => (None, plain.unwrap_or(first)),
-        (Some(true), _) if named.is_none() => (Some(first), first + 1),
-        (None, None) if numbers_are_names(line, &lines[first + 1..], rows.any(line, is_text))? => {
-            (Some(first), first + 1)
+        // Notes such as "Author,Ann" fill a row of ids. Only a gap, and ids unlike the rest, tell.
+        let gap = (worded..MOST_TITLE_LINES).find(|&at| self.has_gap_after(at));
+        if let Some(gap) = gap.filter(|_| self.holds_ids && !is_settled && options.header.is_none())
+            && lines[worded..=gap].iter().all(|line| line.has_text() && !self.recurs(line))
+            && self.recurs(&lines[gap + 1])
+        {
+            return Err(doubt(&lines[worded], lines[gap + 1].number - 1));
         }
-        _ => (named, first),
-    };
-    if found.0.is_none() {
-        rows.doubt_titles(lines, found.1)?;
+        Ok(worded)
     }
-    Ok(found)
-}
 
-/// Whether a first line with numbers in it is a header. pandas names columns 0, 1, 2 by default.
-pub(super) fn numbers_are_names(
-    line: &Line<'_>,
-    below: &[Line<'_>],
-    has_text: bool,
-) -> Result<bool, String> {
-    let numbers: Vec<_> = line.cells.iter().filter(|cell| Notation::any_reads(cell)).collect();
-    if numbers.is_empty() {
-        return Ok(has_text);
-    }
-    let counts = numbers.iter().enumerate().all(|(at, cell)| **cell == at.to_string().as_bytes());
-    let all_floats = numbers.len() >= FEWEST_COUNTED_NAMES
-        && !below.is_empty()
-        && below.iter().flat_map(|line| &line.cells).all(|cell| integer(cell).is_none());
-    let indexed = |(row, line): (usize, &Line<'_>)| line.cells[0] == row.to_string().as_bytes();
-    let labelled = line.cells[0].is_empty() && below.iter().any(|line| !line.cells[0].is_empty());
-    let counted_rows = !below.is_empty() && below.iter().enumerate().all(indexed);
-    if counts && (has_text || labelled || all_floats) || labelled && counted_rows {
-        Ok(true)
-    } else if has_text || counts && !below.is_empty() || rises_above_floats(line, below) {
-        Err(line.doubt("a header or data; set header to true or false"))
-    } else {
-        Ok(false)
-    }
-}
-
-/// Whether the line's numbers are rising integers, such as years, each in a column of floats.
-fn rises_above_floats(line: &Line<'_>, below: &[Line<'_>]) -> bool {
-    let columns = || (0..line.cells.len()).filter(|&at| Notation::any_reads(line.cells[at]));
-    let Some(names) = columns().map(|at| integer(line.cells[at])).collect::<Option<Vec<_>>>()
-    else {
-        return false;
-    };
-    let under = |at: usize| below.iter().filter_map(move |line| line.cells.get(at).copied());
-    let is_float = |cell| Notation::any_reads(cell) && integer(cell).is_none();
-    // Some writers leave the point out of a whole float, so those need the stronger sign.
-    let is_run = names.windows(2).all(|pair| pair[0].abs_diff(pair[1]) == 1);
-    names.len() > 1
-        && names.is_sorted_by(|a, b| a < b)
-        && columns().all(|at| under(at).any(is_float))
-        && (is_run || columns().flat_map(under).all(|cell| integer(cell).is_none()))
-}
-
-fn integer(cell: &[u8]) -> Option<i128> {
-    match Notation::POINT.read(cell) {
-        Cell::Integer(value) => Some(value),
-        _ => None,
+    /// Whether the line at `at`, which has numbers in it, is a header. pandas names its columns 0,
+    /// 1, 2 unless it is told otherwise.
+    pub(super) fn numbers_are_names(&self, at: usize) -> Result<bool, String> {
+        let (line, below, shape) = (&self.lines[at], &self.lines[at + 1..], self.shape);
+        let places = || (0..line.cells.len()).filter(|&at| Notation::any_reads(line.cells[at]));
+        let under = |at: usize| below.iter().filter_map(move |row| row.cells.get(at).copied());
+        let is_at = |cell: &[u8], place: usize| cell == place.to_string().as_bytes();
+        if below.is_empty() && !line.has_text() || !shape.fits(line) {
+            return Ok(false);
+        }
+        let (count, has_text) = (places().count(), shape.any(line, is_text));
+        let counts = count > 0 && places().enumerate().all(|(n, at)| is_at(line.cells[at], n));
+        let is_over_words = places().any(|at| under(at).all(is_text)) && !below.is_empty();
+        let mut others = below.iter().filter(|row| row.bytes != line.bytes).peekable();
+        let has_integer = |row: &Line<'_>| row.cells.iter().any(|cell| integer(cell).is_some());
+        let no_integers = others.peek().is_some() && !others.any(has_integer);
+        let has_index = line.cells[0].is_empty() && under(0).any(|cell| !cell.is_empty());
+        let is_clear = count >= FEWEST_COUNTED_NAMES && (no_integers || is_over_words)
+            || is_over_words && !shape.has_numbers();
+        if counts && (has_text || has_index || is_clear)
+            || has_index && under(0).enumerate().all(|(row, cell)| is_at(cell, row))
+        {
+            return Ok(true);
+        }
+        // Rising integers above floats, such as years. Some writers leave the point out of a whole
+        // float, so above those the integers must be a run.
+        let values: Vec<_> = places().map(|at| integer(line.cells[at])).collect();
+        let is_float = |cell| Notation::any_reads(cell) && integer(cell).is_none();
+        let is_run = values.is_sorted_by(|a, b| a.zip(*b).is_some_and(|(a, b)| a.abs_diff(b) == 1));
+        let rises = count > 1
+            && values.is_sorted_by(|a, b| a.is_some() && a < b)
+            && places().all(|at| under(at).any(is_float))
+            && (is_run || no_integers);
+        // Most sorted lists of edges start with 0,1, so there the other edges must tell.
+        match has_text || rises || counts && !below.is_empty() && (is_over_words || !self.holds_ids)
+        {
+            true => Err(line.doubt("a header or data; set header to true or false")),
+            false => Ok(false),
+        }
     }
 }

@@ -2,11 +2,16 @@
 
 use std::sync::Arc;
 
-use super::dialect::{Dialect, Role};
+use super::columns::Role;
+use super::dialect::Dialect;
 use super::fields::{Cell, Notation, not_a_number, quote};
 use super::split::Splitter;
 use crate::DType;
 use crate::tensor::number::Number;
+
+/// Below these, the type holds every integer.
+const EXACT_IN_F64: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+const EXACT_IN_F32: f64 = (1u64 << f32::MANTISSA_DIGITS) as f64;
 
 pub(super) struct Parser {
     pub dialect: Arc<Dialect>,
@@ -49,10 +54,13 @@ impl Parser {
                     .copy_from_slice(bytemuck::bytes_of(&value))
             }
         }
-        let double = |bytes: &[u8]| fast_float2::parse_partial::<f64, _>(bytes).ok();
-        let single = |bytes: &[u8]| {
-            double(bytes).map(|(v, len)| (v as f32, len)).filter(|v| v.0.is_finite())
+        // A larger number may be an integer that the type would round.
+        let below = |limit: f64, bytes: &[u8]| {
+            let number = fast_float2::parse_partial::<f64, _>(bytes).ok();
+            number.filter(|(value, _)| value.abs() < limit || value.is_nan())
         };
+        let double = |bytes: &[u8]| below(EXACT_IN_F64, bytes);
+        let single = |bytes: &[u8]| below(EXACT_IN_F32, bytes).map(|(v, len)| (v as f32, len));
         let done = match (self.dtype, self.dialect.notation.decimal) {
             (DType::F64, b'.') => self.quickly(record, splitter, double, set(row)),
             (DType::F32, b'.') => self.quickly(record, splitter, single, set(row)),
@@ -74,7 +82,10 @@ impl Parser {
         let Dialect { syntax, columns, .. } = &*self.dialect;
         for (index, slot) in self.slots.iter().enumerate() {
             if index > 0 {
-                record = record.strip_prefix(&[syntax.separator])?;
+                record = record.split_first().filter(|parts| syntax.parts_cells(*parts.0))?.1;
+                if syntax.is_doubled {
+                    record = record.strip_prefix(&[syntax.separator])?;
+                }
             }
             let len = match slot {
                 Some(slot) => number(record).map(|(value, len)| (set(*slot, value), len).1)?,
@@ -92,7 +103,7 @@ impl Parser {
     }
 
     fn carefully(&self, record: &[u8], splitter: &Splitter, row: &mut [u8]) -> Result<(), String> {
-        let Dialect { syntax, columns, .. } = &*self.dialect;
+        let columns = &self.dialect.columns;
         let (mut count, mut fault, size) = (0, None, self.dtype.size());
         for (index, cell) in splitter.cells(record).enumerate() {
             let in_use = columns.get(index).is_some_and(|column| column.role != Role::Margin);
@@ -112,15 +123,8 @@ impl Parser {
                 });
             }
         }
-        let width =
-            columns.iter().rposition(|column| column.role != Role::Margin).map_or(0, |at| at + 1);
-        if count < width || count > columns.len() {
-            let hint = if syntax.separator == b',' {
-                "; if its commas are decimal, set decimal"
-            } else {
-                ""
-            };
-            return Err(format!(": ragged: {count} cell(s), where other rows have {width}{hint}"));
+        if count < self.dialect.width() || count > columns.len() {
+            return Err(self.dialect.ragged(record, count));
         }
         fault.map_or(Ok(()), Err)
     }
@@ -140,13 +144,21 @@ impl Parser {
                 return Err("has another decimal mark than expected; set decimal");
             }
             Cell::Text => return Err(not_a_number(cell)),
-            // Past 2^53, the float may not be the integer that was written.
+            Cell::Float(value) if value.is_infinite() && cell.iter().any(u8::is_ascii_digit) => {
+                return Err("is too large for any type");
+            }
             Cell::Float(value)
-                if is_float || value.fract() == 0.0 && value.abs() < 2f64.powi(53) =>
+                if is_float || value.fract() == 0.0 && value.abs() < EXACT_IN_F64 =>
             {
                 Number::Float(value)
             }
             Cell::Float(_) => return Err("is not an exact integer"),
+            Cell::Integer(value) if self.dtype == DType::F32 && value as f32 as i128 != value => {
+                return Err("is not exact in float32; set dtype to float64");
+            }
+            Cell::Integer(value) if is_float && value as f64 as i128 != value => {
+                return Err("is not exact in float64; give a key to read it alone, as integers");
+            }
             Cell::Integer(0) if cell.starts_with(b"-") => Number::Float(-0.0),
             Cell::Integer(value) => Number::Integer(value),
             Cell::Bool(value) => Number::Integer(value.into()),

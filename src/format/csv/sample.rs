@@ -1,130 +1,172 @@
-//! The first lines of a file, and what they show of how its cells are parted.
+//! The first lines of a file, and what its rows look like.
 
-use super::fields::Notation;
-use super::header::{Line, is_text, numbers_are_names};
-use super::split::{Splitter, Syntax};
+use std::collections::HashSet;
+
+use super::fields::{Notation, is_text, quote};
+use super::split::{BYTE_ORDER_MARK, Splitter, Syntax, has_comment_mark};
 use super::text::FEWEST_SAMPLED_LINES;
-use crate::format::ReadOptions;
 
-/// On a tie the earlier wins: a comma or a space may be part of a cell, and a tab hardly can.
-const SEPARATORS: [u8; 5] = [b'\t', b';', b'|', b',', b' '];
-pub(super) const MOST_SAMPLED_LINES: usize = 1000;
+const MOST_SAMPLED_LINES: usize = 1000;
 const MOST_SAMPLED_BYTES: usize = 128 << 10;
 pub(super) const MOST_COLUMNS: usize = 1 << 18;
 
-pub(super) fn given_separator(options: &ReadOptions) -> Result<Option<u8>, String> {
-    match options.separator {
-        Some(mark) if !mark.is_ascii() || mark.is_alphanumeric() || "\"\r\n.+-".contains(mark) => {
-            Err(format!("{mark:?} cannot be a separator"))
+/// The start of a file's text, past the lines that are skipped.
+#[derive(Clone, Copy)]
+pub(super) struct Sample<'a> {
+    pub text: &'a [u8],
+    /// The bytes and the lines that come before it.
+    pub start: usize,
+    pub skipped: usize,
+    /// Whether its last line is the file's footer, and so no guide to the rows.
+    pub ends_with_footer: bool,
+}
+
+impl<'a> Sample<'a> {
+    /// The rest, after line `number` of the file.
+    pub(super) fn after(self, number: usize) -> Self {
+        let splitter = Splitter::new(Syntax::BLANKS);
+        let mut lines = splitter.records(self.text);
+        lines.by_ref().take(number.saturating_sub(self.skipped)).for_each(drop);
+        let start = self.start + self.text.len() - lines.rest.len();
+        Self { text: lines.rest, start, skipped: self.skipped + lines.line, ..self }
+    }
+
+    /// The first lines that are not blank. Only the `last` of them are given.
+    pub(super) fn lines(self, syntax: Syntax, last: usize) -> Vec<Line<'a>> {
+        let splitter = Splitter::new(syntax);
+        let (mut records, mut lines) = (splitter.records(self.text), Vec::new());
+        let (mut count, mut size) = (0, 0);
+        while count < MOST_SAMPLED_LINES
+            && (size < MOST_SAMPLED_BYTES || count < FEWEST_SAMPLED_LINES && size < 4 << 20)
+            && let Some((before, bytes)) = records.next()
+        {
+            let bytes = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes);
+            if !matches!(bytes.trim_ascii(), [] | [0x1a]) {
+                let (number, last) = (self.skipped + before + 1, self.skipped + records.line);
+                lines.push(Line { number, last, bytes, cells: Vec::new() });
+                if !has_comment_mark(bytes) {
+                    (count, size) = (count + 1, size + bytes.len());
+                }
+            }
         }
-        mark => Ok(mark.map(|mark| mark as u8)),
+        if self.ends_with_footer && records.rest.trim_ascii().is_empty() {
+            lines.pop();
+        }
+        lines.drain(..lines.len().saturating_sub(last));
+        lines.iter_mut().for_each(|line| line.cells = Line::new(line.bytes, &splitter).cells);
+        lines
     }
 }
 
-/// For text that need hold no numbers: the separator that parts the most lines into as many cells.
-pub(super) fn even_splitter(sample: &[u8], options: &ReadOptions) -> Result<Splitter, String> {
-    let evenness = |&mark: &u8| {
-        let lines = sampled_lines(sample, &splitter_at(mark), options, FEWEST_SAMPLED_LINES);
-        let widths = || lines.iter().filter(|line| !line.is_comment()).map(|line| line.cells.len());
-        widths()
-            .filter(|&width| width > 1)
-            .map(|width| widths().filter(|&other| other == width).count())
-            .max()
-    };
-    let found = || SEPARATORS.into_iter().rev().max_by_key(evenness).unwrap_or(b',');
-    Ok(splitter_at(given_separator(options)?.unwrap_or_else(found)))
+pub(super) struct Line<'a> {
+    /// Counted from 1. A quoted cell may carry it on to the line `last`.
+    pub number: usize,
+    pub last: usize,
+    pub bytes: &'a [u8],
+    pub cells: Vec<&'a [u8]>,
 }
 
-pub(super) fn splitter_at(separator: u8) -> Splitter {
-    Splitter::new(Syntax { separator, has_words: false })
+impl<'a> Line<'a> {
+    pub(super) fn new(bytes: &'a [u8], splitter: &Splitter) -> Self {
+        let cells = splitter.cells(bytes).take(MOST_COLUMNS + 1).collect();
+        Self { number: 0, last: 0, bytes, cells }
+    }
+
+    pub(super) fn filled(&self) -> usize {
+        self.cells.iter().filter(|cell| !cell.is_empty()).count()
+    }
+
+    /// The number of its cells, without empty ones at the end.
+    pub(super) fn used(&self) -> usize {
+        self.cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |at| at + 1)
+    }
+
+    pub(super) fn has_text(&self) -> bool {
+        self.cells.iter().any(|cell| is_text(cell))
+    }
+
+    pub(super) fn has_number(&self) -> bool {
+        self.cells.iter().any(|cell| Notation::any_reads(cell))
+    }
+
+    pub(super) fn names(&self) -> Vec<String> {
+        self.cells.iter().map(|cell| String::from_utf8_lossy(cell).replace("\"\"", "\"")).collect()
+    }
+
+    pub(super) fn doubt(&self, readings: &str) -> String {
+        format!("line {}, {}, could be {readings}", self.number, quote(self.bytes))
+    }
 }
 
-/// The first lines that are not blank. Only the `last` of them are given.
-pub(super) fn sampled_lines<'a>(
-    sample: &'a [u8],
-    splitter: &Splitter,
-    options: &ReadOptions,
-    last: usize,
-) -> Vec<Line<'a>> {
-    let (mut all, mut lines, mut size) = (splitter.records(sample), Vec::new(), 0);
-    all.by_ref().take(options.skip_lines.unwrap_or(0)).for_each(drop);
-    while lines.len() < MOST_SAMPLED_LINES
-        && (size < MOST_SAMPLED_BYTES || lines.len() < FEWEST_SAMPLED_LINES && size < 4 << 20)
-        && let Some((before, bytes)) = all.next()
-    {
-        if !matches!(bytes.trim_ascii(), [] | [0x1a]) {
-            let end = sample.len() - all.rest.len();
-            lines.push(Line { number: before + 1, end, bytes, cells: Vec::new() });
-            size += bytes.len();
+/// Titles come first, so the later half of the lines is the surest to be rows. A header that is
+/// repeated there is left out.
+pub(super) fn likely_rows<'l, 'a>(lines: &'l [Line<'a>]) -> Vec<&'l Line<'a>> {
+    let mut seen = HashSet::new();
+    let mut rows: Vec<_> = lines.iter().filter(|line| !has_comment_mark(line.bytes)).collect();
+    rows.retain(|line| seen.insert(line.bytes) || line.cells.iter().any(|cell| !is_text(cell)));
+    rows.split_off(rows.len() / 2)
+}
+
+pub(super) fn median(values: impl IntoIterator<Item = usize>) -> usize {
+    let mut values = Vec::from_iter(values);
+    values.sort_unstable();
+    values.get(values.len() / 2).copied().unwrap_or(0)
+}
+
+/// What rows look like.
+pub(super) struct Shape {
+    /// Their usual number of cells, with and without empty ones at the end.
+    pub width: usize,
+    pub used: usize,
+    /// The most cells that one fills.
+    pub filled: usize,
+    /// Whether each column holds numbers.
+    pub numeric: Vec<bool>,
+}
+
+impl Shape {
+    /// A word among numbers is damage, unless the cells are ids.
+    pub(super) fn of(lines: &[Line<'_>], holds_ids: bool) -> Self {
+        let rows = likely_rows(lines);
+        let width = median(rows.iter().map(|row| row.cells.len()));
+        let is_numeric = |column: usize| {
+            let cells = || rows.iter().filter_map(|row| row.cells.get(column));
+            let numbers = cells().filter(|cell| Notation::any_reads(cell)).count();
+            let words = cells().filter(|cell| is_text(cell)).count();
+            numbers > 0 && (words == 0 || words <= numbers && !holds_ids)
+        };
+        Self {
+            width,
+            used: median(rows.iter().map(|row| row.used())),
+            filled: rows.iter().map(|row| row.filled()).max().unwrap_or(0),
+            numeric: (0..width).map(is_numeric).collect(),
         }
     }
-    lines.drain(..lines.len().saturating_sub(last));
-    lines
-        .iter_mut()
-        .for_each(|line| line.cells = splitter.cells(line.bytes).take(MOST_COLUMNS + 1).collect());
-    lines
-}
 
-/// The separator under which the most of the text reads as numbers.
-pub(super) fn find_separator(sample: &[u8], options: &ReadOptions) -> u8 {
-    // Titles come first, so the last lines are the surest to be data.
-    let mut readings = Vec::from(SEPARATORS.map(|mark| {
-        (mark, sampled_lines(sample, &splitter_at(mark), options, FEWEST_SAMPLED_LINES))
-    }));
-    let comma_is_decimal = options.decimal == Some(',')
-        && !readings[0].1.iter().any(|line| line.bytes.contains(&b'"'));
-    readings.retain(|(mark, _)| *mark != b',' || !comma_is_decimal);
-    let score = |lines: &[Line<'_>]| {
-        let cells = lines
-            .iter()
-            .filter(|line| line.cells.len() > 1)
-            .flat_map(|line| line.cells.iter().take(1000));
-        cells.filter(|cell| Notation::any_reads(cell)).map(|cell| cell.len() + 1).sum::<usize>()
-    };
-    match readings.iter().rev().map(|(mark, lines)| (score(lines), *mark)).max_by_key(|best| best.0)
-    {
-        Some((1.., separator)) => separator,
-        // One column, or a header alone.
-        _ => (readings
-            .iter()
-            .find(|(mark, lines)| *mark != b' ' && lines.iter().all(|line| line.cells.len() > 1)))
-        .map_or(if comma_is_decimal { b'\t' } else { b',' }, |reading| reading.0),
+    pub(super) fn has_numbers(&self) -> bool {
+        self.numeric.contains(&true)
     }
-}
 
-/// `Some` if the lines are word vectors, with the number of rows if a line of counts gives it.
-/// Without that line, numbers in the first column are values and not ids.
-pub(super) fn find_vectors(lines: &[Line<'_>], options: &ReadOptions) -> Option<Option<usize>> {
-    let (first, below) = lines.split_first()?;
-    let is_allowed =
-        options.separator.is_none_or(|mark| mark == ' ') && options.decimal != Some(',');
-    let is_vector = |line: &Line<'_>, width: usize| {
-        line.cells.len() - 1 == width
-            && line.cells[1..].iter().all(|cell| Notation::POINT.read(cell).is_number())
-    };
-    let count = |at: usize| str::from_utf8(first.cells.get(at)?).ok()?.parse::<usize>().ok();
-    if let (2, Some(rows), Some(width @ 1..), [second, ..]) =
-        (first.cells.len(), count(0), count(1), below)
-        && is_vector(second, width)
-        && (width > 1 || is_text(second.cells[0]) && options.header.is_none())
-    {
-        return is_allowed.then_some(Some(rows));
+    /// Whether any cell that should be a number passes `test`.
+    pub(super) fn any(&self, line: &Line<'_>, test: fn(&[u8]) -> bool) -> bool {
+        line.cells.iter().zip(&self.numeric).any(|(cell, &numeric)| numeric && test(cell))
     }
-    let width = first.cells.len() - 1;
-    let has_word = |line: &&Line<'_>| {
-        let word = line.cells[0];
-        // Some writers put quotes around numbers.
-        let bare = word.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\""));
-        is_text(bare.unwrap_or(word)) && !word.contains(&b' ') && is_vector(line, width)
-    };
-    let is_usual = width > 1
-        && is_vector(first, width)
-        && 2 * lines.iter().filter(has_word).count() > lines.len();
-    let has_no_header = || {
-        options.header.map_or_else(
-            || numbers_are_names(first, below, false) == Ok(false),
-            |is_there| !is_there,
-        )
-    };
-    (is_allowed && is_usual && has_no_header()).then_some(None)
+
+    pub(super) fn fits(&self, line: &Line<'_>) -> bool {
+        line.used() <= self.width && line.cells.len() >= self.used
+    }
+
+    /// Whether it fills as many cells as a row. pandas gives its index no name.
+    pub(super) fn is_full(&self, line: &Line<'_>) -> bool {
+        self.fits(line) && line.filled() + usize::from(line.cells[0].is_empty()) >= self.filled
+    }
+
+    /// A row may start with a label such as #7, or with a spreadsheet's #DIV/0!.
+    pub(super) fn is_comment(&self, line: &Line<'_>) -> bool {
+        let bytes = line.bytes.trim_ascii_start();
+        let (has_number, has_text) = (self.any(line, Notation::any_reads), self.any(line, is_text));
+        let is_row =
+            if has_comment_mark(bytes) { has_number && !has_text } else { has_number || !has_text };
+        matches!(bytes, [b'#' | b'%', ..]) && !(self.fits(line) && is_row)
+    }
 }

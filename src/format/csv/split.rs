@@ -4,20 +4,35 @@ use std::borrow::Cow;
 use std::cell::RefCell;
 
 use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
-use memchr::{memchr, memchr_iter, memchr3, memrchr2};
+use memchr::{memchr, memchr_iter, memchr2, memchr3, memmem, memrchr2};
 
-use super::fields::{Cell, Notation};
+use super::fields::Notation;
+
+/// Where files are joined, it stands before each repeat of the header.
+pub(super) const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Syntax {
     /// A space stands for any run of blanks.
     pub separator: u8,
-    /// Whether each line starts with a word, as in word vectors, where a quote is a word too.
-    pub has_words: bool,
+    /// Whether the separator is written twice, as MovieLens's `::` is.
+    pub is_doubled: bool,
+    pub has_quotes: bool,
+    pub vectors: Option<Vectors>,
+}
+
+/// Lines of a word and then numbers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Vectors {
+    pub width: usize,
+    /// Whether the file states the width. Only then may a word end in a number.
+    pub is_declared: bool,
 }
 
 impl Syntax {
-    pub(super) const WORDS: Self = Self { separator: b' ', has_words: true };
+    /// Under this, every line is a record.
+    pub(super) const BLANKS: Self =
+        Self { separator: b' ', is_doubled: false, has_quotes: false, vectors: None };
 
     /// Whether a byte leaves a line blank. The last is the end mark that DOS wrote.
     pub(super) fn is_padding(self, byte: u8) -> bool {
@@ -27,6 +42,15 @@ impl Syntax {
     pub(super) fn parts_cells(self, byte: u8) -> bool {
         byte == self.separator || self.separator == b' ' && byte == b'\t'
     }
+
+    pub(super) fn separator_len(self) -> usize {
+        1 + usize::from(self.is_doubled)
+    }
+}
+
+/// Whether a line starts as comments do and ids seldom do: `# note` or `%---`, but not `#7`.
+pub(super) fn has_comment_mark(line: &[u8]) -> bool {
+    matches!(line, [b'#' | b'%'] | [b'#' | b'%', b' ' | b'#' | b'%' | b'-' | b'=' | b'*', ..])
 }
 
 pub(super) struct Splitter {
@@ -36,26 +60,26 @@ pub(super) struct Splitter {
 
 impl Splitter {
     pub(super) fn new(syntax: Syntax) -> Self {
-        let mut reader =
-            ReaderBuilder::new().delimiter(syntax.separator).quoting(!syntax.has_words).build();
-        // Its first reading would drop a byte-order mark, which is no longer that.
-        reader.read_field(b"\n", &mut [0]);
-        Self { syntax, reader: reader.into() }
+        Self { syntax, reader: ReaderBuilder::new().delimiter(syntax.separator).build().into() }
     }
 
     /// The length of the cell that `bytes` starts with, or `None` if its quote never closes.
     pub(super) fn cell_len(&self, bytes: &[u8]) -> Option<usize> {
-        let mut at = bytes.iter().take_while(|&&byte| self.syntax.is_padding(byte)).count();
-        if matches!(bytes.get(at), None | Some(b'\n' | b'\r')) {
-            return Some(at);
+        let syntax = self.syntax;
+        let mut at = bytes.iter().take_while(|&&byte| syntax.is_padding(byte)).count();
+        if syntax.is_doubled {
+            return memmem::find(bytes, &[syntax.separator; 2]).or(Some(bytes.len()));
+        } else if !syntax.has_quotes || bytes.get(at) != Some(&b'"') {
+            let is_inside = |&&byte: &&u8| !syntax.parts_cells(byte) && !b"\n\r".contains(&byte);
+            return Some(at + bytes[at..].iter().take_while(is_inside).count());
         }
         let (mut reader, mut unused) = (self.reader.borrow_mut(), [0; 64]);
         loop {
             // The reader knows one separator, so among blanks it is shown a space for a tab.
             let input = match &bytes[at..bytes.len().min(at + unused.len())] {
                 [] => b"\n",
-                [b'\t', ..] if self.syntax.separator == b' ' => b" ",
-                rest if self.syntax.separator == b' ' => {
+                [b'\t', ..] if syntax.separator == b' ' => b" ",
+                rest if syntax.separator == b' ' => {
                     &rest[..memchr(b'\t', rest).unwrap_or(rest.len())]
                 }
                 rest => rest,
@@ -71,17 +95,15 @@ impl Splitter {
 
     /// The cells of `record`, with their quotes but without padding.
     pub(super) fn cells_as_written<'a>(&self, record: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
-        let mut rest =
-            Some(if self.syntax.separator == b' ' { record.trim_ascii_end() } else { record });
-        let word = rest.filter(|_| self.syntax.has_words).map(|line| {
-            let (word, numbers) = split_word(line);
-            rest = numbers;
-            word
-        });
+        let record = if self.syntax.separator == b' ' { record.trim_ascii_end() } else { record };
+        let word = self.syntax.vectors.and_then(|vectors| vectors.word_in(record));
+        let mut rest = Some(&record[word.map_or(0, <[u8]>::len)..]);
+        // A word may itself be a blank.
+        let word = word.map(|w| if w.trim_ascii().is_empty() { w } else { w.trim_ascii() });
         word.into_iter().chain(std::iter::from_fn(move || {
             let bytes = rest?;
             let len = self.cell_len(bytes).unwrap_or(bytes.len());
-            rest = bytes.get(len + 1..);
+            rest = bytes.get(len + self.syntax.separator_len()..);
             Some(bytes[..len].trim_ascii())
         }))
     }
@@ -93,7 +115,7 @@ impl Splitter {
     }
 
     fn unquoted<'a>(&self, cell: &'a [u8]) -> Option<&'a [u8]> {
-        cell.strip_prefix(b"\"")?.strip_suffix(b"\"").filter(|_| !self.syntax.has_words)
+        cell.strip_prefix(b"\"")?.strip_suffix(b"\"").filter(|_| self.syntax.has_quotes)
     }
 
     /// Exactly the text that a cell as written stands for.
@@ -125,15 +147,24 @@ impl Splitter {
     }
 }
 
-/// A line's word, and its numbers. GloVe has words with spaces in them, such as ". . .".
-fn split_word(line: &[u8]) -> (&[u8], Option<&[u8]>) {
-    let line = &line[line.iter().take_while(|&&byte| byte == b' ').count()..];
-    let starts_numbers = |&space: &usize| {
-        let next = line[space + 1..].split(u8::is_ascii_whitespace).next().unwrap_or_default();
-        Notation::POINT.read(next) != Cell::Text
-    };
-    let end = memchr_iter(b' ', line).find(starts_numbers);
-    end.map_or((line, None), |space| (&line[..space], Some(&line[space + 1..])))
+impl Vectors {
+    /// All that comes before a line's numbers, or `None` if it has too few cells or too many.
+    /// GloVe has words with spaces in them, such as ". . .".
+    fn word_in(self, line: &[u8]) -> Option<&[u8]> {
+        let is_blank = |byte: &u8| Syntax::BLANKS.parts_cells(*byte);
+        let first = line.iter().position(is_blank)?;
+        let rest = &line[first + 1..];
+        let is_usual = first > 0 && memchr(b'\t', rest).is_none();
+        if is_usual && memchr_iter(b' ', rest).count() + 1 == self.width {
+            return Some(&line[..first]);
+        }
+        let end = (0..self.width).try_fold(line.len(), |end, _| {
+            line[..end].trim_ascii_end().iter().rposition(is_blank)
+        })?;
+        let tail = line[..end].rsplit(is_blank).next().filter(|tail| tail.len() < end);
+        let is_sure = self.is_declared || line[end] == b'\t';
+        (is_sure || !tail.is_some_and(Notation::any_reads)).then(|| &line[..end])
+    }
 }
 
 pub(super) struct Records<'s, 'a> {
@@ -151,7 +182,11 @@ impl<'a> Iterator for Records<'_, 'a> {
         let (bytes, line, mut at) =
             (Some(self.rest).filter(|rest| !rest.is_empty())?, self.line, 0);
         // Only a cell with a quote in it can hide the end of a line.
+        let has_quotes = self.splitter.syntax.has_quotes && !has_comment_mark(bytes);
         let end = loop {
+            if !has_quotes {
+                break memchr2(b'\n', b'\r', bytes).unwrap_or(bytes.len());
+            }
             let found = at + memchr3(b'\n', b'\r', b'"', &bytes[at..]).unwrap_or(bytes.len() - at);
             if bytes.get(found) != Some(&b'"') {
                 break found;

@@ -1,141 +1,191 @@
-//! The two passes over the text, and a third for raw ids.
+//! Delimited text as a table of numbers, with its raw ids.
 
 use std::sync::Arc;
 
-use super::dialect::Dialect;
+use super::columns::Column;
+use super::dialect::{Content, Dialect};
 use super::fields::quote;
 use super::parse::Parser;
-use super::split::Splitter;
-use super::survey::Survey;
-use super::text::{Blocks, is_gzipped};
+use super::rows::Rows;
+use crate::error::list;
 use crate::format::source::CHANGED;
-use crate::format::{
-    BATCH_BYTES, Decode, IdValues, Ids, Input, Monitor, ReadOptions, Sink, Source, Typing,
-};
+use crate::format::{BATCH_BYTES, Container, Decode, IdValues, Ids, Input, ReadOptions};
+use crate::format::{Sink, Source, Typing, word_as_text};
 use crate::tensor::number::Number;
-use crate::{DType, Layout, Result, TextIds};
+use crate::{DType, Error, Layout, Result, TextIds};
 
-/// The table of the `picked` columns, whose raw ids are in the column `ids`.
-pub(super) fn read(
-    input: &Input,
-    dialect: &Arc<Dialect>,
-    picked: &[usize],
-    ids: Option<usize>,
-    options: &ReadOptions,
-) -> Result<Source> {
-    let mut slots = vec![None; dialect.columns.len()];
-    if !(0..).zip(picked).all(|(slot, &at)| slots[at].replace(slot).is_none()) {
-        return Err(input.damaged("a column is named twice in columns"));
+pub(in crate::format) struct Csv {
+    input: Input,
+    dialect: Arc<Dialect>,
+}
+
+impl Csv {
+    pub(in crate::format) fn open(input: Input, options: &ReadOptions) -> Result<Self> {
+        let dialect = Arc::new(Dialect::of(&input, options, Content::Numbers)?);
+        match dialect.columns.is_empty() {
+            true => Err(input.damaged("it has no rows, only comments, titles or skipped lines")),
+            false => Ok(Self { input, dialect }),
+        }
     }
-    let fill = options.fill.or(options.is_from_pandas.then_some(Number::Float(f64::NAN)));
-    let mut parser = Parser { dialect: Arc::clone(dialect), dtype: DType::F64, fill, slots };
-    let columns = || picked.iter().map(|&index| &dialect.columns[index]);
-    let is_vectors = dialect.syntax.has_words && options.key.is_none() && options.columns.is_none();
-    let is_decided =
-        is_vectors || options.dtype.is_some() || columns().any(|column| column.has_floats);
-    let monitor =
-        Monitor::new(options.progress.as_ref(), if is_gzipped(input) { 0 } else { input.len() });
-    let surveys =
-        Blocks::new(input, dialect.start, dialect.syntax)?.map(|_, block, splitter| {
-            monitor.advance(block.len()).map(|()| Survey::of(block, splitter, &parser, is_decided))
+
+    /// The columns that could be in a table, each with its place.
+    fn data(&self, options: &ReadOptions) -> impl Iterator<Item = (usize, &Column)> {
+        let find = |name: &String| self.dialect.column(self.input.path(), name).ok();
+        let ids = options.id_column.as_ref().and_then(find);
+        let columns = self.dialect.columns.iter().enumerate();
+        columns.filter(move |(at, column)| column.is_data() && Some(*at) != ids)
+    }
+
+    /// The columns that make the table when none is named, if that is beyond doubt.
+    fn obvious(&self, options: &ReadOptions) -> Option<Vec<usize>> {
+        let numbers = self.data(options).filter(|(_, column)| !column.is_labels);
+        let (places, columns): (Vec<_>, Vec<_>) = numbers.unzip();
+        let is_all = places.len() == self.data(options).count() && !places.is_empty();
+        let is_read =
+            |column: &&Column| column.text.is_none() || self.dialect.syntax.vectors.is_some();
+        ((places.len() == 1 || is_all) && columns.iter().all(is_read)).then_some(places)
+    }
+
+    fn ask_for_columns(&self, options: &ReadOptions) -> Error {
+        let columns = || self.data(options).map(|(_, column)| column);
+        let texts = columns().filter_map(|column| Some((column.is_labels, column.text.as_ref()?)));
+        let cause =
+            texts.min_by_key(|text| text.0).map_or("no column holds numbers", |text| text.1);
+        let clean = columns().filter(|column| column.text.is_none());
+        self.input.damaged(match clean.map(|column| column.name.clone()).collect::<Vec<_>>() {
+            names if names.is_empty() => cause.into(),
+            names => format!(
+                "{cause}; give id_column if it holds raw ids, or else a key, or the columns of a \
+                 row, from {}",
+                list(&names)
+            ),
+        })
+    }
+}
+
+/// A column with both numbers and text counts as numbers, so that damage is an error.
+fn is_numbers(column: &Column) -> bool {
+    column.has_numbers || column.text.is_none()
+}
+
+impl Container for Csv {
+    fn format(&self) -> &'static str {
+        "csv"
+    }
+
+    fn keys(&self) -> Vec<String> {
+        let columns = self.dialect.columns.iter().filter(|c| c.is_data() && is_numbers(c));
+        columns.map(|column| column.name.clone()).collect()
+    }
+
+    fn has_columns(&self) -> bool {
+        true
+    }
+
+    fn is_ambiguous(&self, options: &ReadOptions) -> bool {
+        let is_damaged = |(_, column): (_, &Column)| column.has_numbers && column.text.is_some();
+        self.obvious(options).is_none()
+            && !(self.data(options).any(is_damaged) && self.data(options).all(|c| is_numbers(c.1)))
+    }
+
+    fn unreadable(&self) -> Vec<(String, String)> {
+        let columns = self.dialect.columns.iter().filter(|c| c.is_data() && !is_numbers(c));
+        columns.filter_map(|column| Some((column.name.clone(), column.text.clone()?))).collect()
+    }
+
+    fn table(&self, options: &ReadOptions) -> Result<Source> {
+        let Self { input, dialect } = self;
+        let find = |name: &String| dialect.column(input.path(), name);
+        let ids = options.id_column.as_ref().map(find).transpose()?;
+        let is_unasked = options.columns.is_none() && options.key.is_none();
+        let picked = match &options.columns {
+            _ if is_unasked => self.obvious(options).unwrap_or_default(),
+            Some(names) => names.iter().map(find).collect::<Result<_>>()?,
+            None => options.key.iter().map(find).collect::<Result<_>>()?,
+        };
+        let mut slots = vec![None; dialect.columns.len()];
+        if !(0..).zip(&picked).all(|(slot, &at)| slots[at].replace(slot).is_none()) {
+            return Err(input.damaged("a column is named twice in columns"));
+        }
+        let columns = || picked.iter().map(|&at| &dialect.columns[at]);
+        let is_vectors = dialect.syntax.vectors.is_some() && is_unasked;
+        let is_decided = is_vectors || options.dtype.is_some() || columns().any(|c| c.has_floats);
+        let fill = options.fill.or(options.is_from_pandas.then_some(Number::Float(f64::NAN)));
+        let mut parser = Parser { dialect: Arc::clone(dialect), dtype: DType::F64, fill, slots };
+        // A total or a stray quote may be why no column is obvious, so those come first.
+        let rows = Rows::count(input, dialect, options, |record, splitter| {
+            is_decided || !parser.has_only_integers(record, splitter)
         })?;
-    let mut whole = Survey::of_titles(dialect.first_line);
-    let mut starts = vec![(0, whole.lines)];
-    for survey in surveys {
-        whole = whole.followed_by(survey);
-        starts.push((whole.rows, whole.lines));
+        if picked.is_empty() {
+            return Err(self.ask_for_columns(options));
+        }
+        parser.dtype = match options.dtype {
+            Some(DType::U64) => DType::U64,
+            Some(dtype) if dtype.is_integer() => DType::I64,
+            None if is_vectors => DType::F32,
+            _ if is_decided || rows.has_floats => DType::F64,
+            _ if columns().all(|column| column.is_bool) => DType::Bool,
+            _ => DType::I64,
+        };
+        let side_by_side = picked.len() > 1 || options.columns.is_some() || is_vectors;
+        let shape = &[rows.len(), picked.len()][..1 + usize::from(side_by_side)];
+        let layout = Layout::new(shape, parser.dtype)?;
+        let table = Arc::new(Table { rows, parser, row_bytes: layout.row_bytes() });
+        let mut source = Source::encoded(input.path(), layout, "it is text", Arc::clone(&table));
+        source.details.ids =
+            ids.or(is_vectors.then_some(0)).map(|column| Ids::new(move || table.ids(column)));
+        let labels = self.data(options).filter(|(_, column)| is_unasked && column.is_labels);
+        source.details.left_out = labels.map(|(_, column)| column.name.clone()).collect();
+        let columns = columns().map(|column| column.name.clone()).collect();
+        Ok(Source { typing: Typing::Inferred, columns, ..source })
     }
-    let warn = |doubt| log::warn!("{}: {doubt}", input.path().display());
-    whole.check(dialect, options, warn).map_err(|doubt| input.damaged(doubt))?;
-    parser.dtype = match options.dtype {
-        Some(DType::U64) => DType::U64,
-        Some(dtype) if dtype.is_integer() => DType::I64,
-        None if is_vectors => DType::F32,
-        _ if is_decided || whole.has_floats => DType::F64,
-        _ if columns().all(|column| column.is_bool) => DType::Bool,
-        _ => DType::I64,
-    };
-    let side_by_side = picked.len() > 1 || options.columns.is_some() || is_vectors;
-    let layout =
-        Layout::new(&[whole.rows, picked.len()][..1 + usize::from(side_by_side)], parser.dtype)?;
-    let table =
-        Arc::new(Table { input: input.clone(), parser, starts, row_bytes: layout.row_bytes() });
-    let mut source = Source::encoded(input.path(), layout, "it is text", Arc::clone(&table));
-    source.details.ids =
-        ids.or(is_vectors.then_some(0)).map(|column| Ids::new(move || table.ids(column)));
-    let columns = columns().map(|column| column.name.clone()).collect();
-    Ok(Source { typing: Typing::Inferred, columns, ..source })
 }
 
 struct Table {
-    input: Input,
+    rows: Rows,
     parser: Parser,
-    /// The first row and the first line of each block, and the end of the last.
-    starts: Vec<(usize, usize)>,
     row_bytes: usize,
 }
 
-/// The records of a block that are rows, each with its line.
-type Rows<'a> = dyn Iterator<Item = (usize, &'a [u8])> + 'a;
-
 impl Table {
-    /// Visits each block with its range of rows, which `visit` must take and no more.
-    fn map<T: Send>(
-        &self,
-        visit: impl Fn(std::ops::Range<usize>, &mut Rows<'_>, &Splitter) -> Result<T> + Sync,
-    ) -> Result<Vec<T>> {
-        let (dialect, changed) = (&self.parser.dialect, || self.input.damaged(CHANGED));
-        Blocks::new(&self.input, dialect.start, dialect.syntax)?.map(|index, block, splitter| {
-            let Some(&[(start, first), (end, _)]) = self.starts.get(index..index + 2) else {
-                return Err(changed());
-            };
-            let rows = splitter.records(block).filter(|(_, record)| dialect.is_row(record));
-            let mut rows = rows.map(|(line, record)| (first + line, record));
-            let result = visit(start..end, &mut rows, splitter)?;
-            rows.next().map_or(Ok(result), |_| Err(changed()))
-        })
-    }
-
     fn ids(&self, column: usize) -> Result<IdValues> {
-        let (mut all, name) =
-            (IdValues::Cells(TextIds::new()), &self.parser.dialect.columns[column].name);
-        let blocks = self.map(|_, rows, splitter| {
+        let dialect = &self.parser.dialect;
+        let are_words = dialect.syntax.vectors.is_some() && column == 0;
+        let kind = if are_words { IdValues::Words } else { IdValues::Cells };
+        let blocks = self.rows.map(|_, rows, splitter| {
             let mut ids = TextIds::new();
             for (line, record) in rows {
                 let cell = splitter.cells_as_written(record).nth(column).unwrap_or_default();
-                let cause = || {
-                    format!(
-                        "line {line}, column {name:?}: the id {} is empty or not UTF-8",
-                        quote(cell)
-                    )
-                };
-                let id = splitter.text(cell);
-                ids.push(
-                    str::from_utf8(&id)
-                        .ok()
-                        .filter(|id| !id.is_empty())
-                        .ok_or_else(|| self.input.damaged(cause()))?,
-                )?;
+                match str::from_utf8(&splitter.text(cell)) {
+                    Ok(id) if !id.is_empty() => ids.push(id)?,
+                    _ if are_words => ids.push(&word_as_text(cell))?,
+                    _ => {
+                        let (name, id) = (&dialect.columns[column].name, quote(cell));
+                        let cause = format!(", column {name:?}: the id {id} is empty or not UTF-8");
+                        return Err(self.rows.fault(line, record, &cause));
+                    }
+                }
             }
-            Ok(IdValues::Cells(ids))
+            Ok(kind(ids))
         })?;
+        let mut all = kind(TextIds::new());
         blocks.into_iter().try_for_each(|ids| all.append(ids)).map(|()| all)
     }
 }
 
 impl Decode for Arc<Table> {
     fn decode(&self, sink: &dyn Sink) -> Result<()> {
-        let Table { input, parser, row_bytes, .. } = &**self;
+        let Table { rows, parser, row_bytes } = &**self;
         // Short lines could stand for far more bytes than the block has, so go in steps.
         let step = (BATCH_BYTES / row_bytes).max(1);
-        let blocks = self.map(|range, rows, splitter| {
+        let blocks = rows.map(|range, records, splitter| {
             range.clone().step_by(step).try_for_each(|at| {
                 sink.fill(at * row_bytes, step.min(range.end - at) * row_bytes, &mut |out| {
                     out.chunks_mut(*row_bytes).try_for_each(|row| {
-                        let (line, record) = rows.next().ok_or_else(|| input.damaged(CHANGED))?;
-                        parser
-                            .row(record, splitter, row)
-                            .map_err(|cause| input.damaged(format!("line {line}{cause}")))
+                        let (line, record) =
+                            records.next().ok_or_else(|| rows.input.damaged(CHANGED))?;
+                        let parsed = parser.row(record, splitter, row);
+                        parsed.map_err(|cause| rows.fault(line, record, &cause))
                     })
                 })
             })

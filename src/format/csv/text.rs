@@ -1,11 +1,10 @@
 //! The characters of a text file, in blocks of whole records.
 
 use std::collections::BTreeMap;
-use std::io::{self, BufReader, Read};
+use std::io::{self, Read};
 use std::sync::Mutex;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::bufread::MultiGzDecoder;
 
 use super::split::{Splitter, Syntax};
 use crate::Result;
@@ -16,10 +15,6 @@ const BLOCK_BYTES: usize = 512 << 10;
 const MOST_RECORD_BYTES: usize = 16 << 20;
 /// Wide files are sampled until this many lines have been seen.
 pub(super) const FEWEST_SAMPLED_LINES: usize = 20;
-
-pub(super) fn is_gzipped(input: &Input) -> bool {
-    input.head(2).is_ok_and(|head| head == [0x1f, 0x8b])
-}
 
 pub(super) struct Blocks<'a> {
     input: &'a Input,
@@ -32,11 +27,7 @@ pub(super) struct Blocks<'a> {
 impl<'a> Blocks<'a> {
     /// The blocks from byte `start` of the text on. They are cut the same way each time.
     pub(super) fn new(input: &'a Input, start: usize, syntax: Syntax) -> Result<Self> {
-        let file = input.reader(0..input.len());
-        let bytes: Box<dyn Read + Send> = match is_gzipped(input) {
-            true => Box::new(MultiGzDecoder::new(BufReader::with_capacity(1 << 16, file))),
-            false => Box::new(file),
-        };
+        let bytes = input.unzipped();
         let mut text =
             DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
         io::copy(&mut text.by_ref().take(start as u64), &mut io::sink())
@@ -49,12 +40,13 @@ impl<'a> Blocks<'a> {
         })
     }
 
-    /// The first lines, and whether they are all that there is.
-    pub(super) fn sample(input: &'a Input) -> Result<(Vec<u8>, bool)> {
+    /// The first lines, some of them past the `skipped`, and whether they are all that there is.
+    pub(super) fn sample(input: &'a Input, skipped: usize) -> Result<(Vec<u8>, bool)> {
         let (mut blocks, mut sample, mut block) =
-            (Self::new(input, 0, Syntax::WORDS)?, vec![], vec![]);
+            (Self::new(input, 0, Syntax::BLANKS)?, vec![], vec![]);
         while blocks.next(&mut block)? {
-            let has_enough = blocks.splitter.records(&sample).nth(FEWEST_SAMPLED_LINES).is_some();
+            let lines = blocks.splitter.records(&sample).skip(skipped);
+            let has_enough = lines.take(FEWEST_SAMPLED_LINES).count() == FEWEST_SAMPLED_LINES;
             if has_enough || sample.len() > MOST_RECORD_BYTES {
                 return Ok((sample, false));
             }
@@ -79,7 +71,8 @@ impl<'a> Blocks<'a> {
             }
         }
         Err(self.input.damaged(format!(
-            "a line is over the limit of {MOST_RECORD_BYTES} bytes, or a quote never closes"
+            "a line is over the limit of {MOST_RECORD_BYTES} bytes, or a quote never closes; \
+             if quotes are plain characters here, set quotes to false"
         )))
     }
 

@@ -82,3 +82,15 @@ pub(super) fn read_yaml(path: &Path) -> Result<Yaml> {
     let documents = YamlLoader::load_from_str(text).map_err(|error| input.damaged(error))?;
     Ok(documents.into_iter().next().unwrap_or(Yaml::Null))
 }
+
+/// Decodes a URI's escapes, such as `%20`.
+pub(super) fn unescape(uri: &str) -> String {
+    let mut parts = uri.split('%');
+    let mut bytes = Vec::from(parts.next().unwrap_or_default());
+    for part in parts {
+        let escape = part.get(..2).and_then(|digits| u8::from_str_radix(digits, 16).ok());
+        bytes.push(escape.unwrap_or(b'%'));
+        bytes.extend(&part.as_bytes()[if escape.is_some() { 2 } else { 0 }..]);
+    }
+    String::from_utf8_lossy(&bytes).into()
+}

@@ -2,6 +2,7 @@
 //! describes itself means what that description says.
 
 mod data_set;
+mod delta;
 mod graphbolt;
 mod live_files;
 mod manifests;
@@ -56,17 +57,38 @@ pub(super) fn recognise(path: &Path, options: &ReadOptions) -> Result<Box<dyn Co
 }
 
 fn shards_in(path: &Path, options: &ReadOptions) -> Result<Option<Box<dyn Container>>> {
-    if let Some(live) = live_files::of(path)? {
-        return match live.is_empty() {
+    if let Some(listed) = live_files::saved_data_set(path)? {
+        return match listed.is_empty() {
             true => Err(Error::format(path, "its own record lists no live file")),
-            false => shards::container_of(&live, options).map(Some),
+            false => shards::container_of(&listed, options).map(Some),
         };
+    } else if let Some(root) = live_files::delta_root(path)? {
+        let live = delta::live_files(path, &root, options)?;
+        return shard_sets::join_partitions(path, live, options).map(Some);
     }
-    let found = files(path, SHARD_ENDINGS, MOST_PARTITION_DEPTH, &is_partition)?;
+    let mut found = files(path, SHARD_ENDINGS, MOST_PARTITION_DEPTH, &is_partition)?;
+    found.retain(|file| !live_files::is_cached_result(file));
     live_files::refuse_inner_tables(path, &found)?;
     shard_sets::check_complete(path, &found)?;
     warn_of_tables_left_out(path, &found)?;
-    (!found.is_empty()).then(|| shard_sets::join(path, &found, options)).transpose()
+    let shards = found.into_iter().map(|file| shard_sets::with_partition(path, file));
+    let shards: Vec<_> = shards.collect();
+    (!shards.is_empty()).then(|| shard_sets::join_partitions(path, shards, options)).transpose()
+}
+
+/// Fails if a shell's pattern has matched part of a set of shards, or more than the set. One file
+/// from a whole set was picked on purpose.
+#[cfg(feature = "cli")]
+pub(crate) fn check_matched(paths: &[PathBuf]) -> Result<()> {
+    let folder = paths[0].with_file_name(".");
+    if let Some(cached) = paths.iter().find(|path| live_files::is_cached_result(path)) {
+        let reason = "it is a cached result of `datasets`, not a shard; import its folder";
+        return if paths.len() > 1 { Err(Error::format(cached, reason)) } else { Ok(()) };
+    }
+    shard_sets::check_complete(&folder, paths).or_else(|incomplete| match paths {
+        [_] => shard_sets::check_complete(&folder, &files(&folder, &[""], 0, &|_| false)?),
+        _ => Err(incomplete),
+    })
 }
 
 /// Spark and Dask write a table as a folder with a name such as `x.parquet`.

@@ -29,13 +29,20 @@ pub(super) fn is_in(folder: &Path) -> bool {
 /// The tensors of the folder's model, if it has one under any name.
 pub(super) fn members(folder: &Path) -> Result<Vec<Member>> {
     let archives = Archives::default();
-    if let Some(index) = only_file(folder, INDEX, ".safetensors.index.json")? {
+    // Saving one file over shards leaves their index behind.
+    let whole = |index: &Path| index.with_extension("").with_extension("");
+    let index = only_file(folder, INDEX, ".safetensors.index.json")?;
+    if let Some(index) = index.clone().filter(|index| !whole(index).exists()) {
         let member = |(name, file): (String, String)| {
             Ok(archives.member(name.clone(), listed_file(&index, folder, &file)?, name))
         };
         return read_json::<Index>(&index)?.weight_map.into_iter().map(member).collect();
     }
-    let Some(file) = only_file(folder, WEIGHTS, ".safetensors")? else {
+    let file = match index {
+        Some(index) => Some(whole(&index)),
+        None => only_file(folder, WEIGHTS, ".safetensors")?,
+    };
+    let Some(file) = file else {
         if folder.join("pytorch_model.bin").exists()
             || folder.join("pytorch_model.bin.index.json").exists()
         {

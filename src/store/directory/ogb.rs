@@ -72,7 +72,7 @@ fn raw_members(raw: &Path) -> Result<Vec<Member>> {
 fn node_counts(file: &Path) -> Result<Vec<Member>> {
     let with_header = |options: &ReadOptions| ReadOptions {
         header: Some(true),
-        separator: Some(','),
+        separator: Some(",".into()),
         ..options.clone()
     };
     let member = |node_type: String| {
@@ -99,7 +99,8 @@ fn text(name: String, file: PathBuf, axes: Axes) -> Member {
     Member::new(name, move |given| {
         let options = ReadOptions {
             header: Some(false),
-            separator: Some(','),
+            separator: Some(",".into()),
+            skip_lines: Some(0),
             is_from_pandas: !is_ids,
             ..given.clone()
         };

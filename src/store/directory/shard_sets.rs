@@ -1,4 +1,4 @@
-//! What the names of shards say: which split each belongs to, and how many there should be.
+//! What the names of shards say: the split and the partition of each, and how many there should be.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -6,13 +6,19 @@ use std::sync::Arc;
 
 use super::data_set::{DataSet, Member};
 use super::file_name;
-use crate::format::{Container, ReadOptions};
+use super::manifests::unescape;
+use crate::format::{Container, PartitionValues, Partitions, ReadOptions};
 use crate::store::describe;
 use crate::store::shards::container_of;
 use crate::{Error, Result};
 
 const SPLIT_WORDS: [&str; 9] =
     ["train", "training", "validation", "valid", "val", "dev", "eval", "test", "testing"];
+
+/// What Hive, Spark and pyarrow call the folder of a null.
+const NULL_PARTITION: &str = "__HIVE_DEFAULT_PARTITION__";
+
+pub(super) type Shard = (PathBuf, PartitionValues);
 
 /// A name such as `train-00002-of-00005.parquet`.
 struct Numbered {
@@ -86,7 +92,7 @@ pub(crate) fn check_complete(folder: &Path, shards: &[PathBuf]) -> Result<()> {
             let (name, found) = (file_name(file), set.len());
             format!(
                 "shards are missing: {name:?} is one of {count}, but there are {found}; to read \
-                 only those, give them as a list"
+                 only those, give them as a list, or to the command with --partial"
             )
         };
         return Err(Error::format(folder, reason));
@@ -94,18 +100,50 @@ pub(crate) fn check_complete(folder: &Path, shards: &[PathBuf]) -> Result<()> {
     Ok(())
 }
 
-/// The shards as one table, or as a table for each split if their names show several.
+/// A shard, with the values of the `key=value` folders between `root` and it.
+pub(super) fn with_partition(root: &Path, file: PathBuf) -> Shard {
+    let folders = file.strip_prefix(root).ok().and_then(Path::parent).into_iter().flatten();
+    let pairs = folders.filter_map(|folder| folder.to_str()?.split_once('='));
+    let value = |text: &str| (text != NULL_PARTITION).then(|| unescape(text));
+    let values = pairs.map(|(name, text)| (unescape(name), value(text))).collect();
+    (file, values)
+}
+
+/// Shards that the caller listed. Their partitions are the folders in which they differ.
 pub(crate) fn join(
     folder: &Path,
     shards: &[PathBuf],
     options: &ReadOptions,
 ) -> Result<Box<dyn Container>> {
-    let splits = splits(shards);
-    if splits.len() == 1 {
-        return container_of(shards, options);
+    let is_root = |above: &&Path| shards.iter().all(|shard| shard.starts_with(above));
+    let root = folder.ancestors().find(is_root).unwrap_or(Path::new(""));
+    let shards = shards.iter().map(|shard| with_partition(root, shard.clone()));
+    join_partitions(folder, shards.collect(), options)
+}
+
+/// The shards as one table, or as a table for each split if their names show several.
+pub(super) fn join_partitions(
+    folder: &Path,
+    mut shards: Vec<Shard>,
+    options: &ReadOptions,
+) -> Result<Box<dyn Container>> {
+    let is_split = |(name, _): &mut (String, _)| name.eq_ignore_ascii_case("split");
+    let mut partitions = BTreeMap::<_, Vec<_>>::new();
+    for (path, values) in &mut shards {
+        let split = values.extract_if(.., is_split).last().and_then(|(_, split)| split);
+        partitions.entry(split).or_default().push(path.clone());
     }
-    let open = |(name, shards): (String, Vec<_>)| Ok((name, container_of(&shards, options)?));
-    by_split(folder, splits.into_iter().map(open).collect::<Result<_>>()?)
+    let mut sets = BTreeMap::new();
+    for (split, paths) in partitions {
+        sets.append(
+            &mut split.map_or_else(|| splits(&paths), |split| [(split, paths.clone())].into()),
+        );
+    }
+    let partitions = Some(Arc::new(Partitions::new(shards)));
+    let options = ReadOptions { partitions, ..options.clone() };
+    let open = |(name, shards): (String, Vec<_>)| Ok((name, container_of(&shards, &options)?));
+    let mut sets = sets.into_iter().map(open).collect::<Result<Vec<_>>>()?;
+    if sets.len() == 1 { Ok(sets.remove(0).1) } else { by_split(folder, sets) }
 }
 
 /// Names each table `SPLIT/KEY`.

@@ -1,7 +1,6 @@
 //! Importing edges between raw ids, from delimited text.
 
-mod dialect;
-mod names;
+mod columns;
 mod numbering;
 mod options;
 mod reader;

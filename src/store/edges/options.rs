@@ -27,7 +27,7 @@ impl EdgeOptions {
         Self::default()
     }
 
-    /// The files' `header`, `separator`, `skip_lines` and `columns`, and a `progress` callback.
+    /// The files' `header`, `footer`, `separator`, `quotes`, `skip_lines` and `columns`, and a `progress` callback.
     ///
     /// The columns are the source, perhaps the relation, and the target: names from the header, or
     /// numbers from 0.

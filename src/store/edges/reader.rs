@@ -1,13 +1,16 @@
 //! Reading files of edges, and numbering them a batch at a time.
 
+use std::borrow::Cow;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::EdgeOptions;
-use super::dialect::{Dialect, GIVE_COLUMNS, is_comment, without_padding};
-use super::numbering::Numbering;
+use super::columns::{self, GIVE_COLUMNS};
+use super::numbering::{Numbering, plain_integer};
 use super::spool::Spool;
 use crate::error::invalid;
-use crate::format::{Monitor, ReadOptions, csv};
+use crate::format::csv::{Content, Dialect, Rows};
+use crate::format::{Input, Monitor};
 use crate::memory::fallible;
 use crate::{Error, FeatureStore, Result};
 
@@ -18,7 +21,7 @@ const BATCH_BYTES: usize = 8 << 20;
 /// With fewer edges, or fewer relations, their statistics mean nothing.
 const ENOUGH_TO_JUDGE: usize = 8;
 
-/// Marks of how an id has been used: bit 0, 1 or 2 for its column, leaving out files' first lines.
+/// Marks of how an id has been used: bit 0, 1 or 2 for its column, leaving out possible headers.
 type Uses = Vec<u8>;
 
 pub(super) struct Reader<'a> {
@@ -30,7 +33,8 @@ pub(super) struct Reader<'a> {
     /// The line of each edge whose ids are waiting.
     lines: Vec<usize>,
     edges: usize,
-    /// Files whose first line was taken for an edge, unchecked, with that line and that edge.
+    /// Files whose first line was taken for an edge, unchecked, with that line and that edge. The
+    /// edge is empty until it has been numbered.
     first_edges: Vec<(PathBuf, usize, Vec<i64>)>,
     /// A file whose three columns were taken for a triple, unchecked.
     assumed_triples: Option<PathBuf>,
@@ -55,26 +59,40 @@ impl<'a> Reader<'a> {
     /// Adds the edges of a file to `spool`.
     pub(super) fn read(&mut self, path: &Path, spool: &Spool) -> Result<()> {
         let options = &self.options.reading.read;
-        let Some(dialect) = Dialect::of(path, options)? else { return Ok(()) };
-        self.expect_width(path, dialect.columns.len())?;
-        if dialect.order_is_assumed {
+        let input = Input::open(path, false)?;
+        let dialect = Arc::new(Dialect::of(&input, options, Content::Ids)?);
+        let rows = Rows::of_ids(&input, Arc::clone(&dialect), options)?;
+        if rows.len() == 0 {
+            return Ok(());
+        } else if dialect.matrix.is_some_and(|m| !m.is_square) && self.options.targets.is_none() {
+            let reason = "its matrix is not square, so rows and columns are different kinds of \
+                          node; give targets a name of their own";
+            return Err(Error::format(path, reason));
+        }
+        let (picked, is_assumed) = columns::choose(path, &dialect, options.columns.as_deref())?;
+        self.expect_width(path, picked.len())?;
+        if is_assumed {
             self.assumed_triples.get_or_insert(path.into());
         }
-        let (options, mut bytes) =
-            (ReadOptions { separator: Some(dialect.separator), ..options.clone() }, 0);
-        // The size of gzipped text is not known beforehand.
-        let monitor = Monitor::new(options.progress.as_ref(), 0);
-        csv::for_each_record(path, &options, |line, cells| {
-            if line >= dialect.first_line {
-                bytes += self.take(path, &dialect, line, without_padding(cells))?;
+        let is_symmetric = dialect.matrix.is_some_and(|matrix| matrix.is_symmetric);
+        let mut may_be_header =
+            options.header.is_none() && !dialect.has_header && dialect.matrix.is_none();
+        let (monitor, mut bytes) = (Monitor::new(options.progress.as_ref(), 0), 0);
+        rows.for_each(&picked, |line, ids| {
+            if std::mem::take(&mut may_be_header) && could_be_names(ids) {
+                self.first_edges.push((path.into(), line, Vec::new()));
             }
-            if self.lines.len() == BATCH_EDGES || bytes > BATCH_BYTES {
+            bytes += self.take(path, line, ids.iter())?;
+            if is_symmetric && ids.first() != ids.last() {
+                bytes += self.take(path, line, ids.iter().rev())?;
+            }
+            if self.lines.len() >= BATCH_EDGES || bytes > BATCH_BYTES {
                 monitor.advance(std::mem::take(&mut bytes))?;
-                self.flush(path, &dialect, spool)?;
+                self.flush(path, spool)?;
             }
             Ok(())
         })?;
-        self.flush(path, &dialect, spool)
+        self.flush(path, spool)
     }
 
     fn expect_width(&mut self, path: &Path, width: usize) -> Result<()> {
@@ -100,33 +118,25 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Queues the ids of a record, unless it is empty or a comment, and returns their size.
-    fn take(
+    /// Queues the ids of an edge, and returns their size.
+    fn take<'i>(
         &mut self,
         path: &Path,
-        dialect: &Dialect,
         line: usize,
-        cells: &[&[u8]],
+        ids: impl Iterator<Item = &'i Cow<'i, [u8]>>,
     ) -> Result<usize> {
-        let refuse = |reason: String| Error::format(path, format!("line {line}: {reason}"));
-        // Columns that are left out may be empty, and so missing from the end.
-        let least = dialect.columns.iter().max().map_or(0, |last| last + 1);
-        if !(least..=dialect.cells).contains(&cells.len()) {
-            return match cells.first() {
-                Some(first) if !is_comment(first) => {
-                    Err(refuse(format!("it has {} cells, not {}", cells.len(), dialect.cells)))
-                }
-                _ => Ok(0),
-            };
-        }
         let mut bytes = 0;
-        for (&column, &map) in dialect.columns.iter().zip(&self.map_of) {
-            let id = match str::from_utf8(cells[column].trim_ascii()) {
-                Ok("") => Err(refuse(format!("the id in column {column} is empty"))),
-                Ok(id) if id.contains('\n') => Err(refuse("a quote is left open".into())),
+        for (id, &map) in ids.zip(&self.map_of) {
+            let id = match str::from_utf8(id) {
+                Ok("") => Err("an id is empty"),
+                Ok(id) if id.contains('\n') && self.options.reading.read.quotes.is_none() => {
+                    Err("an id runs on to the next line; set quotes to false if they are plain \
+                     characters here, or else to true")
+                }
                 Ok(id) => Ok(id),
-                Err(_) => Err(refuse("it is not UTF-8; save the file as that".into())),
-            }?;
+                Err(_) => Err("it is not UTF-8; save the file as that"),
+            };
+            let id = id.map_err(|cause| Error::format(path, format!("line {line}: {cause}")))?;
             self.maps[map].0.waiting.push(id)?;
             bytes += id.len();
         }
@@ -135,9 +145,8 @@ impl<'a> Reader<'a> {
     }
 
     /// Numbers the waiting edges, and adds them to `spool`.
-    fn flush(&mut self, path: &Path, dialect: &Dialect, spool: &Spool) -> Result<()> {
+    fn flush(&mut self, path: &Path, spool: &Spool) -> Result<()> {
         let (width, lines) = (self.width(), std::mem::take(&mut self.lines));
-        let starts_file = dialect.may_have_header && lines.first() == Some(&dialect.first_line);
         let mut edges = vec![0; lines.len() * width];
         for (place, (map, uses)) in self.maps.iter_mut().enumerate() {
             let columns: Vec<_> = (0..width).filter(|&at| self.map_of[at] == place).collect();
@@ -151,12 +160,19 @@ impl<'a> Reader<'a> {
             for (edge, rows) in rows.chunks(columns.len()).enumerate() {
                 for (&column, &row) in columns.iter().zip(rows) {
                     edges[edge * width + column] = row;
-                    uses[row as usize] |= u8::from(edge > 0 || !starts_file) << column;
                 }
             }
         }
-        if starts_file {
-            self.first_edges.push((path.into(), lines[0], edges[..width].into()));
+        let first = self.first_edges.last_mut().filter(|first| first.0 == path);
+        let first = first.map(|(_, _, first)| {
+            first.extend(edges.iter().take(width - first.len()));
+            &first[..]
+        });
+        // Joined files repeat their header.
+        for edge in edges.chunks(width).filter(|&edge| Some(edge) != first) {
+            for (column, (&row, &map)) in edge.iter().zip(&self.map_of).enumerate() {
+                self.maps[map].1[row as usize] |= 1 << column;
+            }
         }
         self.edges += lines.len();
         spool.push(&edges)
@@ -171,9 +187,11 @@ impl<'a> Reader<'a> {
         let distinct =
             |column| uses(column).iter().filter(|&&used| used >> column & 1 == 1).count();
         let counts: Vec<_> = (0..self.width()).map(distinct).collect();
-        // Where some column repeats its ids, an edge that shares none with any other is odd.
-        let ids_recur =
-            self.edges >= ENOUGH_TO_JUDGE && counts.iter().any(|count| 2 * count <= self.edges);
+        // Where edges share their ids, one that shares none with any other is odd.
+        let nodes = uses(0).iter().filter(|&&used| used != 0).count();
+        let ids_recur = self.edges >= ENOUGH_TO_JUDGE
+            && (counts.iter().any(|count| 2 * count <= self.edges)
+                || self.maps.len() < self.width() && nodes <= self.edges);
         for (path, line, edge) in self.first_edges.iter().filter(|_| ids_recur) {
             if edge.iter().enumerate().all(|(column, &row)| uses(column)[row as usize] == 0) {
                 let reason = format!(
@@ -195,4 +213,10 @@ impl<'a> Reader<'a> {
         }
         Ok(self.maps.into_iter().map(|(map, _)| map).collect())
     }
+}
+
+/// Words could be, and so could the 0 and 1 that pandas gives to columns without names.
+fn could_be_names(ids: &[Cow<'_, [u8]>]) -> bool {
+    let values = ids.iter().map(|id| plain_integer(str::from_utf8(id).ok()?));
+    values.clone().all(|value| value.is_none()) || values.eq((0..ids.len() as i128).map(Some))
 }

@@ -95,10 +95,10 @@ def test_no_column_is_dropped_in_silence_or_blocks_another(hg):
     others["runs"] = pa.RunEndEncodedArray.from_arrays([1], [5])
     table = pa.table({**others, "day": [datetime.date(1970, 1, 2)], "x": [True]})
     WRITERS["lz4"](table, "a.arrow")
-    hg.check(np.array([True]), "a.arrow")
-    said = hg.run("gather", "a.arrow", "--ids", 0).stderr
-    assert 'column(s) "text", "none", "price", "union", "runs", "day" left out' in said
-    assert hg.run("gather", "a.arrow", "--ids", 0, "--key", "x").stderr == ""
+    hg.refuses('column "price" holds Decimal', "a.arrow")
+    hg.check(np.array([True]), "a.arrow", "--key", "x")
+    WRITERS["lz4"](table.select(["text", "none", "day", "x"]), "labelled.arrow")
+    hg.check(np.array([True]), "labelled.arrow")
     listed = {table["name"]: table for table in hg.json("info", "a.arrow")["tables"]}
     assert "holds text" in listed["text"]["error"] and "Decimal" in listed["price"]["error"]
     assert listed["day"]["unit"] == "days"
@@ -152,3 +152,24 @@ def test_a_long_first_list_is_ragged_and_not_too_large(hg, write):
     offsets = np.r_[0, np.full(1_000_000, 1_000_000)].astype("i4")
     write(pa.table({"emb": pa.ListArray.from_arrays(offsets, np.zeros(1_000_000))}), "a.any")
     hg.refuses("row 1: ragged", "a.any")
+
+
+@pytest.mark.parametrize("other", [[decimal.Decimal("1.5")] * 2, ["[0.5, 1]"] * 2, [b"ab"] * 2])
+def test_ids_beside_unread_numbers_are_not_the_table(hg, other):
+    pq.write_table(pa.table({"id": [10, 20], "other": other}), "a.parquet")
+    hg.refuses('to read "id" alone, give a key', "a.parquet")
+    hg.check(np.array([10, 20]), "a.parquet", "--key", "id")
+
+
+def test_int96_times_do_not_wrap(hg):
+    def save(year):
+        times = pa.array(
+            [datetime.datetime(year, 1, 1, tzinfo=datetime.UTC), None], pa.timestamp("us")
+        )
+        options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+        pq.write_table(pa.table({"t": times}), "a.parquet", **options)
+
+    save(1971)
+    hg.check(np.array([365 * 86400 * 10**9, 0]), "a.parquet", "--fill", 0)
+    save(9999)
+    hg.refuses("INT96", "a.parquet", "--fill", 0)

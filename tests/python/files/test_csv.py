@@ -29,7 +29,16 @@ SAME = {
     "padded title": "Features,,\n,,\n" + NAMED,
     "title alone": "Features\n" + BODY,
     "comments": "# made by hand\n# a,b,c\n" + BODY,
-    "blank lines": "\n" + NAMED.replace("\n", "\n\n") + ",,\n",
+    "blank lines": "\n" + NAMED.replace("\n", "\n\n"),
+    "spaced commas": BODY.replace(",", ", "),
+    "double colons": NAMED.replace(",", "::"),
+    "blanks and decimal commas": GERMAN.replace(";", " "),
+    "tabs and spaces": "1.5\t-2 3\n4\t5.25 6\n7\t8 9e-3\n",
+    "count": "3\n" + BODY,
+    "comments anywhere": '%---\n% a "note,\n' + NAMED.replace("\n4", "\n# half way\n4") + "#end\n",
+    "comment of three words": "# by hand\n" + BODY.replace(",", " "),
+    "joined files": "a,b,c\n1.5,-2,3\n\ufeffa,b,c\n4,5.25,6\na,b,c\n7,8,9e-3\n",
+    "notes above": "Rows,3,\nBy,Ann,\n,,\n" + BODY,
     "trailing separators": NAMED.replace("\n", ",\n"),
     "R": '"a","b","c"\n"1",1.5,-2,3\n"2",4,5.25,6\n"3",7,8,9e-3\n',
 }
@@ -73,6 +82,43 @@ def test_pandas(hg, x, index, names, style):
         ("# note\n,\n5,2.5\n", "skip_empty_rows", ["--skip-empty-rows"], [[5, 2.5]]),
         ("1,2\n,\n3,4\n", "skip_empty_rows", ["--skip-empty-rows"], [[1, 2], [3, 4]]),
         ('id,a,b\n"x,\ny",1,2\nz,3,4\n', '"a", "b"', ["--columns", "b,a"], [[2, 1], [4, 3]]),
+        ("a,b\n1,2\n,\n", "skip_empty_rows", ["--skip-empty-rows"], [[1, 2]]),
+        ("a,b\n1,2\n,\n", "set fill", ["--fill", "0"], [[1, 2], [0, 0]]),
+        ("y\n1.5\n\n3.5\n", "line 3 is empty", ["--fill", "nan"], [1.5, np.nan, 3.5]),
+        ("y\n1.5\n\n", "line 3 is empty", ["--skip-empty-rows"], [1.5]),
+        ("\n1\n2\n", "line 1 is empty", ["--fill", "0"], [0, 1, 2]),
+        ("k,v\na,1\nb,2\nTotal,3\n", "set footer to true", ["--footer", "true"], [1, 2]),
+        ("k,v\na,1\nb,2\nsum:,7\n", "false if it is a row", ["--footer", "false"], [1, 2, 7]),
+        ("1,2\n3,4\nMean,3.5\n", "set footer", ["--footer", "true"], [[1, 2], [3, 4]]),
+        ("1,2\n3,4\n5,6\nSource: us\n", "footer", ["--footer", "true"], [[1, 2], [3, 4], [5, 6]]),
+        ('k,v\n"a,1\nb,2\nc",3\nd,4\n', "quotes to false", ["--quotes", "false"], [1, 2, 3, 4]),
+        ('k\tv\na\t1\n"\t2\nb\t3\n', "quotes to false", ["--quotes", "false"], [1, 2, 3]),
+        ("x,y\nerr\n1,2\n3,4\n", "skip_lines to 2", ["--skip-lines", "2"], [[1, 2], [3, 4]]),
+        ("x,y\nkg,m\n1,2\n3,4\n", "skip_lines to 1", ["--skip-lines", "1"], [[1, 2], [3, 4]]),
+        ("A,B,C\n1,2\n3,4\n", "skip_lines to 1", ["--skip-lines", "1"], [[1, 2], [3, 4]]),
+        ("a,\nb,1\nc,2\n", "0 for a row", ["--skip-lines", "0", "--fill", "9"], [9, 1, 2]),
+        ("# 7\nthe 8\nof 9\n", "comment or a row", ["--skip-lines", "0"], [7, 8, 9]),
+        ("9\n1 2\n3 4\n", "counts 9 rows", ["--skip-lines", "1"], [[1, 2], [3, 4]]),
+        (
+            "2 3\n1 2 3 4 5\n6 7 8 9 0\n",
+            "skip_lines to 1",
+            ["--skip-lines", "1"],
+            [[1, 2, 3, 4, 5], [6, 7, 8, 9, 0]],
+        ),
+        ("20 9\n" + "5 6\n" * 9, "could count", ["--skip-lines", "1"], [[5, 6]] * 9),
+        ("a 1,5\nb 2,5\n", "one number or two", ["--decimal", ","], [1.5, 2.5]),
+        ("a 1,5\nb 2,6\n", "one number or two", ["--separator", ","], [5, 6]),
+        (f"t,v\n{2**60 + 1},0.5\n", "give a key", ["--key", "t"], [2**60 + 1]),
+        ("id,rate\n1,5%\n2,7%\n", 'from "id"', ["--key", "id"], [1, 2]),
+        ('id,emb\n1,"[0.5 1]"\n', "list in a cell", ["--key", "id"], [1]),
+        ("id,price\n1,$3.50\n2,$4\n", 'from "id"', ["--key", "id"], [1, 2]),
+        ("n,hex\n1,0a\n2,41\n3,fe\n", 'row, from "n"\n', ["--key", "n"], [1, 2, 3]),
+        (
+            "%%MatrixMarket matrix coordinate pattern general\n2 2 1\n1 2\n",
+            "skip_lines to 2",
+            ["--skip-lines", "2"],
+            [[1, 2]],
+        ),
         ("a\n18446744073709551615\n", "give a dtype", ["--dtype", "u64"], [2**64 - 1]),
     ],
 )
@@ -158,23 +204,21 @@ def test_no_row_is_taken_for_a_title(hg, content, cause):
         ('x,note\n1,a\n2,"b\n', [1, 2]),
         ("Sizes,\nid,x\na,1\nb,2\n", [1, 2]),
         ("0,0\n1.5,2.5\n", [[0, 0], [1.5, 2.5]]),
+        ("1, 2\n2, 3\n", [[1, 2], [2, 3]]),
+        ("1\n2\n\n", [1, 2]),
+        (",x\n0,1\n,\n", [1]),
+        ("item 7\t1.5\nitem 8\t2.5\n", [1.5, 2.5]),
+        ("name,v\nitem 7,1\nitem 8,2\n", [1, 2]),
+        ("day,x\n2024-01-05,1\n2024-01-06,2\n", [1, 2]),
+        ("item,x\ntotal,1\nb,2\n", [1, 2]),
+        ('note,x\n"Well, yes\nand no",1\nb,2\n', [1, 2]),
+        ("0,1,2\n.5,.5,.5\n0,1,2\n1.5,.5,.5\n", [[0.5, 0.5, 0.5], [1.5, 0.5, 0.5]]),
     ],
 )
 def test_what_is_beyond_doubt_needs_no_option(hg, content, expected):
     save(content)
     hg.check(np.array(expected), "a.csv")
-
-
-@pytest.mark.parametrize(
-    "content, count, line",
-    [("a,b\n1,2\n,\n\n,\n", 2, 3), ('a\n1\n""\n', 1, 3), ("a\n\n1\n\n", 2, 2)],
-)
-def test_skipped_empty_rows_are_counted_in_a_warning(hg, content, count, line):
-    save(content)
-    done = hg.run("gather", "a.csv", "--ids", 0)
-    assert done.returncode == 0 and "set skip_empty_rows" in done.stderr
-    assert f"a.csv: {count} empty row(s) skipped, the first in line {line}." in done.stderr
-    assert hg.run("gather", "a.csv", "--ids", 0, "--skip-empty-rows").stderr == ""
+    assert hg.run("gather", "a.csv", "--ids", 0).stderr == ""
 
 
 @pytest.mark.parametrize(
@@ -182,6 +226,10 @@ def test_skipped_empty_rows_are_counted_in_a_warning(hg, content, count, line):
     [
         ('text,emb\na,"[0.5, 1.5]"\nb,"[2.5, 3.5]"\n', '"[0.5, 1.5]" is a list in a cell'),
         ("name,kind\nann,cat\nbo,dog\n", "is not a number"),
+        ("1e999\n2\n", "too large"),
+        ("0 1 2 3\n1 2\n2 3 4\n3 4 5 6 7\n", "adjacency list"),
+        ("<a> <b> <c> .\n<c> <b> <a> .\n", "N-Triples"),
+        ("%%MatrixMarket matrix array real general\n1 1\n0.5\n", "dense Matrix Market"),
         ("[[1,2,3],\n[4,5,6]]\n", "this is JSON"),
         ('{"emb": [1, NaN]}\n{"emb": [3, 4]}\n', "this is JSON"),
         ('x,note\n1,a\n2,b\n3,"c\n4,d\n', "line 4: a quote never closes"),
@@ -213,12 +261,6 @@ def test_records_and_cells_follow_one_rule_for_quotes(hg):
     for encoding in ["utf-8", "utf-16"]:
         save(text.encode(encoding))
         hg.check(np.arange(len(notes)), "a.csv")
-    assert 'column(s) "note" left out' in hg.run("gather", "a.csv", "--ids", 0).stderr
-
-
-def test_quotes_that_swallow_rows_give_a_warning(hg):
-    save('word,x\na,1\n",2\nb,3\n",4\n')
-    assert "line 3: a quoted cell runs on" in hg.run("gather", "a.csv", "--ids", 0).stderr
 
 
 @pytest.mark.parametrize("title", ["", "Prices, 2024\n\n", "Prices,,\n"])
@@ -227,11 +269,8 @@ def test_ids_that_are_words_and_numbers_are_no_titles(hg, title):
     hg.check(np.array([[0, 1], [2, 3], [4, 5]]), "a.csv", "--id-column", "item", "--fill", 0)
 
 
-def test_a_last_row_of_totals_gives_a_warning(hg):
-    for text, is_total in [
-        ("item,x\na,1\nb,2\nTotal,3\n", True),
-        ("item,x\ntotal,1\nb,2\n", False),
-    ]:
-        save(text)
-        said = hg.run("gather", "a.csv", "--id-column", "item", "--ids", 0).stderr
-        assert ("line 4 looks like a total" in said) == is_total == bool(said)
+def test_a_footer_far_down_is_left_out_and_sets_no_type(hg):
+    table = np.arange(5, 300_005).reshape(-1, 3)
+    save("".join(f"{a},{b},{c}\n" for a, b, c in table) + "Average,1.5,2.5\n,,\n")
+    hg.refuses("line 100001 looks like a total", "a.csv")
+    hg.check(table, "a.csv", "--footer", "true")

@@ -37,9 +37,10 @@ def test_a_model_follows_its_index(hg, x):
     save_file({"b": x + 1}, f"m/{files['b']}")
     hg.refuses("has no model.safetensors.index.json", "m")
     save_file({"a": x + 5}, "m/model.safetensors")
-    hg.check(x + 5, "m")
     index = Path("m/model.safetensors.index.json")
     index.write_text(json.dumps({"weight_map": files}))
+    hg.check(x + 5, "m")
+    Path("m/model.safetensors").unlink()
     hg.check(x, "m", "--key", "a", "--residency", "map")
     hg.check(x + 1, "m", "--key", "b")
     for file, cause in [("gone.safetensors", "is missing"), ("../a", "leaves the data set")]:
@@ -75,8 +76,8 @@ def test_a_delta_table_is_its_live_files(hg):
     old, new, kept = (
         {"path": f"k={name}.parquet"} for name in ["a%20b/old", "a%20b/new", "c/kept"]
     )
-    commit(0, {"protocol": {}}, {"add": old}, {"add": kept})
-    commit(1, {"add": new}, {"remove": old})
+    commit(0, {"protocol": {}}, {"add": old})
+    commit(1, {"add": kept}, {"add": new}, {"remove": old})
     hg.check(np.array([1, 2]), "t")
     hg.check(np.array([1]), "t/k=a b")
     shutil.copytree("t", "all/version=1")
@@ -92,6 +93,73 @@ def test_a_delta_table_is_its_live_files(hg):
     hg.refuses("a Delta table with mapped columns", "t")
     Path(f"t/_delta_log/{0:020}.json").unlink()
     hg.refuses("a Delta table with commits missing", "t")
+
+
+def test_a_delta_table_keeps_its_numbers_or_needs_ids(hg):
+    for version, name in enumerate("cab"):
+        pq.write_table(pa.table({"id": [name], "x": [version]}), place(f"t/{name}.parquet"))
+        commit(
+            version, {"add": {"path": f"{name}.parquet", "partitionValues": {"k": f"{version}0"}}}
+        )
+    hg.check(np.array([0, 1, 2]), "t", "--key", "x")
+    hg.check(np.array([0, 10, 20]), "t", "--key", "k")
+    commit(3, {"remove": {"path": "c.parquet"}})
+    hg.refuses("give id_column", "t", "--key", "x")
+    hg.check(np.array([1, 2]), "t", "--key", "x", "--id-column", "id")
+    replace = (
+        *({"remove": {"path": f"{name}.parquet"}} for name in "ab"),
+        {"add": {"path": "c.parquet"}},
+    )
+    commit(4, *replace, {"commitInfo": {"operation": "OPTIMIZE"}})
+    hg.refuses("give id_column", "t")
+    commit(4, *replace, {"commitInfo": {"operation": "WRITE"}})
+    hg.check(np.array([0]), "t")
+    commit(5, {"protocol": {"minReaderVersion": 3, "readerFeatures": ["timestampNtz"]}})
+    hg.check(np.array([0]), "t")
+    commit(5, {"protocol": {"minReaderVersion": 3, "readerFeatures": ["catalogManaged"]}})
+    hg.refuses('reader feature "catalogManaged"', "t")
+    commit(5, {"protocol": {"minReaderVersion": 4}})
+    hg.refuses("reader version 4", "t")
+
+
+@pytest.mark.parametrize("ending", ["parquet", "arrow"])
+def test_partitions_are_columns(hg, ending):
+    shard(f"t/Year=2/town=a%2Fb/p.{ending}", 0.5, 1.5)
+    shard(f"t/Year=10/town=c/p.{ending}", 2.5)
+    hg.refuses('from "x", "Year", "town"', "t")
+    hg.check(np.array([[2, 0.5], [2, 1.5], [10, 2.5]]), "t", "--columns", "Year,x")
+    hg.check(np.int32([0, 0, 1]), "t", "--key", "town")
+    hg.check(np.array([0.5, 1.5]), "t/Year=2")
+    hg.json("import", *Path("t").glob("*/*/*"), "--key", "Year", "-o", "store")
+    hg.check(np.array([2, 2, 10]), "store")
+    shard(f"t/Year=__HIVE_DEFAULT_PARTITION__/town=c/p.{ending}", 3.5)
+    hg.check(np.array([2, 2, 10, -1]), "t", "--key", "Year", "--fill", -1)
+
+
+def test_a_partition_named_split_is_a_split(hg):
+    for value, folder in enumerate(["split=train/k=1", "split=train/k=2", "split=holdout/k=1"]):
+        shard(f"t/{folder}/p.parquet", value)
+    assert names(hg, "t") == ["holdout/x", "holdout/k", "train/x", "train/k"]
+    hg.check(np.array([0, 1]), "t", "--key", "train/x")
+
+
+def test_cached_results_of_datasets_are_no_shards(hg):
+    shard("t/set-train.arrow", 1)
+    shard("t/cache-1f.arrow", 9)
+    Path("t/dataset_info.json").write_text("{}")
+    hg.check(np.array([1]), "t")
+    assert "import its folder" in hg.run("import", *Path("t").glob("*.arrow"), "-o", "s").stderr
+
+
+@pytest.mark.parametrize("numbers", [[0, 2], [1]])
+def test_the_command_refuses_a_set_with_a_shard_missing(hg, numbers):
+    files = [f"t/a-{number}-of-3.parquet" for number in numbers]
+    for value, file in enumerate(files):
+        shard(file, value)
+    done = hg.run("import", *files, "-o", "store")
+    assert done.returncode == 1 and "missing" in done.stderr and "--partial" in done.stderr
+    hg.json("import", *files, "-o", "store", "--partial")
+    hg.check(np.arange(len(files)), "store")
 
 
 @pytest.mark.parametrize(

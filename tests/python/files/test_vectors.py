@@ -62,12 +62,70 @@ def test_numbers_are_ids_only_under_counts_or_by_id_column(hg):
         ("5 3\n" + lines("abc"), "counts 5 rows, but there are 3"),
         (lines("abc") + "d 1 2 3 4\n", "line 4: ragged"),
         (lines("abc") + "d 1 2\n", "line 4: ragged"),
-        (lines("aba"), '"a" is repeated, in rows 0 and 2'),
+        (lines("aba"), '"a" is repeated, in rows 0 and 2; give columns'),
     ],
 )
 def test_damaged_word_vectors(hg, content, cause):
     Path("a.txt").write_text(content)
     hg.refuses(cause, "a.txt")
+
+
+ODD = [b"the", b" ", b"route 66", b"caf\xe9", b"the", b"\x01", b"7", b"last"]
+ODD_IDS = ["the", " ", "route 66", "caf\\xe9", "the (row 4)", "\x01", "7", "last"]
+
+
+def numbers(row):
+    return " ".join(map(str, row)).encode()
+
+
+@pytest.mark.parametrize("gap", [b" ", b"\t"])
+def test_counts_fix_the_width_whatever_a_word_holds(hg, gap):
+    body = b"".join(word + gap + numbers(row) + b"\n" for word, row in zip(ODD, ROWS, strict=False))
+    Path("a.vec").write_bytes(b"8 3\n" + body)
+    hg.check(ROWS[:8], "a.vec")
+    assert look_up(hg, "a.vec", ODD_IDS) == ROWS[:8].tolist()
+    Path("a.vec").write_bytes(b"900 3\n" + body)
+    hg.refuses("set skip_lines to 1", "a.vec")
+    assert look_up(hg, "a.vec", ODD_IDS, "--skip-lines", 1) == ROWS[:8].tolist()
+
+
+def test_a_tab_ends_a_word(hg):
+    words = [b"the", b"Apollo 11", b"of"]
+    Path("a.txt").write_bytes(
+        b"".join(w + b"\t" + numbers(ROWS[at]) + b"\n" for at, w in enumerate(words))
+    )
+    hg.check(ROWS[:3], "a.txt")
+    assert look_up(hg, "a.txt", ["Apollo 11"]) == [ROWS[1].tolist()]
+
+
+def test_float32_rounds_no_integer(hg):
+    Path("a.txt").write_text("ann 1700000001 3\nbo 1700000002 4\n")
+    hg.refuses("set dtype to float64", "a.txt")
+    hg.check(np.float64([[1700000001, 3], [1700000002, 4]]), "a.txt", "--dtype", "float64")
+
+
+@pytest.mark.parametrize("end", [b"", b"\n"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_binary_word2vec(hg, end, pack):
+    words = [b"the", b"caf\xe9", b"of", b"the", b"a"]
+    body = b"".join(word + b" " + ROWS[at].tobytes() + end for at, word in enumerate(words))
+    Path("a.bin").write_bytes(pack(b"5 3\n" + body))
+    hg.check(ROWS[:5], "a.bin")
+    assert look_up(hg, "a.bin", ["a", "the", "caf\\xe9"]) == ROWS[[4, 0, 1]].tolist()
+    for counts in [b"4 3\n", b"6 3\n", b"5000000000 3\n"]:
+        Path("a.bin").write_bytes(pack(counts + body))
+        hg.refuses("truncated or damaged", "a.bin")
+
+
+def test_true_neighbours_are_their_ids(hg):
+    ids = np.arange(6, dtype="i4").reshape(2, 3)
+    Path("a.ibin").write_bytes(np.uint32(ids.shape).tobytes() + ids.tobytes() + ROWS[:2].tobytes())
+    hg.check(ids, "a.ibin", "--residency", "map")
+
+
+def test_a_sparse_matrix_is_refused_by_name(hg):
+    np.savez("a.npz", format=b"csr", shape=[1, 2], data=[1.5], indices=[1], indptr=[0, 1])
+    hg.refuses("sparse matrix", "a.npz", "--key", "data")
 
 
 @pytest.mark.parametrize("kind, dtype", [("f", "f4"), ("i", "i4"), ("b", "u1")])

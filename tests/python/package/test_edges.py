@@ -3,7 +3,6 @@
 import gzip
 import itertools
 import os
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -66,20 +65,27 @@ SPELLINGS = {
         [*edge, "high" if at else "trust"]
         for at, edge in enumerate(names_for(edges, "from", "type", "to"))
     ),
+    "double colons": lambda edges: lines(edges, "::"),
+    "comma and space": lambda edges: lines(edges, ", "),
+    "count": lambda edges: "12\n" + lines(edges, " "),
+    "ruled comments": lambda edges: "%----\n% a b\n% a b c\n%----\n" + lines(edges, " "),
+    "joined": lambda edges: "".join(
+        lines(names_for(part, "src", "rel", "dst")) for part in (edges[:9], edges[9:])
+    ),
     "pandas": lambda edges: pd.DataFrame(edges).to_csv(),
 }
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("edges", [TRIPLES, PAIRS])
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_a_file_as_people_save_it_gives_the_same_edges(store, spelling, edges):
-    with warnings.catch_warnings(record=True) as warned:
-        warnings.simplefilter("always")
-        assert store.import_edges(write(SPELLINGS[spelling](edges))) == ["edges"]
+    assert store.import_edges(write(SPELLINGS[spelling](edges))) == ["edges"]
     assert raw_edges(store) == edges
-    assert len(warned) == (spelling in ("title", "extra"))
 
 
+CHAIN = [[f"u{at}", f"u{at + 1}"] for at in range(12)]
+BANNER = '%%MatrixMarket matrix coordinate real {}\n%-----\n% a "ring\n'
 RATINGS = [[user, 100 + user * 7 % 20, user % 3] for user in range(40)]
 
 
@@ -88,13 +94,23 @@ RATINGS = [[user, 100 + user * 7 % 20, user % 3] for user in range(40)]
     [
         (lines([["Kunde", "Bezug", "Ware"], *TRIPLES]), "line 1 may be a header"),
         (lines([["user", "item", "rating"], *RATINGS]), 'columns are "user", "item", "rating"'),
-        (lines(RATINGS), "relation may not be the second"),
+        (
+            lines([f"u{a}", f"i{b}", f"r{c}"] for a, b, c in RATINGS),
+            "relation may not be the second",
+        ),
+        (lines(RATINGS), "looks like weights or times"),
+        (lines([a, b, 5] for a, _, b in TRIPLES), "looks like weights or times"),
+        (lines([*edge, "cites"] for edge in PAIRS), "relation may be its third"),
+        (lines([["Von", "Nach"], *CHAIN] * 2), "line 1 may be a header"),
+        ("0 1 2 3\n1 2\n2 3 4\n3 4 5 6 7\n", "adjacency list"),
+        ("<a>\t<b>\t<c> .\n", "N-Triples"),
+        ("a\tb\tc .\nc\tb\ta .\n", "N-Triples"),
+        (BANNER.format("general") + "3 3 2\n1 2 0.5\n", "counts 2 rows, but there are 1"),
         (lines([*edge, 0.5] for edge in PAIRS), "looks like weights"),
         (lines([*edge, 1, 2] for edge in PAIRS), "4 columns and no header"),
-        (lines(TRIPLES) + "ann\tbob\n", "line 13: it has 2 cells, not 3"),
-        (lines(TRIPLES) + "ann\t\tbob\n", "line 13: the id in column 1 is empty"),
+        (lines(TRIPLES) + "ann\tbob\n", "line 13: ragged: 2 cell"),
+        (lines(TRIPLES) + "ann\t\tbob\n", "line 13: an id is empty"),
         (lines(TRIPLES).encode("latin-1"), "line 2: it is not UTF-8"),
-        ('a\t"b\nc\td"\n', "line 1: a quote"),
         (lines(PAIRS, cell="{:e}"), 'line 1: the ids are mostly numbers, but "0.000000e'),
         (lines(PAIRS) + "7\tn/a\n", 'line 13: the ids are mostly numbers, but "n/a"'),
         ("a\nb\n", "give separator"),
@@ -106,6 +122,42 @@ def test_an_unclear_file_is_refused_by_cause_and_changes_nothing(store, text, me
     with pytest.raises(ValueError, match=message):
         store.import_edges(write(text))
     assert sorted(os.listdir("store")) == before
+
+
+@pytest.mark.parametrize(
+    ("text", "advice", "options", "edges"),
+    [
+        ("1 2 0.5\n" + lines(PAIRS, " "), "skip_lines to 1", {"skip_lines": 1}, PAIRS),
+        ("21 12\n" + lines(PAIRS, " "), "skip_lines to 1", {"skip_lines": 1}, PAIRS),
+        ("21 12\n" + lines(PAIRS, " "), "0 for a row", {"skip_lines": 0}, [[21, 12], *PAIRS]),
+        ("Author,Ann\n\n" + lines(CHAIN, ","), "skip_lines to 2", {"skip_lines": 2}, CHAIN),
+        ("a b c\n" + lines(CHAIN, " "), "skip_lines to 1", {"skip_lines": 1}, CHAIN),
+        (lines([["Von", "Nach"], *CHAIN] * 2), "set header", {"header": True}, CHAIN * 2),
+        (lines(PAIRS) + "Total\t5\n", "set footer", {"footer": True}, PAIRS),
+        ('a\t"b\nc\td"\n', "quotes to false", {"quotes": False}, [["a", '"b'], ["c", 'd"']]),
+        ("a:b\nb:c\n", "give separator", {"separator": ":"}, [["a", "b"], ["b", "c"]]),
+        ("1 2 3\n3 2 1\n", "give columns", {"columns": [0, 1]}, [[1, 2], [3, 2]]),
+        ("1 2 3\n3 2 1\n", "give columns", {"columns": [0, 1, 2]}, [[1, 2, 3], [3, 2, 1]]),
+        ("1 2\n2 5.0\n", "set text_ids", {"text_ids": True}, [["1", "2"], ["2", "5.0"]]),
+    ],
+)
+def test_taking_a_message_s_advice_works(store, text, advice, options, edges):
+    with pytest.raises(hg.FormatError, match=advice):
+        store.import_edges(write(text))
+    store.import_edges("edges.txt", **options)
+    assert raw_edges(store) == edges
+
+
+def test_matrix_market_means_what_its_banner_says(store):
+    entries = "3 3 3\n2 1 0.5\n3 3 1\n3 2 0.5\n"
+    store.import_edges(write(BANNER.format("general") + entries))
+    assert raw_edges(store) == [[2, 1], [3, 3], [3, 2]]
+    store.import_edges(write(BANNER.format("symmetric") + entries, "both.mtx"), columns=[0, 1])
+    assert raw_edges(store, "both") == [[2, 1], [1, 2], [3, 3], [3, 2], [2, 3]]
+    with pytest.raises(hg.FormatError, match="give targets"):
+        store.import_edges(write(BANNER.format("general") + "3 9 1\n1 1 2\n", "wide.mtx"))
+    store.import_edges("wide.mtx", targets="items")
+    assert raw_edges(store, "wide", ["nodes", "items"]) == [[1, 1]]
 
 
 def test_options_settle_what_is_unclear(store):

@@ -68,10 +68,10 @@ def test_a_series_keeps_its_nan():
 def test_a_column_that_cannot_be_imported_spoils_no_other():
     huge = pl.Series([1, 2, 3], dtype=pl.Int128)
     frame = pl.DataFrame({"none": [None] * 3, "huge": huge, "x": [1, 2, 3]})
-    with pytest.warns(RuntimeWarning, match='"none", "huge" left out'):
-        assert_array_equal(hg.open(frame[1:])[:], [2, 3])
-    with pytest.raises(hg.FormatError, match="unknown type"):
-        hg.open(frame, key="huge")
+    assert_array_equal(hg.open(frame[1:], key="x")[:], [2, 3])
+    for key in (None, "huge"):
+        with pytest.raises(hg.FormatError, match="unknown type"):
+            hg.open(frame, key=key)
     rows = pa.array([{"x": 1}, None, {"x": 3}])
     assert_array_equal(hg.open(rows[2:])[:], [3])
     with pytest.raises(hg.FormatError, match="a whole row is null"):

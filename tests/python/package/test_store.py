@@ -120,10 +120,11 @@ def test_a_type_that_numpy_reads_differently_is_refused(name, store, tmp_path):
         store.import_("z", tmp_path / "y.npy", convert_to=name)
 
 
-def test_skipped_rows_are_a_warning_but_no_fall_back(tmp_path):
-    (tmp_path / "x.csv").write_text("a,b\n1,2\n3,4\n,\n")
-    with pytest.warns(RuntimeWarning, match="skipped") as caught:
-        hg.open(tmp_path / "x.csv")
+def test_a_table_left_out_is_a_warning_but_no_fall_back(tmp_path):
+    (tmp_path / "x.csv").write_text("a,b\n1,2\n3,4\n")
+    np.save(tmp_path / "x.npy", [1])
+    with pytest.warns(RuntimeWarning, match="another file's table") as caught:
+        hg.open(tmp_path, key="x")
     assert [warning.category for warning in caught] == [RuntimeWarning]
 
 

@@ -54,7 +54,9 @@ def open(
     shape: int | Sequence[int] | None = None,
     offset: int | None = None,
     header: bool | None = None,
+    footer: bool | None = None,
     separator: str | None = None,
+    quotes: bool | None = None,
     decimal: str | None = None,
     skip_lines: int | None = None,
     skip_empty_rows: bool = False,
@@ -78,8 +80,11 @@ def open(
         dtype: The element type of raw binary or of text.
         shape: The shape of raw binary, or another shape for any table. One axis may be -1.
         offset: Read the file as raw binary from this byte on.
-        header: Whether a CSV file's first row names the columns. Detected, as are the next three.
-        separator: What parts its fields. A space stands for any run of blanks.
+        header: Whether a CSV file's first row names the columns. This and the next six are
+            needed only where an error asks for them.
+        footer: Whether its last row is a total or a note, to leave out.
+        separator: What parts its fields: a character, or "::". A space stands for any run of blanks.
+        quotes: Whether a `"` at the start of a field quotes it, or is a plain character.
         decimal: Its decimal mark, "." or ",".
         skip_lines: How many lines come before its header or data.
         skip_empty_rows: Whether a row of empty cells is a spacer, and not missing values.
@@ -104,7 +109,9 @@ def open(
         shape=shape,
         offset=offset,
         header=header,
+        footer=footer,
         separator=separator,
+        quotes=quotes,
         decimal=decimal,
         skip_lines=skip_lines,
         skip_empty_rows=skip_empty_rows,

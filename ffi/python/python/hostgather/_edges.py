@@ -23,7 +23,9 @@ class ImportingEdges:
         text_ids: bool = False,
         columns: Iterable[str | int] | None = None,
         header: bool | None = None,
+        footer: bool | None = None,
         separator: str | None = None,
+        quotes: bool | None = None,
         skip_lines: int | None = None,
     ) -> list[str]:
         """Numbers the edges in text files of raw ids, and returns the names of their tables.
@@ -40,7 +42,7 @@ class ImportingEdges:
             targets: The same for the targets, if they are of another kind than the sources.
             text_ids: Keep ids as text even if they are all plain integers.
             columns: The source, perhaps the relation, and the target, by name or by number.
-            header, separator, skip_lines: As for `hostgather.open`.
+            header, footer, separator, quotes, skip_lines: As for `hostgather.open`.
 
         Raises:
             FormatError: A line is no edge, or a file could be read in two ways. The message names
@@ -51,7 +53,12 @@ class ImportingEdges:
         if columns is not None and not isinstance(columns, str):
             columns = [str(column) for column in columns]
         reading = _options.for_opening(
-            columns=columns, header=header, separator=separator, skip_lines=skip_lines
+            columns=columns,
+            header=header,
+            footer=footer,
+            separator=separator,
+            quotes=quotes,
+            skip_lines=skip_lines,
         )
         maps = nodes, targets, bool(text_ids)
         return _native.import_edges(self._native, paths, names, maps, reading)

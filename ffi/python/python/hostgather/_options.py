@@ -12,7 +12,7 @@ from ._frameworks.numpy import name_of
 
 Path = str | os.PathLike[str]
 
-_FOR_TEXT = {"header", "separator", "decimal", "skip_lines", "skip_empty_rows"}
+_FOR_TEXT = {"header", "footer", "separator", "quotes", "decimal", "skip_lines", "skip_empty_rows"}
 _FOR_READING = {"key", "columns", "id_column", "fill", "dtype", "shape", "offset", *_FOR_TEXT}
 
 
@@ -71,9 +71,8 @@ def for_opening(device: str = "cpu", **options: Any) -> dict[str, Any]:
         raise TypeError(f"id_column is a column's name, as text, not {options['id_column']!r}")
     if "fill" in options:
         options |= _fill(options.pop("fill"))
-    for name in ("separator", "decimal"):
-        if name in options and len(options[name]) != 1:
-            raise ValueError(f"the {name} must be one character, not {options[name]!r}")
+    if len(options.get("decimal", ".")) != 1:
+        raise ValueError(f"the decimal must be one character, not {options['decimal']!r}")
     if "dtype" in options:
         options["dtype"] = dtype_name(options["dtype"])
     if "shape" in options:

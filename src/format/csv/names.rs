@@ -24,14 +24,15 @@ pub(super) fn are_usual(cells: &[String]) -> bool {
         let mut usual = [SOURCES, RELATIONS, TARGETS, OTHERS].into_iter().flatten();
         name.len() > 1 && usual.any(|usual| usual == name)
     };
-    let names_ends = columns(cells).is_some_and(|ends| ends.iter().all(|&at| is_word(&names[at])));
+    let names_ends =
+        edge_columns(cells).is_some_and(|ends| ends.iter().all(|&at| is_word(&names[at])));
     names_ends
         || names.iter().all(is_word)
         || ["h r t", "h t r", "s p o"].contains(&&*names.join(" "))
 }
 
 /// The places of the source, the relation if there is one, and the target, if the names tell.
-pub(super) fn columns(header: &[String]) -> Option<Vec<usize>> {
+pub(crate) fn edge_columns(header: &[String]) -> Option<Vec<usize>> {
     let places = |names: &[&str]| -> Vec<usize> {
         (0..header.len()).filter(|&at| names.contains(&&*bare(&header[at]))).collect()
     };
