@@ -10,6 +10,8 @@ use log::Level;
 
 /// The target of warnings that a result is the same, but comes by a slower way.
 pub(crate) const FALLBACK: &str = "hostgather::fallback";
+/// The target of a bad id that a device met, and that no call could raise before its table was dropped.
+pub(crate) const UNSEEN: &str = "hostgather::unseen";
 
 thread_local! {
     static DEFERRALS: Cell<usize> = const { Cell::new(0) };

@@ -28,6 +28,7 @@ use self::stored::{OnClose, Stored};
 use crate::Result;
 use crate::backend::{ArrayRef, Device, OnHost, Operation, Place, Stream};
 use crate::error::invalid;
+use crate::memory::access::{self, Access};
 use crate::os::fork::PerProcess;
 use crate::os::lock;
 use crate::tensor::{DType, Encoding, HostTensor, Layout};
@@ -214,11 +215,38 @@ impl UnifiedTensor {
     ///
     /// # Errors
     /// [`IdOutOfRange`](crate::Error::IdOutOfRange) for such an id, or
-    /// [`InvalidArgument`](crate::Error::InvalidArgument) for a bad offset in a pooled call.
+    /// [`BadOffset`](crate::Error::BadOffset) for a bad offset in a pooled call.
     pub fn synchronize(&self) -> Result<()> {
+        self.states().iter().try_for_each(|state| state.wait())?;
+        self.raise_unseen()
+    }
+
+    /// Waits for the writes that devices have queued, so that a view shows them.
+    ///
+    /// # Errors
+    /// Those of [`synchronize`](Self::synchronize), for the kernels that have run by then.
+    #[doc(hidden)]
+    pub fn wait_until_readable(&self) -> Result<()> {
+        if let Some(table) = self.stored.in_memory() {
+            drop(access::for_host(&[(table.span(), Access::Read)])?);
+        }
+        self.raise_unseen()
+    }
+
+    /// Raises a bad id that a kernel has already met, on any device and stream.
+    pub(crate) fn raise_unseen(&self) -> Result<()> {
         let states = self.states();
-        states.iter().try_for_each(|state| state.wait())?;
         states.iter().filter_map(|state| state.mapped()).try_for_each(|mapped| mapped.raise_any())
+    }
+
+    /// Whether a graph has captured a gather, and so may read the table at any time.
+    #[doc(hidden)]
+    pub fn is_captured(&self) -> bool {
+        let states = self.states();
+        states
+            .iter()
+            .filter_map(|state| state.mapped())
+            .any(|mapped| mapped.pending().is_captured())
     }
 
     /// How many writes and optimiser steps this tensor, and those made from it by [`to`](Self::to),

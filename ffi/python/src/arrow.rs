@@ -5,12 +5,12 @@ use std::cell::UnsafeCell;
 use std::ffi::{CStr, c_void};
 
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
+use pyo3::types::{PyCapsule, PyTuple};
 
-use crate::array::Array;
 use crate::call::{exception, interruptible};
+use crate::entry;
 use crate::options::Options;
-use crate::request::Request;
+use crate::source::Source;
 use crate::table::Table;
 
 const SCHEMA: &CStr = c"arrow_schema";
@@ -73,15 +73,14 @@ impl<const WORDS: usize> Drop for Exported<WORDS> {
 /// Gathers on the host, and returns the capsules of the rows' schema and of the rows.
 #[pyfunction]
 pub fn gather_arrow<'py>(
-    table: &Table,
-    ids: &Bound<'py, Array>,
-    request: Request,
+    source: &Bound<'py, Source>,
+    ids: &Bound<'py, PyAny>,
+    options: &Bound<'py, PyTuple>,
 ) -> PyResult<(Bound<'py, PyCapsule>, Bound<'py, PyCapsule>)> {
-    let (py, (options, stream)) = (ids.py(), request.build(ids.get())?);
-    let tensor = table.tensor(py)?;
-    // SAFETY: the loan keeps the ids until the work has run.
-    let input = unsafe { ids.get().as_input() }?;
-    let rows = table.loans.lend(py, stream, [ids], || tensor.gather_with(input, &options))?;
+    let py = source.py();
+    let (_, rows) = entry::with_ids(source, ids, options, |tensor, ids, options| {
+        tensor.gather_with(ids, options)
+    })?;
     let (schema, array) = (Exported::<7>::released(), Exported::<8>::released());
     // SAFETY: each has the size and the alignment of its struct, and its drop releases that.
     unsafe { rows.into_arrow(array.0.get().cast(), schema.0.get().cast()) }.map_err(exception)?;

@@ -81,6 +81,9 @@ impl log::Log for Collector {
 
     fn log(&self, record: &log::Record<'_>) {
         let message = record.args().to_string();
+        if record.target() == "hostgather::unseen" {
+            crate::exit::fail_at_exit(message.clone());
+        }
         let is_fallback = record.target() == "hostgather::fallback";
         let keep = |warnings: &RefCell<Option<Vec<_>>>| {
             warnings

@@ -29,9 +29,9 @@ pub fn borrow(array: &Array, storage: Bound<'_, Array>, device: &str) -> PyResul
         _ => array.start.addr().wrapping_sub(whole.start.addr()),
     };
     let (start, writable) = (whole.start, whole.writable);
-    // SAFETY: the owner keeps those bytes. Torch can free them all the same, so the package compares
-    // the address before each call, and only then drops a stale pin. The manual has the program avoid
-    // such moves while the table is pinned or in use, and order any access by other ways.
+    // SAFETY: the owner keeps those bytes. For a torch tensor, `_torch_storage.py` sees to that where
+    // they are used between calls, and otherwise each call first looks whether the tensor has moved.
+    // The manual has the program order any access by other ways.
     let bytes = unsafe { HostTensor::from_raw_parts(start, len, writable, storage.unbind()) };
     let host = bytes.and_then(|bytes| bytes.view(offset, layout)).map_err(exception)?;
     Ok(Table::new(detached(py, || UnifiedTensor::new(host, device))?, array.writable))

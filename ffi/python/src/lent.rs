@@ -14,6 +14,7 @@ use hostgather::{Error, Event, Stream};
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
+use crate::argument::Memory;
 use crate::array::Array;
 use crate::call::{detached, sized};
 
@@ -99,29 +100,19 @@ pub struct Loans(Mutex<Ledger>);
 
 impl Loans {
     /// Runs `work` without the GIL, and keeps those of `arrays` that are on a device until what it
-    /// has queued on `stream` has run.
+    /// has queued on `stream` has run. Work that stays on the host is [`sized`] by `bytes`.
     pub fn lend<'a, 'py: 'a, T: Send>(
         &self,
         py: Python<'py>,
         stream: Option<Stream>,
-        arrays: impl IntoIterator<Item = &'a Bound<'py, Array>>,
-        work: impl FnOnce() -> hostgather::Result<T> + Send,
-    ) -> PyResult<T> {
-        self.lend_long(py, stream, arrays, 0, work)
-    }
-
-    /// Like [`lend`](Self::lend). Work that stays on the host is [`sized`] by `bytes`.
-    pub fn lend_long<'a, 'py: 'a, T: Send>(
-        &self,
-        py: Python<'py>,
-        stream: Option<Stream>,
-        arrays: impl IntoIterator<Item = &'a Bound<'py, Array>>,
+        arrays: impl IntoIterator<Item = &'a Memory<'py>>,
         bytes: usize,
         work: impl FnOnce() -> hostgather::Result<T> + Send,
     ) -> PyResult<T> {
         // A stream can be the calling thread's own, so its work must not move to another thread.
         let Some(stream) = stream else { return sized(py, bytes, work) };
-        let lent = arrays.into_iter().filter(|array| !array.get().device.is_cpu());
+        let lent =
+            arrays.into_iter().filter(|array| !array.device.is_cpu()).filter_map(Memory::borrowed);
         let arrays: Vec<_> = lent.map(|array| array.clone().unbind()).collect();
         if arrays.is_empty() {
             return detached(py, work);

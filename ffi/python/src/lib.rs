@@ -1,23 +1,29 @@
 //! `hostgather._native`: converts arguments, calls the crate and converts errors.
 //!
-//! It knows NumPy's arrays and DLPack. All that is particular to a framework is in the Python
-//! package around it.
+//! Operations on tables start in [`entry`]. It knows NumPy's arrays and DLPack. All that is
+//! particular to a framework is in the Python package around it.
 #![deny(unsafe_code)]
 
+mod argument;
 mod array;
 mod arrow;
+mod bags;
 mod call;
 mod create;
 mod dlpack;
+mod entry;
 mod exchange;
+mod exit;
+mod framework;
 mod graph;
 mod ids;
 mod lent;
 mod loader;
 mod ndarray;
 mod options;
+mod package;
 mod request;
-mod shortcut;
+mod source;
 mod store;
 mod table;
 mod training;
@@ -38,17 +44,18 @@ mod _native {
     use crate::array::Array;
     use crate::call::{self, parse};
     #[pymodule_export]
-    use crate::update::{
-        cache, from_encoded, plan, quantize, refresh, set_plan, stats, tune, write,
+    use crate::update::{cache, from_encoded, plan, quantize, refresh, set_plan, stats, tune};
+    #[pymodule_export]
+    use crate::{
+        call::forget_long_calls, entry::gather_each, exchange::Exchange, exit::fail_at_exit,
     };
     #[pymodule_export]
-    use crate::{call::forget_long_calls, exchange::Exchange, request::Request};
-    #[pymodule_export]
-    use crate::{shortcut::Shortcut, table::Table};
+    use crate::{framework::Framework, request::destination_of, source::Source, table::Table};
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         call::collect_warnings();
+        crate::exit::register();
         crate::arrow::register(module)?;
         crate::create::register(module)?;
         crate::graph::register(module)?;

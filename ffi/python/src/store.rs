@@ -5,14 +5,12 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{PoisonError, RwLock};
 
-use hostgather::{Device, FeatureStore, Result, UnifiedTensor};
+use hostgather::{Device, FeatureStore, Result};
 use pyo3::prelude::*;
 
-use crate::array::Array;
 use crate::call::{detached, dispose, interruptible, parse, sized};
 use crate::ids::IdMap;
 use crate::options::Options;
-use crate::request::Request;
 use crate::table::Table;
 
 #[pyclass(frozen, module = "hostgather._native")]
@@ -182,42 +180,6 @@ impl Store {
     }
 }
 
-/// The same rows of several tables. It returns them unless they went to `outs`, which are new if
-/// they were allocated on the work's own stream.
-#[pyfunction]
-fn gather_each(
-    tables: Vec<Bound<'_, Table>>,
-    ids: &Bound<'_, Array>,
-    request: Request,
-    outs: Vec<Bound<'_, Array>>,
-    outs_are_new: bool,
-) -> PyResult<Vec<Array>> {
-    let (py, (options, stream)) = (ids.py(), request.build(ids.get())?);
-    let Some(first) = tables.first() else { return Ok(Vec::new()) };
-    let in_use = tables.iter().map(|table| table.get().tensor(py)).collect::<PyResult<Vec<_>>>()?;
-    let tensors: Vec<&UnifiedTensor> = in_use.iter().map(|tensor| &**tensor).collect();
-    let costs = tables.iter().map(|table| table.get().cost(ids.get().count()));
-    let lent = std::iter::once(ids).chain(outs.iter().filter(|_| !outs_are_new));
-    // SAFETY: the loan keeps them all until the work has run, unless the stream's order does.
-    let (input, mut outputs) = unsafe {
-        let outputs = outs.iter().map(|out| out.get().as_output());
-        (ids.get().as_input()?, outputs.collect::<PyResult<Vec<_>>>()?)
-    };
-    let gather = || match outputs.is_empty() {
-        true => UnifiedTensor::gather_each(&tensors, &input, &options),
-        false => UnifiedTensor::gather_each_into(&tensors, &input, &mut outputs, &options)
-            .map(|()| Vec::new()),
-    };
-    let rows = first.get().loans.lend_long(
-        py,
-        stream,
-        lent,
-        costs.fold(0, usize::saturating_add),
-        gather,
-    )?;
-    Ok(rows.into_iter().map(Array::from).collect())
-}
-
 /// Takes the disk space that rows of a sparse file lack, before a write through a view.
 #[pyfunction]
 fn reserve(py: Python<'_>, table: &Table, start: usize, stop: usize) -> PyResult<()> {
@@ -235,6 +197,5 @@ fn as_stored(py: Python<'_>, table: &Table) -> PyResult<Table> {
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Store>()?;
     module.add_function(wrap_pyfunction!(as_stored, module)?)?;
-    module.add_function(wrap_pyfunction!(gather_each, module)?)?;
     module.add_function(wrap_pyfunction!(reserve, module)?)
 }

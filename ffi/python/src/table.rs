@@ -5,17 +5,14 @@ use std::ops::Deref;
 use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex};
 
-use hostgather::binding::{Shape, Strided};
-use hostgather::{Backing, Device, DiskInfo, GatherOptions, HostTensor, UnifiedTensor};
+use hostgather::{Backing, DiskInfo, GatherOptions, HostTensor, UnifiedTensor};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::array::Array;
 use crate::call::{self, detached, dispose, exception, parse};
-use crate::dlpack;
 use crate::lent::{Loans, lock};
-use crate::request::Request;
 
 /// A smaller gather is over before another thread could make use of the GIL.
 const BYTES_WORTH_DETACHING: usize = 32 << 10;
@@ -26,6 +23,9 @@ pub struct Table {
     tensor: Mutex<Option<Arc<UnifiedTensor>>>,
     /// A read-only array may lie in writable memory, which is the easier kind to pin.
     pub writable: bool,
+    /// Whether the memory is an array's that the program has too.
+    #[pyo3(get)]
+    is_borrowed: bool,
     /// Whether a row may have to come from a disk.
     is_file: bool,
     /// What one row costs, as the bytes that could be copied in that time.
@@ -66,6 +66,7 @@ impl Table {
         };
         Self {
             writable: writable && tensor.is_writable(),
+            is_borrowed: backing == Backing::Borrowed,
             is_file: matches!(backing, Backing::Disk | Backing::Mapped),
             row_cost: tensor.layout().row_bytes().max(least_cost),
             tensor: Mutex::new(Some(Arc::new(tensor))),
@@ -97,70 +98,9 @@ impl Table {
 
     /// Whether a gather of that many rows is too short to let go of the GIL, unless it must wait.
     #[inline]
-    fn is_brief(&self, rows: usize) -> bool {
+    pub fn is_brief(&self, rows: usize) -> bool {
         self.cost(rows) < BYTES_WORTH_DETACHING && !self.is_file
     }
-
-    /// Gathers on the host, with no options.
-    ///
-    /// # Safety
-    /// Both arrays must be on the host and stay there during the call, and `out` must be writable.
-    #[inline]
-    pub unsafe fn gather_on_host(
-        &self,
-        py: Python<'_>,
-        tensor: &UnifiedTensor,
-        ids: &Strided,
-        out: &Strided,
-    ) -> PyResult<()> {
-        // SAFETY: the caller keeps both. As with any array in Python, keeping other threads away
-        // from them is left to the program.
-        let arrays = || unsafe { Ok((ids.as_input()?, out.as_output()?)) };
-        let options = GatherOptions::new();
-        if self.is_brief(ids.count()) {
-            let done = arrays().and_then(|(ids, out)| tensor.try_gather_into(ids, out, &options));
-            if done.map_err(exception)? {
-                return Ok(());
-            }
-        }
-        let gather = || arrays().and_then(|(ids, out)| tensor.gather_into(ids, out, &options));
-        call::sized(py, self.cost(ids.count()), gather)
-    }
-
-    /// Like [`gather_on_host`](Self::gather_on_host), into a new array.
-    ///
-    /// # Safety
-    /// The ids must be on the host, and stay there during the call.
-    #[inline]
-    pub unsafe fn rows_on_host(
-        &self,
-        py: Python<'_>,
-        tensor: &UnifiedTensor,
-        ids: &Strided,
-    ) -> PyResult<hostgather::Array> {
-        // SAFETY: as in `gather_on_host`.
-        let input = || unsafe { ids.as_input() };
-        if self.is_brief(ids.count()) {
-            let attempt = || {
-                let shape = rows_shape(tensor, ids);
-                let mut rows = hostgather::Array::empty(&shape, tensor.dtype(), Device::CPU)?;
-                let done = tensor.try_gather_into(input()?, &mut rows, &GatherOptions::new())?;
-                Ok(done.then_some(rows))
-            };
-            if let Some(rows) = attempt().map_err(exception)? {
-                return Ok(rows);
-            }
-        }
-        call::sized(py, self.cost(ids.count()), || tensor.gather(input()?))
-    }
-}
-
-/// The shape of the rows that `ids` name.
-#[inline]
-pub fn rows_shape(tensor: &UnifiedTensor, ids: &Strided) -> Shape {
-    let mut shape = Shape::from_slice(&ids.shape);
-    shape.extend_from_slice(tensor.layout().row_shape());
-    shape
 }
 
 impl Drop for Table {
@@ -194,40 +134,13 @@ fn describe_disk(py: Python<'_>, disk: DiskInfo) -> PyResult<Bound<'_, PyDict>> 
 
 #[pymethods]
 impl Table {
-    /// The common `[]` from one DLPack capsule to another, for a torch that has no exchange table.
-    /// `None` unless the ids are contiguous, on the host, and have an axis.
-    fn take_capsule<'py>(&self, key: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let (py, key) = (key.py(), dlpack::import(key)?);
-        if !key.device.is_cpu() || key.shape.is_empty() || !key.is_compact() {
-            return Ok(None);
-        }
-        // SAFETY: `key` keeps the ids, which are on the host.
-        let rows = unsafe { self.rows_on_host(py, &*self.tensor(py)?, &key) }?;
-        dlpack::export(Bound::new(py, Array::from(rows))?, false, false).map(Some)
+    fn is_captured(&self, py: Python<'_>) -> PyResult<bool> {
+        let tensor = self.tensor(py)?;
+        Ok(py.detach(|| tensor.is_captured()))
     }
 
-    /// Returns the rows unless they went to `out`. `out_is_new` says that it was allocated on
-    /// `stream`, whose order then keeps it from being reused too early.
-    #[pyo3(signature = (ids, request, out = None, out_is_new = false))]
-    pub fn gather(
-        &self,
-        ids: &Bound<'_, Array>,
-        request: Request,
-        out: Option<&Bound<'_, Array>>,
-        out_is_new: bool,
-    ) -> PyResult<Option<Array>> {
-        let (py, (options, stream)) = (ids.py(), request.build(ids.get())?);
-        let tensor = self.tensor(py)?;
-        let cost = self.cost(ids.get().count());
-        let lent = std::iter::once(ids).chain(out.filter(|_| !out_is_new));
-        // SAFETY: the loan keeps both until the work has run, unless the stream's order does.
-        let (ids, out) =
-            unsafe { (ids.get().as_input()?, out.map(|out| out.get().as_output()).transpose()?) };
-        let rows = self.loans.lend_long(py, stream, lent, cost, || match out {
-            Some(out) => tensor.gather_into(ids, out, &options).map(|()| None),
-            None => tensor.gather_with(ids, &options).map(Some),
-        });
-        Ok(rows?.map(Array::from))
+    fn write_count(&self, py: Python<'_>) -> PyResult<u64> {
+        Ok(self.tensor(py)?.write_count())
     }
 
     /// The shape, the type and its size, and the encoding of a quantised table.
@@ -245,8 +158,7 @@ impl Table {
     fn memory(&self, py: Python<'_>) -> PyResult<Array> {
         let tensor = self.tensor(py)?;
         let host = whole(py, &tensor)?.clone();
-        // A gather on the CPU waits for them, even with no ids.
-        call::sized(py, 0, || tensor.gather(&[0i64; 0]))?;
+        call::sized(py, 0, || tensor.wait_until_readable())?;
         Ok(Array::of_table(host, self.writable))
     }
 

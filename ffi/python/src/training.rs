@@ -1,113 +1,23 @@
-//! Pooled lookups and optimisers.
+//! Optimisers.
 #![allow(unsafe_code)]
 
 use std::mem::ManuallyDrop;
 
-use hostgather::{Algorithm, Error, Hyperparameters, Pooling, UnifiedTensor};
+use hostgather::{Algorithm, Error, Hyperparameters, UnifiedTensor};
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
-use crate::array::Array;
+use crate::argument::Argument;
+use crate::bags::Bags;
 use crate::call::{detached, dispose, exception, interruptible, parse};
-use crate::options::Given;
-use crate::request::Request;
+use crate::entry::finish_write;
+use crate::request::CallOptions;
+use crate::source::Source;
 use crate::table::Table;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<Bags>()?;
     module.add_class::<Optimizer>()?;
-    module.add_function(wrap_pyfunction!(gather_pooled, module)?)?;
     module.add_function(wrap_pyfunction!(state_names, module)?)
-}
-
-#[pyclass(frozen, module = "hostgather._native")]
-struct Bags {
-    ids: Py<Array>,
-    offsets: Option<Py<Array>>,
-    weights: Option<Py<Array>>,
-    mode: Pooling,
-    include_last_offset: bool,
-    padding_idx: Option<i64>,
-}
-
-#[pymethods]
-impl Bags {
-    #[new]
-    fn new(
-        ids: Py<Array>,
-        offsets: Option<Py<Array>>,
-        weights: Option<Py<Array>>,
-        mode: &str,
-        include_last_offset: bool,
-        padding_idx: Option<i64>,
-    ) -> PyResult<Self> {
-        Ok(Self { ids, offsets, weights, mode: parse(mode)?, include_last_offset, padding_idx })
-    }
-
-    /// The shape and the type of what `gather_pooled` would give.
-    fn result(
-        &self,
-        py: Python<'_>,
-        table: &Table,
-        request: Request,
-    ) -> PyResult<(Vec<usize>, &'static str)> {
-        let (tensor, (options, _)) = (table.tensor(py)?, request.build(self.ids.get())?);
-        // SAFETY: no work is queued.
-        let layout =
-            tensor.pooled_layout(&unsafe { self.as_input() }?, &options).map_err(exception)?;
-        Ok((layout.shape().to_vec(), layout.dtype().name()))
-    }
-}
-
-impl Bags {
-    fn arrays<'a, 'py: 'a>(
-        &'a self,
-        py: Python<'py>,
-    ) -> impl Iterator<Item = &'a Bound<'py, Array>> {
-        [&self.ids]
-            .into_iter()
-            .chain(&self.offsets)
-            .chain(&self.weights)
-            .map(move |array| array.bind(py))
-    }
-
-    /// # Safety
-    /// As for [`Array::as_input`].
-    unsafe fn as_input(&self) -> PyResult<hostgather::Bags<'_>> {
-        use hostgather::Bags;
-        // SAFETY: the same duty.
-        let [ids, offsets, weights] =
-            [Some(&self.ids), self.offsets.as_ref(), self.weights.as_ref()]
-                .map(|array| array.map(|array| unsafe { array.get().as_input() }).transpose());
-        Ok(Bags::new(ids?.expect("there are always ids"))
-            .mode(self.mode)
-            .include_last_offset(self.include_last_offset)
-            .given(offsets?, Bags::offsets)
-            .given(weights?, Bags::weights)
-            .given(self.padding_idx, Bags::padding_idx))
-    }
-}
-
-/// As `Table.gather`.
-#[pyfunction]
-fn gather_pooled(
-    py: Python<'_>,
-    table: &Table,
-    bags: &Bags,
-    request: Request,
-    out: Option<&Bound<'_, Array>>,
-    out_is_new: bool,
-) -> PyResult<Option<Array>> {
-    let (tensor, (options, stream)) = (table.tensor(py)?, request.build(bags.ids.get())?);
-    let (lent, cost) =
-        (bags.arrays(py).chain(out.filter(|_| !out_is_new)), table.cost(bags.ids.get().count()));
-    // SAFETY: the loan keeps them all until the work has run, unless the stream's order does.
-    let (bags, out) =
-        unsafe { (bags.as_input()?, out.map(|out| out.get().as_output()).transpose()?) };
-    let rows = table.loans.lend_long(py, stream, lent, cost, || match out {
-        Some(out) => tensor.gather_pooled_into(&bags, out, &options).map(|()| None),
-        None => tensor.gather_pooled(&bags, &options).map(Some),
-    });
-    Ok(rows?.map(Array::from))
 }
 
 #[pyfunction]
@@ -192,22 +102,27 @@ impl Optimizer {
         detached(py, || self.core.set_steps(steps))
     }
 
-    /// The gradients have a row for each bag if `is_pooled`, and otherwise for each of the bags' ids.
-    fn step(
+    /// `sources` are those of the table and of its state.
+    fn step<'py>(
         &self,
-        bags: &Bags,
-        is_pooled: bool,
-        gradients: &Bound<'_, Array>,
-        request: Request,
+        sources: Vec<Bound<'py, Source>>,
+        ids: &Bound<'py, PyAny>,
+        gradients: &Bound<'py, PyAny>,
+        pooling: &Bound<'py, PyTuple>,
+        options: Option<&Bound<'py, PyTuple>>,
     ) -> PyResult<()> {
-        let (py, table) = (gradients.py(), self.table.get());
-        let _open = table.tensor(py)?;
-        let (options, stream) = request.build_write(gradients.get(), bags.ids.get())?;
-        let lent = bags.arrays(py).chain([gradients]);
-        // SAFETY: the loan keeps them all until the work has run.
-        let (bags, gradients) = unsafe { (bags.as_input()?, gradients.get().as_input()?) };
-        let bags = if is_pooled { bags } else { bags.one_id_each() };
-        table.loans.lend(py, stream, lent, || self.core.step_pooled(&bags, gradients, &options))
+        let (py, table, options) = (ids.py(), self.table.get(), CallOptions::read(options)?);
+        let (ids, gradients) = (Argument::integers(ids)?, Argument::floats(gradients)?);
+        let lane = options.lane_to_write(&ids, &gradients)?;
+        let (bags, gradients) = (Bags::read(&lane, ids, pooling)?, lane.input(gradients)?);
+        sources.iter().try_for_each(|source| Source::open(source, lane.device).map(drop))?;
+        let (tensor, stream) = (table.tensor(py)?, lane.stream(gradients.device, bags.ids.device));
+        let (options, lent) =
+            (options.to_write(stream.as_ref()), bags.arrays().chain([&gradients]));
+        // SAFETY: they are all lent below.
+        let (input, rows) = unsafe { (bags.as_input()?, gradients.as_input()?) };
+        table.loans.lend(py, stream, lent, 0, || self.core.step_pooled(&input, rows, &options))?;
+        sources.iter().try_for_each(|source| finish_write(source, &tensor, gradients.device))
     }
 
     fn flush(&self, py: Python<'_>) -> PyResult<()> {

@@ -1,39 +1,15 @@
-//! What changes a table, or how it is read: writes, the cache, plans and encodings.
+//! What changes how a table is read: the cache, plans and encodings.
 #![allow(unsafe_code)]
 
-use hostgather::{Device, Error, Plan, Stats, UnifiedTensor};
+use hostgather::{ArrayRef, Device, Plan, Stats, UnifiedTensor};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyTuple};
 
 use crate::array::Array;
-use crate::call::{detached, exception, interruptible, parse};
-use crate::request::Request;
+use crate::call::{detached, interruptible, parse};
+use crate::entry;
+use crate::source::Source;
 use crate::table::Table;
-
-/// Sets rows, or adds to them.
-#[pyfunction]
-#[pyo3(signature = (table, ids, rows, request, *, add = false))]
-pub fn write(
-    table: &Table,
-    ids: &Bound<'_, Array>,
-    rows: &Bound<'_, Array>,
-    request: Request,
-    add: bool,
-) -> PyResult<()> {
-    let (py, lent) = (ids.py(), [ids, rows]);
-    let tensor = table.tensor(py)?;
-    if !table.writable {
-        return Err(exception(Error::ReadOnly));
-    }
-    let (options, stream) = request.build_write(rows.get(), ids.get())?;
-    let cost = table.cost(ids.get().count());
-    // SAFETY: the loan keeps both until the work has run.
-    let (ids, rows) = unsafe { (ids.get().as_input()?, rows.get().as_input()?) };
-    table.loans.lend_long(py, stream, lent, cost, || match add {
-        true => tensor.index_add_with(ids, rows, &options),
-        false => tensor.write_with(ids, rows, &options),
-    })
-}
 
 #[pyfunction]
 pub fn cache(
@@ -80,21 +56,20 @@ pub fn stats<'py>(
     Ok(entries)
 }
 
-/// The fastest plan, and every plan with its seconds.
+/// The device, its fastest plan, and every plan with its seconds.
 #[pyfunction]
-pub fn tune(
-    table: &Table,
-    ids: &Bound<'_, Array>,
-    request: Request,
-) -> PyResult<(String, Vec<(String, f64)>)> {
-    let (py, (options, stream)) = (ids.py(), request.build(ids.get())?);
-    let tensor = table.tensor(py)?;
-    // SAFETY: the loan keeps the ids until the work has run.
-    let input = unsafe { ids.get().as_input() }?;
-    let tuning = table.loans.lend(py, stream, [ids], || tensor.tune(input, &options))?;
+pub fn tune<'py>(
+    source: &Bound<'py, Source>,
+    ids: &Bound<'py, PyAny>,
+    options: &Bound<'py, PyTuple>,
+) -> PyResult<(String, String, Trials)> {
+    let tune = |tensor: &UnifiedTensor, ids: ArrayRef<'_>, options: &_| tensor.tune(ids, options);
+    let (device, tuning) = entry::with_ids(source, ids, options, tune)?;
     let trials = tuning.trials.iter().map(|(plan, time)| (plan.to_string(), time.as_secs_f64()));
-    Ok((tuning.plan.to_string(), trials.collect()))
+    Ok((device.to_string(), tuning.plan.to_string(), trials.collect()))
 }
+
+type Trials = Vec<(String, f64)>;
 
 #[pyfunction]
 pub fn plan(py: Python<'_>, table: &Table, device: &str) -> PyResult<String> {

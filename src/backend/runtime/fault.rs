@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::{InFlight, Pinned};
 use crate::backend::interface::{Accelerator, BAD_OFFSET, FaultRecord, FaultSlot, StreamKey};
-use crate::os::messages::warning;
+use crate::os::messages::{UNSEEN, send};
 use crate::{Error, Result};
 
 const RECORDS_PER_PAGE: usize = 4096 / size_of::<FaultRecord>();
@@ -141,9 +141,7 @@ impl Faults {
         self.users.fill(StreamKey::Default);
         for _ in 0..self.users.len() {
             if let Err(error) = self.raise(|_| true, in_flight) {
-                warning!(
-                    "a gather on a device gave zeros for a bad id, and nothing checked: {error}"
-                );
+                send(log::Level::Warn, UNSEEN, format!("{error}, and nothing checked for it"));
             }
         }
     }

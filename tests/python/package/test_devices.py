@@ -1,7 +1,6 @@
 """The device routes, on the simulator."""
 
 import ctypes
-import gc
 import warnings
 import weakref
 
@@ -63,9 +62,6 @@ def test_a_bad_id_is_raised_once_and_a_good_one_follows(cuda, x):
     with pytest.raises(IndexError, match="id -51"):
         feats.synchronize()
     assert_array_equal(cuda.read(feats[cuda.array([7])]), x[[7]])
-    feats[cuda.array([99])]
-    with pytest.warns(RuntimeWarning, match="id 99"):
-        del feats
 
 
 def test_dropped_ids_outlive_the_kernel(cuda, x):
@@ -134,18 +130,6 @@ def test_a_fall_back_warns_at_the_callers_line(cuda, x):
     assert feats.info()["mappings"][0]["route"] == "staged"
     with pytest.raises(hg.DeviceError):
         feats.gather(cuda.array([2]), route="direct")
-
-
-def test_pins_follow_torchs_moves(cuda):
-    gc.collect()
-    tensor, before = torch.rand(8, 3), cuda.count("registered_bytes")
-    feats, idle = hg.UnifiedTensor(tensor, "cuda:0"), hg.UnifiedTensor(tensor, "cuda:1")
-    assert feats.device == torch.device("cuda:0")
-    tensor.resize_(16, 3).fill_(4).share_memory_()
-    with pytest.warns(RuntimeWarning, match="while it was pinned"):
-        assert_array_equal(cuda.read(feats[cuda.array([15])]), np.full((1, 3), 4))
-    assert cuda.count("registered_bytes") == before + tensor.nbytes
-    assert len(idle) == 16
 
 
 def test_bad_devices(cuda, x):

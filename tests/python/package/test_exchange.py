@@ -11,8 +11,8 @@ from exchanging import Framework
 from numpy.testing import assert_array_equal
 
 import hostgather as hg
-from hostgather import _frameworks, _gather
-from hostgather._frameworks.torch import TORCH
+from hostgather import _frameworks
+from hostgather._frameworks import torch as adapter
 
 
 @pytest.fixture
@@ -31,24 +31,36 @@ def framework(cuda, request):
 
 
 @pytest.fixture
-def only_the_shortcut(monkeypatch):
-    monkeypatch.setattr(_gather, "Call", None)
+def only_native_code(monkeypatch):
+    """Leaves the adapters no way to borrow an array or to give one back."""
+    yield lambda: [
+        monkeypatch.setattr(kind, method, None)
+        for kind in (_frameworks.Exchanging, adapter.Torch, type(_frameworks.NUMPY))
+        for method in ("device_of", "borrow", "to_host", "adopt")
+    ]
+    monkeypatch.undo()
 
 
 @pytest.fixture(params=["exchange", "capsules"])
 def either_torch(request, monkeypatch):
     """Also as a torch from before the exchange table."""
-    assert TORCH.exchange is not None
+    assert adapter.TORCH.exchange is not None
     if request.param == "capsules":
-        monkeypatch.setattr(TORCH, "exchange", None)
-        monkeypatch.delitem(_frameworks.EXCHANGES, torch.Tensor)
+        monkeypatch.delattr(torch.Tensor, "__dlpack_c_exchange_api__")
+        monkeypatch.delitem(_frameworks.EXCHANGING, torch.Tensor)
+        monkeypatch.setattr(adapter, "TORCH", adapter.Torch())
+        monkeypatch.setitem(_frameworks._BY_TYPE, torch.Tensor, adapter.TORCH)
+        assert adapter.TORCH.exchange is None
 
 
 @pytest.mark.parametrize("wrap", [np.array, torch.tensor])
 @pytest.mark.parametrize("make", [np.array, torch.tensor])
-def test_plain_gathers_on_the_host_take_the_shortcut(only_the_shortcut, x, wrap, make):
+def test_plain_gathers_on_the_host_are_one_native_call(only_native_code, x, wrap, make):
     feats, ids, out = hg.UnifiedTensor(wrap(x)), make([[3, -1]]), make(np.zeros((1, 2, 8), "f4"))
-    for rows in (feats[ids], feats.gather(ids)):
+    only_native_code()
+    with_options = feats.gather(ids, dtype="float32", bounds="remainder", device="cpu")
+    pooled = feats.gather_pooled(make([[[3], [49]]]))
+    for rows in (feats[ids], feats.gather(ids), with_options, pooled):
         assert type(rows) is (np.ndarray if wrap is make is np.array else torch.Tensor)
         assert_array_equal(np.asarray(rows), x[None, [3, -1]], strict=True)
     assert feats.gather(ids, out=out) is out
@@ -82,7 +94,7 @@ def test_torch_in_and_out(either_torch, dtype):
 
 
 @pytest.mark.parametrize("make", [np.array, torch.tensor])
-def test_the_shortcut_sees_that_a_tensor_has_moved(either_torch, make):
+def test_a_gather_sees_that_a_tensor_has_moved(either_torch, make):
     tensor = torch.zeros(4, 2)
     feats = hg.UnifiedTensor(tensor)
     assert feats[make([3])].sum() == 0
@@ -120,8 +132,9 @@ def test_a_tensor_that_refers_to_its_table_is_collected():
     assert table() is None
 
 
-def test_device_rows_are_the_frameworks_and_on_its_stream(framework, only_the_shortcut, x):
+def test_device_rows_are_the_frameworks_and_on_its_stream(framework, only_native_code, x):
     feats, ids = hg.UnifiedTensor(x, "cuda:0"), framework.array([[3, -1]])
+    only_native_code()
     rows, out = feats[ids], framework.array(np.zeros((1, 2, 8), "f4"))
     assert framework.allocated == [rows] and feats.gather(ids, out=out) is out
     assert ids.streams == rows.streams == out.streams == [], "`__dlpack__` was not called"
@@ -130,7 +143,7 @@ def test_device_rows_are_the_frameworks_and_on_its_stream(framework, only_the_sh
         assert_array_equal(framework.read(result), x[None, [3, -1]], strict=True)
 
 
-def test_options_take_the_long_way_to_the_same_allocator(cuda, framework, x):
+def test_options_keep_the_allocator_and_the_stream(cuda, framework, x):
     feats, ids, side = hg.UnifiedTensor(x, "cuda:0"), framework.array([7, 99]), cuda.stream()
     rows = feats.gather(ids, bounds="zero", dtype="float16")
     assert_array_equal(framework.read(rows), np.float16([x[7], 0 * x[7]]), strict=True)
@@ -141,7 +154,7 @@ def test_options_take_the_long_way_to_the_same_allocator(cuda, framework, x):
     assert_array_equal(feats.gather(ids, bounds="remainder", device="cpu"), x[[7, 49]])
 
 
-def test_the_shortcut_keeps_its_arguments_until_the_kernel_has_run(framework, x):
+def test_a_gather_keeps_its_arguments_until_the_kernel_has_run(framework, x):
     feats = hg.UnifiedTensor(x, "cuda:0")
     ids, out = framework.array([5]), framework.array(np.zeros((1, 8), "f4"))
     feats.gather(ids, out=out)
@@ -170,7 +183,7 @@ def test_a_loaders_batches_are_the_frameworks(cuda, framework, x):
 
 
 @pytest.mark.parametrize("on_default_stream", [True, False])
-@pytest.mark.parametrize("options", [{}, {"bounds": "zero"}])
+@pytest.mark.parametrize("options", [{}, {"bounds": "zero", "device": "cuda:0", "max_sms": 4}])
 def test_a_gather_makes_at_most_eight_driver_calls(cuda, framework, x, on_default_stream, options):
     framework.stream = None if on_default_stream else framework.stream
     feats = hg.UnifiedTensor(x, "cuda:0")

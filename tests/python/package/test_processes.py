@@ -57,6 +57,8 @@ def test_a_wrapped_numpy_array_is_not_copied_silently():
     with pytest.warns(hg.FallbackWarning, match="copy=True"):
         sent = ForkingPickler.dumps(hg.UnifiedTensor(np.eye(3)))
     assert_array_equal(pickle.loads(sent), np.eye(3))
+    with pytest.raises(ValueError, match="read-only"):
+        pickle.loads(sent)[0] = 2
 
 
 @pytest.mark.parametrize("x", [np.eye(5)[:, 1:3], torch.rand(4, 2).bfloat16(), np.zeros((0, 2))])
@@ -72,53 +74,6 @@ def test_files_get_the_values(x):
                 x.dtype,
                 x.tolist(),
             )
-
-
-def test_moves_are_followed():
-    x = torch.zeros(4, 2)
-    feats = hg.UnifiedTensor(x)
-    x.resize_(1000, 2).fill_(1)
-    assert len(feats) == 1000 and feats[[999]].eq(1).all()
-    x.share_memory_()
-    feats[[0]] = 5
-    assert x[0].eq(5).all()
-    x.t_()
-    with pytest.raises(ValueError, match="copy=True"):
-        feats[[0]]
-    x.t_()
-    assert feats[[0]].eq(5).all()
-
-
-def test_a_slice_follows_the_move_that_sending_a_table_makes():
-    x = torch.ones(1 << 16, 16)
-    feats = hg.UnifiedTensor(x)
-    part = feats[:1000]
-    ForkingPickler.dumps(feats)
-    x[0] = 2
-    assert x.is_shared() and part.sum() == 1001 * 16
-
-
-@pytest.mark.parametrize(
-    "hold",
-    [np.asarray, torch.from_dlpack, lambda feats: iter(hg.Loader({"x": feats}, [0], batch_size=1))],
-)
-def test_memory_that_something_else_reads_is_not_moved(hold):
-    x = torch.ones(1 << 16, 16)
-    feats = hg.UnifiedTensor(x)
-    held, address = hold(feats), x.data_ptr()
-    with pytest.warns(hg.FallbackWarning, match="share_memory_"):
-        sent = ForkingPickler.dumps(feats)
-    assert len(sent) > x.nbytes, "the values are in the message, and need nothing to stay alive"
-    assert x.data_ptr() == address and torch.equal(pickle.loads(sent)[:], x)
-    del held
-    ForkingPickler.dumps(feats)
-    assert x.is_shared()
-
-
-def test_a_tensor_is_not_parted_from_numpys_memory_in_silence():
-    feats = hg.UnifiedTensor(torch.from_numpy(np.zeros((4, 2))))
-    with pytest.warns(hg.FallbackWarning, match="NumPy"):
-        ForkingPickler.dumps(feats)
 
 
 def test_a_quantised_table_of_a_torch_tensor_stays_quantised():

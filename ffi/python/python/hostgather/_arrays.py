@@ -3,9 +3,8 @@
 import operator
 from typing import Any
 
-from . import _frameworks
-from ._frameworks import NUMPY, Framework
-from ._gather import plain_ids
+from . import _arguments, _frameworks
+from ._frameworks import Framework
 from ._native import Array
 
 
@@ -22,8 +21,7 @@ def count(value: Any, name: str) -> int:
 
 def integers(values: Any) -> Array:
     """A list of ids, contiguous and on the host."""
-    framework = _frameworks.of(values)
-    return framework.to_host(plain_ids(values) if framework is NUMPY else values)
+    return _frameworks.of(values).to_host(_arguments.integers(values))
 
 
 def deliver(memory: Array, framework: Framework, device: str) -> Any:

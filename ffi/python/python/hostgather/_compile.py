@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from . import _options, _tensor
+from . import _indexing, _options
+from ._source import Source, by_number
 
 # The op holds its ids past its return, and a capture would stop host writes from waiting for it.
 NO_CAPTURE: dict[str, Any] = (
@@ -17,9 +18,8 @@ NO_CAPTURE: dict[str, Any] = (
 def _gather(
     ids: torch.Tensor, table: int, row_shape: Sequence[int], dtype: torch.dtype, bounds: str
 ) -> torch.Tensor:
-    feats = _table(table, row_shape)
-    wanted = None if dtype == getattr(torch, feats._source.dtype) else dtype
-    rows: torch.Tensor = feats.gather(ids, dtype=wanted, bounds=bounds)
+    options = None, dtype, bounds, None, None, None, False
+    rows: torch.Tensor = _source(table, row_shape).gather(ids, None, options)
     return rows
 
 
@@ -43,16 +43,9 @@ def _gather_pooled(
     padding_idx: int | None,
     bounds: str,
 ) -> torch.Tensor:
-    rows: torch.Tensor = _table(table, row_shape).gather_pooled(
-        ids,
-        offsets,
-        mode=mode,
-        weights=weights,
-        include_last_offset=include_last_offset,
-        padding_idx=padding_idx,
-        dtype=dtype,
-        bounds=bounds,
-    )
+    pooling = offsets, mode, weights, include_last_offset, padding_idx
+    options = None, dtype, bounds, None, None, None, False
+    rows: torch.Tensor = _source(table, row_shape).gather_pooled(ids, pooling, None, options)
     return rows
 
 
@@ -70,11 +63,12 @@ def _(
     return ids.new_empty((*bags, *row_shape), dtype=dtype)
 
 
-def _table(number: int, row_shape: Sequence[int]) -> _tensor.UnifiedTensor:
-    table = _tensor.by_number[number]
-    if tuple(table.shape[1:]) != tuple(row_shape):
+def _source(number: int, row_shape: Sequence[int]) -> Source:
+    source = by_number[number]
+    source.table()
+    if source.shape[1:] != tuple(row_shape):
         raise RuntimeError("the table's rows have changed shape since this code was compiled")
-    return table
+    return source
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
@@ -83,43 +77,40 @@ def eagerly(function: Callable[..., Any], *arguments: Any, **options: Any) -> An
     return function(*arguments, **options)
 
 
-def gather(
-    table: _tensor.UnifiedTensor, ids: torch.Tensor, bounds: str, dtype: Any = None
-) -> torch.Tensor:
-    """`table.gather(ids)` as a node of the graph."""
-    source = table._source
+@torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
+def _call_eagerly(source: Source, method: str, *arguments: Any) -> Any:
+    return getattr(source, method)(*arguments)
+
+
+def _fits_a_graph(arrays: Sequence[Any], out: Any, options: tuple[Any, ...]) -> bool:
+    device, _, _, route, max_sms, stream, check = options
+    if check or any(option is not None for option in (out, device, route, max_sms, stream)):
+        return False
+    return all(array is None or isinstance(array, torch.Tensor) for array in arrays)
+
+
+def gather(source: Source, ids: Any, out: Any, options: tuple[Any, ...]) -> Any:
+    """`source.gather`: in the graph, unless an option or a framework needs more."""
+    if ids is None or not _fits_a_graph([ids], out, options):
+        return _call_eagerly(source, "gather", ids, out, options)
+    _, dtype, bounds, *_ = options
     dtype = _torch_dtype(source.dtype if dtype is None else dtype)
-    rows: torch.Tensor = _gather(ids, table._number, list(source.shape[1:]), dtype, bounds)
-    return rows
+    return _gather(ids, source.number, list(source.shape[1:]), dtype, bounds)
 
 
 def gather_pooled(
-    table: Any,
-    ids: Any,
-    offsets: Any = None,
-    *,
-    mode: str = "sum",
-    weights: Any = None,
-    include_last_offset: bool = False,
-    padding_idx: int | None = None,
-    dtype: Any = None,
-    bounds: str = "raise",
-    **others: Any,
+    source: Source, ids: Any, pooling: tuple[Any, ...], out: Any, options: tuple[Any, ...]
 ) -> Any:
-    """`table.gather_pooled`: in the graph, unless an option or a framework needs more."""
-    source = table._source
-    arrays = [array for array in (ids, offsets, weights) if array is not None]
-    if any(value is not None and value is not False for value in others.values()) or not all(
-        isinstance(array, torch.Tensor) for array in arrays
-    ):
-        others |= {"mode": mode, "weights": weights, "include_last_offset": include_last_offset}
-        others |= {"padding_idx": padding_idx, "dtype": dtype, "bounds": bounds}
-        return eagerly(table.gather_pooled, ids, offsets, **others)
+    """`source.gather_pooled`, likewise."""
+    offsets, mode, weights, include_last_offset, padding_idx = pooling
+    if ids is None or not _fits_a_graph([ids, offsets, weights], out, options):
+        return _call_eagerly(source, "gather_pooled", ids, pooling, out, options)
+    _, dtype, bounds, *_ = options
     if dtype is None:
         dtype = "float32" if source.dtype.startswith("float8") else source.dtype
     return _gather_pooled(
         ids,
-        table._number,
+        source.number,
         list(source.shape[1:]),
         _torch_dtype(dtype),
         offsets,
@@ -140,11 +131,11 @@ def _dtype_named(dtype: Any) -> Any:
     return getattr(torch, _options.dtype_name(dtype))
 
 
-def read(table: _tensor.UnifiedTensor, key: Any, otherwise: Callable[..., Any]) -> Any:
-    """`table[key]`: in the graph if it starts with ids, and by `otherwise` if not."""
+def read(source: Source, key: Any) -> Any:
+    """`table[key]`: in the graph if it starts with ids."""
     ids, rest = (key[0], key[1:]) if isinstance(key, tuple) and key else (key, ())
     is_ids = isinstance(ids, torch.Tensor) and ids.dtype in (torch.int64, torch.int32)
     if is_ids and all(part is Ellipsis or type(part) in (slice, int) for part in rest):
-        rows = gather(table, ids, "raise")
+        rows = gather(source, ids, None, (None, None, "raise", None, None, None, False))
         return rows[(slice(None),) * ids.dim() + rest] if rest else rows
-    return eagerly(otherwise, table._source, key)
+    return eagerly(_indexing.read, source, key)

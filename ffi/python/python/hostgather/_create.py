@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from . import _arrow, _borrowing, _devices, _frameworks, _native, _options, _wrapping
+from . import _arrow, _devices, _frameworks, _native, _options, _wrapping
 from ._frameworks import NUMPY
 from ._options import Path, as_shape, dtype_name, is_torchs
 from ._source import Source
@@ -120,7 +120,6 @@ def open(
         disk_cache_bytes=disk_cache_bytes,
         numa=numa,
     )
-    _borrowing.release_stale_pins()
     if _arrow.is_arrow(path):
         table = _arrow.table_of(path, options)
     else:

@@ -20,8 +20,22 @@ def devices() -> list[dict[str, Any]]:
     return _native.devices()
 
 
+# Names that do not depend on which device is current.
+_SETTLED: dict[tuple[type, Any], str] = {}
+
+
 def name_of(device: Any) -> str:
     """The full name of a device given as text, as a CUDA index or as a framework's own object."""
+    try:
+        return _SETTLED[type(device), device]
+    except (KeyError, TypeError):
+        name = _find_name(device)
+    if type(device) is int or (str(device) == name and type(device).__hash__ is not None):
+        _SETTLED[type(device), device] = name
+    return name
+
+
+def _find_name(device: Any) -> str:
     torch = sys.modules.get("torch")
     if device is None:
         return "cpu"

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import _devices, _native
+from ._arguments import note_staging
 from ._arrays import count, integers
 from ._batch import RawBatch, converter
 from ._devices import TorchOnly
 from ._frameworks import Framework
-from ._gather import note_staging
 from ._graph import NeighborSampler
 from ._options import dtype_name
 from ._sampling import EdgeType, Seeds
@@ -28,7 +28,7 @@ class NamedTable(NamedTuple):
 
 
 def _native_tables(tables: Sequence[NamedTable]) -> list[tuple[Any, str, _native.Table, Any]]:
-    return [(owner, name, source.table(), dtype) for owner, name, source, dtype in tables]
+    return [(owner, name, source.lasting_table(), dtype) for owner, name, source, dtype in tables]
 
 
 def dtypes_by_name(dtype: Any, names: Iterable[Any]) -> dict[Any, str]:
@@ -141,7 +141,7 @@ class RawBatches(Iterator[RawBatch]):
 
     def _catch_up(self) -> None:
         sources = zip(self._tables, self._natives, strict=True)
-        if any(table.source.table() is not native for table, native in sources):
+        if any(table.source.lasting_table() is not native for table, native in sources):
             return self.set_tables(self._tables)
         before, self._seen = self._seen, self._look()
         versions = zip(self._versioned, before[0], self._seen[0], strict=True)

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from . import _frameworks
-from ._borrowing import TorchSource
+from ._arguments import note_staging, plain_ids
 from ._devices import TorchOnly
 from ._frameworks import NUMPY, Framework
 from ._frameworks.numpy import as_array, as_bits, from_bits
-from ._gather import gather, note_staging, plain_ids
 from ._native import Array
 from ._source import Source, pieces_of
 
@@ -86,8 +85,10 @@ def _stand_in(source: Source, key: Any) -> tuple[Array, Any]:
         ids = np.flatnonzero(ids)
     if ids.dtype.kind not in "iu" or (is_mask and ids.dtype == np.uint8):
         if source.encoding is None and source.table().info()["disk"] is None:
-            # It is in several files, and can be loaded as one.
-            return source.table().memory(), key
+            # It is read-only, or is in several files and can be loaded as one.
+            whole = source.table().memory()
+            is_safe = whole.writable or host_framework(source) is NUMPY
+            return whole if is_safe else whole.copy_to("cpu"), key
         raise IndexError(
             "a table that is quantised or on disk has no views, so a key must start with its rows: "
             "an int, a slice, ids, or a mask of rows"
@@ -102,12 +103,17 @@ def _read_through_view(source: Source, key: Any) -> Any:
     arrays = [(f, f.device_of(part)) for part in parts if (f := _frameworks.of(part)) is not NUMPY]
     target, where = max(arrays, key=lambda a: a[1] != "cpu", default=(source.framework, "cpu"))
     key = host_key(key, host)
-    memory, key = (source.table().memory(), key) if source.has_views else _stand_in(source, key)
-    if target is host and where == "cpu":
-        # A view of the wrapped tensor itself follows its storage when torch moves that.
-        return (source.tensor.detach() if isinstance(source, TorchSource) else host.adopt(memory))[
-            key
-        ]
+    memory = source.table().memory() if source.has_views else None
+    stays = target is host and where == "cpu"
+    if memory is not None and stays and (host is NUMPY or memory.writable):
+        if host is NUMPY:
+            return host.adopt(source.expose(memory))[key]
+        return source.expose(source.torch_view()[key])
+    # torch has no tensor that refuses writes.
+    if memory is None or (host is not NUMPY and not memory.writable):
+        memory, key = _stand_in(source, key)
+    if stays:
+        return host.adopt(memory)[key]
     if host is NUMPY:
         result = from_bits(np.array(as_bits(memory)[key], order="C"), source.dtype)
     else:
@@ -119,22 +125,20 @@ def _read_through_view(source: Source, key: Any) -> Any:
 
 def read(source: Source, key: Any) -> Any:
     """`feats[key]`."""
-    if (rows := source.take(key)) is not None:
-        return rows
     first, rest = (key[0], key[1:]) if isinstance(key, tuple) and key else (key, ())
     ids = row_ids(source, first) if all(map(_is_basic, rest)) else None
     if ids is None:
         return _read_through_view(source, key)
     if not rest:
-        return gather(source, ids)
+        return source.gather(ids)
     columns = None
     if type(rest[0]) is slice and rest[0].step in (None, 1) and len(source.shape) > 1:
         start, stop, _ = rest[0].indices(source.shape[1])
         if start < stop and (view := source.columns(start, stop)) is not None:
-            columns, rest = (view, stop - start), (slice(None), *rest[1:])
+            columns, rest = view, (slice(None), *rest[1:])
     if columns and len(rest) == 1:
-        return gather(source, ids, columns=columns)
+        return columns.gather(ids)
     origin = _frameworks.of(ids)
     if origin.name not in ("torch", "cupy") or origin.device_of(ids) == "cpu":
         return _read_through_view(source, key)
-    return gather(source, ids, columns=columns)[(slice(None),) * ids.ndim + rest]
+    return (columns or source).gather(ids)[(slice(None),) * ids.ndim + rest]

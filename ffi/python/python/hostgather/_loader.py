@@ -10,8 +10,8 @@ from ._arrays import count
 from ._batch import Batch
 from ._epochs import Epochs, NamedTable, dtypes_by_name
 from ._frameworks import NUMPY
-from ._gather import _destination
 from ._graph import NeighborSampler
+from ._native import destination
 from ._sampling import UNTYPED, as_seeds, edge_type
 from ._tensor import UnifiedTensor
 
@@ -90,7 +90,7 @@ class Loader:
         tables = zip(self._tables, self._keys, strict=True)
         self._tables = [table._replace(dtype=own.get(key)) for table, key in tables]
         seeds, home = as_seeds(seeds), self._tables[0].source.framework if self._tables else NUMPY
-        framework, where = _destination(home, seeds._framework, seeds._device, None, device)
+        framework, where = destination(home, seeds._framework, seeds._device, device)
         self._epochs = Epochs(
             self._tables,
             seeds,

@@ -7,11 +7,9 @@ from typing import Any
 
 from . import _native
 from ._arrays import count
-from ._bags import floats, lend_bags
 from ._source import Source
 from ._tensor import UnifiedTensor
-from ._tensor.base import outside_graph
-from ._writing import Write
+from ._tracing import outside_graph
 
 __all__ = ["Optimizer"]
 
@@ -171,9 +169,10 @@ class Optimizer:
     ) -> None:
         """Updates the rows that `ids` name, once each: a repeated id's gradients are summed first.
 
-        If `grads` is on a GPU, that GPU updates the table in place, on the current stream, and the
-        host does not wait. Gathers see a step whole or not at all. On the CPU the result does not
-        depend on the number of threads; a GPU sums repeats in no fixed order.
+        If `grads` is on a GPU, that GPU updates the table in place, on the current stream. The
+        host waits only if the table wraps an array or has a view. Gathers see a step whole or not
+        at all. On the CPU the result does not depend on the number of threads; a GPU sums repeats
+        in no fixed order.
 
         Args:
             ids: Integers of any width and shape.
@@ -194,22 +193,13 @@ class Optimizer:
             IndexError: An id is out of range, and no row has changed. One on a device is raised
                 later, as for `gather`.
         """
-        is_pooled = not (offsets is None and mode is None and weights is None)
-        pooling = (
-            offsets,
-            "sum" if mode is None else mode,
-            weights,
-            include_last_offset,
-            padding_idx,
-        )
-        options = {"bounds": bounds, "route": route, "stream": stream, "check": check}
-        outside_graph(self._step, ids, grads, is_pooled, pooling, **options)
+        pooling = offsets, mode, weights, include_last_offset, padding_idx
+        options = None, None, bounds, route, None, stream, check
+        outside_graph(self._step, ids, grads, pooling, options)
 
-    def _step(
-        self, ids: Any, grads: Any, is_pooled: bool, pooling: tuple[Any, ...], **options: Any
-    ) -> None:
-        native, call = self._current(), Write(ids, floats(grads), **options)
-        native.step(lend_bags(call, *pooling), is_pooled, call.rows, call.request)
+    def _step(self, *arguments: Any) -> None:
+        sources = [table._source for table in (self._table, *self._state.values())]
+        self._current().step(sources, *arguments)
 
     def flush(self) -> None:
         """Waits for queued steps and, if the table is a file, until it and its state are on disk."""

@@ -1,5 +1,6 @@
 """Types, shapes and paths, as users give them and as the native module takes them."""
 
+import functools
 import operator
 import os
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ def is_torchs(dtype: Any) -> bool:
     return type(dtype).__module__ == "torch"
 
 
+@functools.lru_cache(typed=True)
 def dtype_name(dtype: Any) -> str:
     """Our name for a type that is given as text, or as NumPy's or torch's object."""
     if isinstance(dtype, str) and dtype in ("i8", "u8"):

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _borrowing, _frameworks, _native, _source, _wrapping
+from . import _frameworks, _native, _source, _wrapping
 from ._borrowing import TorchSource
 from ._errors import warn_of_fallback
 from ._frameworks import NUMPY
@@ -23,6 +23,7 @@ from ._source import Source
 
 def by_value(source: Source, for_file: bool = True) -> tuple[Any, ...]:
     """The rows as bytes, in pieces, since old protocols cannot hold 4 GiB in one object."""
+    source.synchronize()
     table = source.table()
     if source.encoding:
         return _by_encoded_rows(source)
@@ -49,6 +50,16 @@ def from_values(
         rest[: len(piece)] = as_bits(_frameworks.of(piece).to_host(piece))
         rest = rest[len(piece) :]
     return Source(table, _frameworks.named(framework), device)
+
+
+def _as_read_only_copy(source: Source) -> tuple[Any, ...]:
+    """For a process that expects the table itself. Its writes to a copy would be lost."""
+    return _from_read_only_values, by_value(source, for_file=False)[1]
+
+
+def _from_read_only_values(*values: Any) -> Source:
+    copy = from_values(*values)
+    return Source(_native.as_stored(copy.table()), copy.framework, copy.device)
 
 
 def _by_encoded_rows(source: Source) -> tuple[Any, ...]:
@@ -101,14 +112,14 @@ def by_handle(source: Source) -> tuple[Any, ...]:
             raise _cannot_be_sent("a quantised table on disk or in several files")
         return _by_encoded_rows(source)
     if isinstance(source, TorchSource) and source.tensor is not None:
-        if _borrowing.share(source.tensor):
+        if source.share():
             return from_tensor, (source.tensor.detach(), source.device)
         warn_of_fallback(
-            "the wrapped tensor cannot move to shared memory while a loader or an "
-            "exported view has its memory, so the other process gets a copy of its own; call "
+            "the wrapped tensor cannot move to shared memory while a view or a CUDA graph "
+            "uses it, so the other process gets a read-only copy; call "
             "share_memory_() before wrapping it, or wrap it with copy=True"
         )
-        return by_value(source, for_file=False)
+        return _as_read_only_copy(source)
     if disk := table.info()["disk"]:
         if (place := table.disk_descriptor()) is None:
             raise _cannot_be_sent("a table that stays in several files")
@@ -123,13 +134,13 @@ def by_handle(source: Source) -> tuple[Any, ...]:
         if not table.has_views():
             raise _cannot_be_sent("a table that stays in several files")
         warn_of_fallback(
-            "a wrapped array cannot be shared, so the other process gets a copy of its own; "
+            "a wrapped array cannot be shared, so the other process gets a read-only copy; "
             "wrap it with copy=True, or use hostgather.open"
             if table.info()["backing"] == "borrowed"
             else "the table's file has been replaced or descriptors are short, so the other "
-            "process gets a copy of its own; see ulimit -n"
+            "process gets a read-only copy; see ulimit -n"
         )
-        return by_value(source, for_file=False)
+        return _as_read_only_copy(source)
     number, offset, row_stride = described
     layout = offset, row_stride, source.shape, source.dtype, table.memory().writable
     return from_descriptor, (_to_send(number), layout, source.framework.name, source.device)
@@ -146,7 +157,6 @@ def from_tensor(tensor: Any, device: str) -> Source:
 
 
 def from_descriptor(descriptor: _Descriptor, layout: Any, framework: str, device: str) -> Source:
-    _borrowing.release_stale_pins()
     table = _native.map_descriptor(descriptor.number, *layout)
     return Source(table, _frameworks.named(framework), device)
 

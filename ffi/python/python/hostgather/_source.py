@@ -1,36 +1,65 @@
-"""What a `UnifiedTensor` reads from: a native table."""
+"""What a `UnifiedTensor` reads from: a native table, and what is known of its memory."""
 
+import atexit
 import contextlib
+import itertools
 import math
+import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from . import _devices, _frameworks, _native
-from ._frameworks import EXCHANGES, NUMPY, Framework
-from ._frameworks.numpy import dtype_named
-from ._native import Array, Exchange, Request, Shortcut, Table
+from ._errors import DeviceError, OffsetError
+from ._frameworks import DLPACK, Framework
+from ._native import Array, Table
 
 _MOST_COLUMN_VIEWS = 16
 # Python sees Ctrl-C between pieces.
 _PIECE_BYTES = 64 << 20
 
+# A compiled graph can hold a number, but not a table.
+by_number: "weakref.WeakValueDictionary[int, Source]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
 
-def _no_shortcut(ids: Any, out: Any) -> None:
-    return None
+
+class Views:
+    """The arrays over a table's memory that the program has been given."""
+
+    def __init__(self) -> None:
+        self._alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # Every torch view that the package makes is a view of this tensor, and so counts its
+        # in-place writes in this one's version.
+        self.tensor: Any = None
+
+    def add(self, view: Any) -> None:
+        self._alive[id(view)] = view
+
+    def any_alive(self) -> bool:
+        return bool(self._alive)
 
 
-class Source:
-    """A native table, with the facts about it that are needed on every call."""
+class Source(_native.Source):
+    """A native table, with the facts about it that are needed on every call.
+
+    Its base class has the operations.
+    """
 
     # The maps of the rows and of the categories, if `attach` gave them. They outlast a move.
     _id_maps: tuple[Any, Any] | None = None
+    # The torch tensor that the table wraps.
+    tensor: Any = None
 
-    def __init__(self, table: Table, framework: Framework, device: str) -> None:
+    def __init__(
+        self, table: Table, framework: Framework, device: str, views: Views | None = None
+    ) -> None:
         self.framework = framework
         self.device = device
         self.staged_through_torch: dict[str, str] = {}
+        self.number = next(_numbers)
+        by_number[self.number] = self
+        self._views = views or Views()
+        self._version_seen = 0
         self._use(table)
 
     def attach(self, id_maps: tuple[Any, Any] | None) -> None:
@@ -46,22 +75,8 @@ class Source:
             table = _native.with_id_maps(table, *self._id_maps)
         shape, self.dtype, self.element_size, self.encoding = table.layout()
         self.native, self.shape, self.has_views = table, tuple(shape), table.has_views()
-        self.column_views: dict[tuple[int, int], Table] = {}
-        # The common gather in one native call, which gives None for what it does not take. `[]` on
-        # an empty table follows each framework's own rules.
-        self.shortcut: Callable[[Any, Any], Any] = _no_shortcut
-        if 0 not in self.shape:
-            self.shortcut = Shortcut(table, EXCHANGES, self._home(), self._watched()).gather
-
-    def _home(self) -> Exchange | np.dtype[Any] | None:
-        """What the shortcut needs to give rows in the table's own framework."""
-        with contextlib.suppress(ImportError):
-            return dtype_named(self.dtype) if self.framework is NUMPY else self.framework.exchange
-        return None
-
-    def _watched(self) -> tuple[Any, Callable[[Any], object]] | None:
-        """An array that may move, and the function that says where it is."""
-        return None
+        self.column_views: dict[tuple[int, int], Source] = {}
+        self.bind(table, self.framework, self.tensor)
 
     @property
     def row_bytes(self) -> int:
@@ -69,47 +84,107 @@ class Source:
 
     def rows(self, ids: Any) -> Array:
         """Gathers on the CPU, by NumPy ids."""
-        rows = self.table().gather(NUMPY.to_host(ids), Request())
-        assert rows is not None
+        rows: Array = _native.gather_each([self], DLPACK, ids)[0]
         return rows
 
-    def take(self, ids: Any) -> Any:
-        """The rows for plain ids on the host, if their framework has a quick way of its own."""
-        table = self.table()
-        return None if 0 in self.shape else _frameworks.of(ids).take(table, self.dtype, ids)
-
-    def has_moved(self) -> bool:
-        """Whether the memory has moved since `table` was last called."""
-        return False
-
     def table(self) -> Table:
-        """The native table, brought up to date. Every call starts here."""
+        """The native table, brought up to date, for work on the host that ends with the call."""
         return self.native
 
-    def columns(self, start: int, stop: int) -> Table | None:
+    def lasting_table(self) -> Table:
+        """The same for a device or a loader, which go on using its memory and may have cached it."""
+        table = self.table()
+        self._fix_in_place()
+        if self._torch_version() != self._version_seen:
+            self.refresh()
+        return table
+
+    def _fix_in_place(self) -> None:
+        """Keeps the memory from being freed under a pin, a loader or a view."""
+
+    def _torch_version(self) -> int:
+        tensor = self._views.tensor if self.tensor is None else self.tensor
+        return 0 if tensor is None or tensor.is_inference() else int(tensor._version)
+
+    def refresh(self) -> None:
+        version = self._torch_version()
+        _native.refresh(self.table())
+        self._version_seen = version
+
+    def version(self) -> int:
+        """A number that rises with each write by the library, and each that torch counts."""
+        return self.table().write_count() + self._torch_version()
+
+    def is_exposed(self) -> bool:
+        """Whether the program can read the memory without asking the library."""
+        return self.native.is_borrowed or self._views.any_alive()
+
+    def expose(self, view: Any) -> Any:
+        """Notes that the program is given `view`, and returns it."""
+        self._views.add(view)
+        return view
+
+    def export(self) -> Array:
+        """The memory, for a view that the program keeps, once devices have finished with it."""
+        self.synchronize()
+        self._fix_in_place()
+        memory: Array = self.expose(self.table().memory())
+        return memory
+
+    def torch_view(self) -> Any:
+        """A writable table as a tensor, whose in-place writes the caches notice."""
+        memory, views = self.table().memory(), self._views
+        if self.tensor is not None:
+            # A view of the wrapped tensor itself follows its storage when torch moves that.
+            return self.tensor.detach()
+        if views.tensor is None:
+            framework = _frameworks.named("torch")
+            # A tensor that is made in inference mode has no version.
+            with sys.modules["torch"].inference_mode(False):
+                views.tensor = framework.adopt(memory)
+        return views.tensor.detach()
+
+    def columns(self, start: int, stop: int) -> "Source | None":
         """A table of those columns alone. Each is kept, since mapping one calls the driver."""
         table, views = self.table(), self.column_views
         if (start, stop) == (0, self.shape[1]):
-            return table
+            return self
         if self.has_views and (start, stop) not in views and len(views) < _MOST_COLUMN_VIEWS:
-            views.setdefault((start, stop), table.columns(start, stop))
+            views.setdefault((start, stop), _Columns(self, table.columns(start, stop)))
         return views.get((start, stop))
 
     def cache(self, device: str, nbytes: int, scores: Array | None) -> int:
-        return _native.cache(self.table(), device, nbytes, scores)
+        table = self.table() if device == "cpu" else self.lasting_table()
+        return _native.cache(table, device, nbytes, scores)
 
     def set_plan(self, device: str, plan: str) -> None:
         _native.set_plan(self.table(), device, plan)
 
     def to(self, device: str) -> "Source":
-        return Source(self.table().to(_devices.mapped_for(device)), self.framework, device)
+        table = self.table().to(_devices.mapped_for(device))
+        return Source(table, self.framework, device, self._views)
+
+    def natives(self) -> list[Table]:
+        """The table as it was last used, and those of its columns."""
+        return [self.native, *(columns.native for columns in self.column_views.values())]
 
     def synchronize(self) -> None:
-        _for_all(Table.synchronize, self.table(), *self.column_views.values())
+        self.table()
+        _for_all(Table.synchronize, *self.natives())
 
     def close(self) -> None:
-        self.shortcut = _no_shortcut
-        _for_all(Table.close, self.native, *self.column_views.values())
+        self._views = Views()
+        _for_all(Table.close, *self.natives())
+
+
+class _Columns(Source):
+    def __init__(self, whole: Source, table: Table) -> None:
+        super().__init__(table, whole.framework, whole.device)
+        self.staged_through_torch = whole.staged_through_torch
+        self._whole = weakref.proxy(whole)
+
+    def _fix_in_place(self) -> None:
+        self._whole._fix_in_place()
 
 
 def _for_all(action: Callable[[Table], None], first: Table, *rest: Table) -> None:
@@ -119,6 +194,18 @@ def _for_all(action: Callable[[Table], None], first: Table, *rest: Table) -> Non
     finally:
         if rest:
             _for_all(action, *rest)
+
+
+@atexit.register
+def _find_unseen_bad_ids() -> None:
+    """A program in which a device met a bad id that nobody was told of must not end as a success."""
+    for source in list(by_number.values()):
+        try:
+            with contextlib.suppress(DeviceError):
+                if hasattr(source, "native") and not source.native.is_closed():
+                    source.native.synchronize()
+        except (IndexError, OffsetError) as unseen:
+            _native.fail_at_exit(str(unseen))
 
 
 def pieces_of(rows: int, row_bytes: int) -> list[slice]:

@@ -12,15 +12,12 @@ import numpy as np
 
 from . import (
     _arrow,
-    _borrowing,
     _devices,
     _frameworks,
-    _gather,
     _native,
     _options,
     _sharing,
 )
-from ._devices import TorchOnly
 from ._edges import ImportingEdges
 from ._frameworks import NUMPY
 from ._frameworks.numpy import dtype_named
@@ -172,7 +169,6 @@ class FeatureStore(Importing, ImportingEdges, MutableMapping[str, UnifiedTensor]
         native, tables = self._native, self._tables
         table = tables.get(name)
         if table is None or table._source.native.is_closed():
-            _borrowing.release_stale_pins()
             opened, self._revisions[name] = native.get(checked_name(name))
             table = UnifiedTensor._over(Source(opened, NUMPY, self._device))
             tables[name] = table
@@ -256,24 +252,9 @@ class FeatureStore(Importing, ImportingEdges, MutableMapping[str, UnifiedTensor]
         if isinstance(names, str):
             raise TypeError(f"names is a list of names, such as [{names!r}]")
         tables = {name: self[name] for name in map(checked_name, names)}
-        options: dict[str, Any] = {
-            "device": device,
-            "dtype": dtype,
-            "bounds": bounds,
-            "route": route,
-            "max_sms": max_sms,
-            "stream": stream,
-            "check": check,
-        }
-        call = _gather.Call(NUMPY, ids, **options)
-        if isinstance(call.where, TorchOnly):
-            return {name: table.gather(ids, **options) for name, table in tables.items()}
+        options = device, dtype, bounds, route, max_sms, stream, check
         sources = [table._source for table in tables.values()]
-        rows = [call.empty(call.ids.shape + s.shape[1:], call.dtype or s.dtype) for s in sources]
-        outs = [] if any(out is None for out in rows) else [call.output(out) for out in rows]
-        natives = [source.table() for source in sources]
-        made = _native.gather_each(natives, call.ids, call.request, outs, not call.keeps_output)
-        return dict(zip(tables, rows if outs else map(call.target.adopt, made), strict=True))
+        return dict(zip(tables, _native.gather_each(sources, NUMPY, ids, options), strict=True))
 
     def verify(self, name: str | None = None) -> None:
         """Reads an entry, or all of them, and raises `FormatError` if a checksum is wrong."""

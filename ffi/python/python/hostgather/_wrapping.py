@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from . import _arrow, _devices, _frameworks, _native, _options
-from ._borrowing import REMEDY, TorchSource, borrow, release_stale_pins
+from ._borrowing import REMEDY, TorchSource, borrow
 from ._errors import warn_of_fallback
 from ._frameworks import NUMPY, Framework
 from ._frameworks.numpy import as_array, as_bits, name_of
@@ -47,7 +47,6 @@ def wrap(input: Any, device: str, copy: bool, numa: int | None) -> Source:
     if _arrow.is_only_arrow(input):
         residency = "load" if copy else "auto"
         options = _options.for_opening(_devices.mapped_for(device), residency=residency, numa=numa)
-        release_stale_pins()
         return Source(_arrow.table_of(input, options), NUMPY, device)
     framework = _frameworks.of(input)
     if framework is NUMPY and not copy and isinstance(input, list | tuple | range):
@@ -58,12 +57,12 @@ def wrap(input: Any, device: str, copy: bool, numa: int | None) -> Source:
         return Source(copy_of(input, framework, numa), framework, "cpu").to(device)
     if framework is NUMPY:
         if (view := _view_of(input)) is None:
-            source = wrap(input, device, True, None)
             warn_of_fallback(
-                f"a {type(input).__name__} has no memory to wrap in place, so the table is a copy, "
-                "and writes to it do not reach the input; pass copy=True to ask for that"
+                f"a {type(input).__name__} has no memory to wrap in place, so the table is a "
+                "read-only copy; pass copy=True for one that takes writes"
             )
-            return source
+            table = _native.as_stored(copy_of(input, framework, None))
+            return Source(table, framework, "cpu").to(device)
         input = view
     if framework.name == "torch":
         if input.is_conj() or input.is_neg():
@@ -81,7 +80,6 @@ def allocate(shape: tuple[int, ...], dtype: str, numa: int | None) -> Table:
     """A table of zeros that the library owns."""
     if any(length < 0 for length in shape):
         raise ValueError(f"the shape {shape} has a negative length")
-    release_stale_pins()
     return _native.zeros(shape, dtype, numa)
 
 

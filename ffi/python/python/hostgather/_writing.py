@@ -1,6 +1,5 @@
 """`[] =` and `index_add_`."""
 
-import functools
 import math
 from typing import Any
 
@@ -9,9 +8,8 @@ import numpy as np
 from . import _devices, _frameworks, _native
 from ._frameworks import NUMPY
 from ._frameworks.numpy import dtype_named
-from ._gather import plain_ids
 from ._indexing import host_framework, host_key, on_host, row_ids
-from ._native import Array, Request
+from ._native import Array
 from ._source import Source
 
 
@@ -24,44 +22,10 @@ def _device_of(value: Any) -> str:
     return _devices.mapped_for(_frameworks.of(value).device_of(value))
 
 
-class Write:
-    """A write's arguments, settled. The work is on the rows' device, or else on the ids'.
-
-    Attributes:
-        ids: The memory of the ids.
-        request: The options, as the native module takes them.
-    """
-
-    def __init__(
-        self,
-        ids: Any,
-        rows: Any,
-        *,
-        bounds: str = "raise",
-        route: str | None = None,
-        stream: Any = None,
-        check: bool = False,
-    ) -> None:
-        leader = ids if _device_of(rows) == "cpu" else rows
-        self._device, self._rows = _device_of(leader), rows
-        self._stream = _frameworks.of(leader).stream_for(self._device, stream)
-        self.ids = self.lend(plain_ids(ids) if _frameworks.of(ids) is NUMPY else ids)
-        self.request = Request(bounds=bounds, route=route, stream=self._stream, check=bool(check))
-
-    @functools.cached_property
-    def rows(self) -> Array:
-        """The memory of the rows."""
-        return self.lend(self._rows)
-
-    def lend(self, array: Any) -> Array:
-        """The memory of another input, such as offsets or weights."""
-        return _frameworks.lend(array, self._device, self._stream)
-
-
-def _converted(source: Source, ids: Array, value: Any) -> Array:
+def _converted(source: Source, ids_shape: tuple[int, ...], value: Any) -> Array:
     """`value` as a row for each id, or as one for all, converted by the table's framework."""
     host = host_framework(source)
-    count = () if np.isscalar(value) else ids.shape
+    count = () if np.isscalar(value) else ids_shape
     shape = count + source.shape[1:]
     value = on_host(value, host)
     if host is NUMPY:
@@ -97,31 +61,24 @@ def _write_through_view(source: Source, key: Any, value: Any) -> None:
     try:
         host.adopt(table.memory())[key] = value
     finally:
-        _native.refresh(table)
+        source.refresh()
 
 
 def write(source: Source, key: Any, value: Any) -> None:
     """`feats[key] = value`."""
-    table = source.table()
+    source.table()
     ids = np.array(key) if type(key) is int and abs(key) < 2**63 else row_ids(source, key)
     if type(key) is slice and _device_of(value) != "cpu":
         ids = np.arange(*key.indices(source.shape[0]))
     if ids is None:
         return _write_through_view(source, key, value)
-    call = Write(ids, value)
-    rows = call.rows if _is_array(value) else None
-    shapes = call.ids.shape + source.shape[1:], source.shape[1:]
-    if rows is None or rows.dtype != source.dtype or rows.shape not in shapes:
-        rows = _converted(source, call.ids, value)
-    _native.write(table, call.ids, rows, call.request)
+    source.write(ids, value, _converted)
 
 
-def index_add(source: Source, ids: Any, value: Any, **options: Any) -> None:
+def index_add(source: Source, ids: Any, value: Any, options: tuple[Any, ...]) -> None:
     """`feats.index_add_`. As in torch, an array of another type or shape is not converted."""
-    table = source.table()
     if not _is_array(value):
         # Rounding plain numbers to a narrow table's type first would lose what the sum keeps.
         is_narrow = source.dtype in ("float16", "bfloat16")
         value = np.asarray(value, dtype_named("float32" if is_narrow else source.dtype))
-    call = Write(ids, value, **options)
-    _native.write(table, call.ids, call.rows, call.request, add=True)
+    source.index_add(ids, value, options)

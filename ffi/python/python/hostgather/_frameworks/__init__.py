@@ -3,12 +3,12 @@
 import importlib
 from typing import Any
 
-from .._native import Array, Exchange
+from .._native import Exchange
 from .base import DLPACK, Framework
-from .exchange import EXCHANGES, Exchanging
+from .exchange import EXCHANGING, Exchanging
 from .numpy import NUMPY
 
-__all__ = ["DLPACK", "EXCHANGES", "NUMPY", "Framework", "lend", "named", "of"]
+__all__ = ["DLPACK", "EXCHANGING", "NUMPY", "Framework", "named", "of"]
 
 _ADAPTERS = {"torch": "torch", "cupy": "cupy", "jax": "jax", "jaxlib": "jax"}
 _BY_TYPE: dict[type, Framework] = {}
@@ -24,9 +24,9 @@ def named(name: str) -> Framework:
 def _producer_of(kind: type) -> Framework:
     """The adapter for device arrays that are known only by DLPack."""
     if kind not in _PRODUCERS:
+        _PRODUCERS[kind] = DLPACK
         if exchange := Exchange.of(kind):
-            EXCHANGES[kind] = exchange
-        _PRODUCERS[kind] = Exchanging(exchange) if exchange else DLPACK
+            _PRODUCERS[kind] = EXCHANGING[kind] = Exchanging(exchange)
     return _PRODUCERS[kind]
 
 
@@ -41,9 +41,3 @@ def of(value: Any) -> Framework:
             return NUMPY if is_series or DLPACK.device_of(value) == "cpu" else _producer_of(kind)
         _BY_TYPE[kind] = named(name) if name else NUMPY
     return _BY_TYPE[kind]
-
-
-def lend(array: Any, device: str, stream: int) -> Array:
-    """Any framework's `array` as an input of work on a `stream` of `device`."""
-    framework = of(array)
-    return framework.input(array, framework.device_of(array), device, stream)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from .. import _devices
-from .._native import Array, Exchange, Table
+from .. import _native
+from .._native import Array, Exchange
 
 _HOST_TYPES, _CUDA_TYPES = (1, 3, 11), (2, 13)
 
@@ -17,7 +17,7 @@ def import_dlpack(array: Any, stream: int | None) -> Array:
     return Array.from_capsule(capsule)
 
 
-class Framework:
+class Framework(_native.Framework):
     """A producer that is known only by DLPack. Its rows come back as the library's own arrays."""
 
     name = "dlpack"
@@ -43,12 +43,6 @@ class Framework:
         """The handle of the stream that the framework would put work on."""
         return 0
 
-    def stream_for(self, device: str, stream: Any) -> int:
-        """The handle of the stream for work on `device`: the user's `stream`, or the current one."""
-        if stream is not None:
-            return _devices.handle_of(stream)
-        return 0 if _devices.mapped_for(device) == "cpu" else self.current_stream(device)
-
     def borrow(self, array: Any, stream: int = 0) -> Array:
         """The memory of `array`, ready for work on `stream` if it is on a device."""
         return import_dlpack(array, None if self.device_of(array) == "cpu" else stream or 1)
@@ -66,14 +60,6 @@ class Framework:
         memory = self.borrow(self.contiguous(array))
         return memory if memory.device == "cpu" else memory.copy_to("cpu")
 
-    def input(self, array: Any, held_by: str, device: str, stream: int) -> Array:
-        """`array`, which is on `held_by`, for work on a `stream` of `device`.
-
-        It stays where it is if that device's kernels can read it, and comes to the host if not.
-        """
-        stays = _devices.mapped_for(held_by) == device != "cpu"
-        return self.lend(array, stream) if stays else self.to_host(array)
-
     def empty(self, shape: tuple[int, ...], dtype: str, device: str) -> Any:
         """An array from the framework's allocator for its current stream, or None."""
         return None
@@ -85,10 +71,6 @@ class Framework:
     def send(self, memory: Array, device: str) -> Any:
         """Contiguous host `memory` as one of the framework's arrays on `device`."""
         return self.adopt(memory if device == "cpu" else memory.copy_to(device))
-
-    def take(self, table: Table, dtype: str, key: Any) -> Any:
-        """The rows for plain host ids that the native shortcut cannot take, or None."""
-        return None
 
     def as_ids(self, key: Any) -> Any:
         """The ids that `key` stands for in `[]`, or None if it must be read on the host."""

@@ -5,8 +5,8 @@ from typing import Any
 from .._native import Array, Exchange
 from .base import Framework
 
-# By the exact type of their arrays. The native shortcut looks here for the ids' framework.
-EXCHANGES: dict[type, Exchange] = {}
+# By the exact type of their arrays. The native entry looks here first.
+EXCHANGING: dict[type, Framework] = {}
 
 
 class Exchanging(Framework):
@@ -14,6 +14,7 @@ class Exchanging(Framework):
 
     def __init__(self, exchange: Exchange) -> None:
         self.exchange: Exchange = exchange
+        self.use_exchange(exchange)
 
     def current_stream(self, device: str) -> int:
         return self.exchange.current_stream(device)

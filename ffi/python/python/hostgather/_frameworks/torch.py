@@ -7,9 +7,9 @@ import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from .. import _devices
-from .._native import Array, Exchange, Table
+from .._native import Array, Exchange
 from .base import Framework
-from .exchange import EXCHANGES
+from .exchange import EXCHANGING
 from .numpy import as_bits, from_bits
 
 # Older releases hold these types but cannot pass them by DLPack, so they cross as bytes.
@@ -46,7 +46,8 @@ class Torch(Framework):
             unwritable=[operator.attrgetter("requires_grad")],
         )
         if self.exchange:
-            EXCHANGES[torch.Tensor] = self.exchange
+            self.use_exchange(self.exchange)
+            EXCHANGING[torch.Tensor] = self
 
     def dtype(self, name: str) -> Any:
         return getattr(torch, name)
@@ -99,19 +100,10 @@ class Torch(Framework):
             return from_dlpack(memory.__dlpack__(stream=self.current_stream(memory.device) or 1))
         if memory.dtype in _FLOAT8:
             return self.adopt(from_bits(as_bits(memory), "uint8")).view(self.dtype(memory.dtype))
-        return from_dlpack(memory.__dlpack__())
+        return _from_capsule(memory.__dlpack__())
 
     def send(self, memory: Array, device: str) -> Any:
         return self.adopt(memory).to(self.device(device))
-
-    def take(self, table: Table, dtype: str, key: Any) -> Any:
-        if self.exchange:
-            return None
-        is_plain = type(key) is torch.Tensor and key.is_cpu and key.layout is torch.strided
-        if not is_plain or key.dtype not in _ID_TYPES or key.is_neg() or dtype in _FLOAT8:
-            return None
-        rows = table.take_capsule(to_dlpack(key))
-        return None if rows is None else _from_capsule(rows)
 
     def as_ids(self, key: Any) -> Any:
         return key if key.dtype in _ID_TYPES else None

@@ -1,4 +1,5 @@
 from .create import *
+from .entry import *
 from .graph import *
 from .ids import *
 from .store import *

@@ -1,7 +1,7 @@
 from typing import Any
 
 from .ids import IdMap
-from .table import Array, Request, Table
+from .table import Table
 
 class Store:
     def __init__(self, path: str, options: dict[str, Any], create: bool) -> None: ...
@@ -25,6 +25,3 @@ class Store:
 
 def reserve(table: Table, start: int, stop: int) -> None: ...
 def as_stored(table: Table) -> Table: ...
-def gather_each(
-    tables: list[Table], ids: Array, request: Request, outs: list[Array], outs_are_new: bool
-) -> list[Array]: ...

@@ -1,18 +1,7 @@
 from typing import Any
 
-from .table import Array, Request, Table
-
-class Bags:
-    def __init__(
-        self,
-        ids: Array,
-        offsets: Array | None,
-        weights: Array | None,
-        mode: str,
-        include_last_offset: bool,
-        padding_idx: int | None,
-    ) -> None: ...
-    def result(self, table: Table, request: Request) -> tuple[list[int], str]: ...
+from .entry import Options, Pooling, Source
+from .table import Table
 
 class Optimizer:
     steps: int
@@ -21,10 +10,9 @@ class Optimizer:
     ) -> None: ...
     def state(self) -> list[Table]: ...
     def configure(self, settings: dict[str, Any]) -> None: ...
-    def step(self, bags: Bags, is_pooled: bool, gradients: Array, request: Request) -> None: ...
+    def step(
+        self, sources: list[Source], ids: Any, grads: Any, pooling: Pooling, options: Options | None
+    ) -> None: ...
     def flush(self) -> None: ...
 
-def gather_pooled(
-    table: Table, bags: Bags, request: Request, out: Array | None, out_is_new: bool
-) -> Array | None: ...
 def state_names(algorithm: str) -> list[str]: ...

@@ -14,8 +14,8 @@ from .._arrays import count
 from .._batch import RawBatch
 from .._epochs import Epochs, RawBatches
 from .._frameworks.torch import TORCH
-from .._gather import _destination
 from .._loader import Loader
+from .._native import destination
 from .._sampling import Seeds
 from .._torch_rows import torch_device
 from ._attributes import Attributes
@@ -256,7 +256,7 @@ class Loading:
         if state.sampler is not sampler:
             state.sampler, state.epochs = sampler, {}
         on_host = attributes is None or self._needs_torchs_loop()
-        _, device = _destination(TORCH, TORCH, "cpu", None, "cpu" if on_host else self.device)
+        _, device = destination(TORCH, TORCH, "cpu", "cpu" if on_host else self.device)
         if device not in state.epochs:
             rank, world_size = self.rank, self.world_size
             if isinstance(self.sampler, DistributedSampler):

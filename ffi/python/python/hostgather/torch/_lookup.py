@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -96,46 +96,19 @@ def padding_row(padding_idx: int | None, rows: int) -> int | None:
 def read(table: Table, lookup: Lookup, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     """The result of `lookup`. As in torch, a negative id is out of range."""
     check_worker(device)
-    ids = lookup.ids
-    if ids.dtype != torch.int32 or len(table) > 2**31:
-        ids = ids.long()
-    # Read as unsigned, a negative id is past the end. That needs no extra pass, and no wait for a GPU.
-    unsigned = ids.view(torch.uint32 if ids.dtype == torch.int32 else torch.uint64)
-    try:
-        return _read(table, lookup._replace(ids=unsigned), device, dtype)  # type: ignore[no-any-return]
-    except IndexError:
-        if len(negative := (ids.reshape(-1) < 0).nonzero()) == 0:
-            raise
-        position = int(negative[0])
-    raise IndexError(
-        f"id {int(ids.reshape(-1)[position])} at position {position} is out of range "
-        f"for an embedding of {len(table)} rows"
-    )
-
-
-def _read(table: Table, lookup: Lookup, device: torch.device, dtype: torch.dtype) -> Any:
+    ids, offsets, weights, mode, include_last_offset, padding_idx = lookup
+    rows: torch.Tensor
     if isinstance(table, ShardedTensor):
-        assert lookup.mode is None
-        return table.gather(lookup.ids, device=device).to(dtype)
-    options: dict[str, Any] = {} if device == lookup.ids.device else {"device": device}
-    if dtype != dtype_of(table):
-        options["dtype"] = dtype
-    if lookup.mode is None:
-        return table.gather(lookup.ids, **options)
-    try:
-        return table.gather_pooled(
-            lookup.ids,
-            lookup.offsets,
-            mode=lookup.mode,
-            weights=None if lookup.weights is None else lookup.weights.detach(),
-            include_last_offset=lookup.include_last_offset,
-            padding_idx=lookup.padding_idx,
-            **options | {"dtype": dtype},
-        )
-    except ValueError as error:
-        if "offset" not in str(error):
-            raise
-        raise RuntimeError(str(error)) from None  # torch's class for bad offsets
+        assert mode is None
+        rows = table.gather(ids, device=device, bounds="strict").to(dtype)
+        return rows
+    options = None if device == ids.device else device, dtype, "strict", None, None, None, False
+    if mode is None:
+        rows = table._source.gather(ids, None, options)
+    else:
+        pooling = offsets, mode, weights, include_last_offset, padding_idx
+        rows = table._source.gather_pooled(ids, pooling, None, options)
+    return rows
 
 
 def pool(rows: torch.Tensor, lookup: Lookup) -> torch.Tensor:
