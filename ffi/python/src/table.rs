@@ -139,10 +139,6 @@ impl Table {
         Ok(py.detach(|| tensor.is_captured()))
     }
 
-    fn write_count(&self, py: Python<'_>) -> PyResult<u64> {
-        Ok(self.tensor(py)?.write_count())
-    }
-
     /// The shape, the type and its size, and the encoding of a quantised table.
     fn layout(&self, py: Python<'_>) -> PyResult<(Vec<usize>, &str, usize, Option<String>)> {
         let tensor = self.tensor(py)?;

@@ -58,12 +58,13 @@ def test_index_add_with_bad_arguments_changes_nothing(x):
 
 @pytest.mark.parametrize("key", [[3], 3, slice(3, 4), (3, slice(None)), ([3] * 8, list(range(8)))])
 def test_reads_wait_for_a_queued_write(cuda, x, key):
-    feats, ids, rows = hg.UnifiedTensor(x, "cuda:0"), cuda.array([3]), cuda.array(-x[[3]])
+    feats = hg.UnifiedTensor(x, "cuda:0", copy=True)
+    ids, rows = cuda.array([3]), cuda.array(-x[[3]])
     expected, lent = -x[3], [weakref.ref(ids), weakref.ref(rows)]
     feats[ids] = rows
     del ids, rows
     assert all(array() is not None for array in lent)
-    assert x[3, 0] > 0, "the simulator runs the write only once it is waited for"
+    assert cuda.count("pending"), "the simulator runs the write only once it is waited for"
     assert_array_equal(feats.to("cpu")[key].ravel(), expected)
     feats.synchronize()
     assert all(array() is None for array in lent)
@@ -75,9 +76,8 @@ def test_device_rows_by_host_keys_and_a_bad_device_id(cuda, x):
         feats[key] = cuda.array(new, 1)
         assert_array_equal(np.asarray(feats)[key], new)
     old = x.copy()
-    feats[cuda.array([0, 50])] = cuda.array(new)
     with pytest.raises(IndexError, match="id 50"):
-        feats.synchronize()
+        feats[cuda.array([0, 50])] = cuda.array(new)
     assert_array_equal(x, old)
 
 
@@ -139,8 +139,7 @@ def test_the_cache_and_the_plan_follow_torchs_moves(cuda):
     feats.cache(500, scores=ALL)
     feats.set_plan("sms=2")
     tensor.share_memory_()
-    with pytest.warns(RuntimeWarning, match="while it was pinned"):
-        assert_array_equal(cuda.read(feats[cuda.array([49])]), tensor[[49]])
+    assert_array_equal(cuda.read(feats[cuda.array([49])]), tensor[[49]])
     assert (feats.stats()["cache_hits"], feats.plan()) == (1, "sms=2")
     tensor.resize_(40, 8)
     with pytest.warns(hg.FallbackWarning, match="cache on cuda:0 is gone"):

@@ -1,1 +1,3 @@
-from ._arguments import plain_ids as plain_ids
+from ._arguments import plain_ids
+
+__all__ = ["plain_ids"]

@@ -28,9 +28,8 @@ class Views:
 
     def __init__(self) -> None:
         self._alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        # Every torch view that the package makes is a view of this tensor, and so counts its
-        # in-place writes in this one's version.
-        self.tensor: Any = None
+        # An empty tensor, whose version every torch view that the package makes shares.
+        self.counter: Any = None
 
     def add(self, view: Any) -> None:
         self._alive[id(view)] = view
@@ -95,25 +94,22 @@ class Source(_native.Source):
         """The same for a device or a loader, which go on using its memory and may have cached it."""
         table = self.table()
         self._fix_in_place()
-        if self._torch_version() != self._version_seen:
+        if self.torch_version() != self._version_seen:
             self.refresh()
         return table
 
     def _fix_in_place(self) -> None:
         """Keeps the memory from being freed under a pin, a loader or a view."""
 
-    def _torch_version(self) -> int:
-        tensor = self._views.tensor if self.tensor is None else self.tensor
+    def torch_version(self) -> int:
+        """A number that torch raises with each in-place write to the tensor or to a view."""
+        tensor = self._views.counter if self.tensor is None else self.tensor
         return 0 if tensor is None or tensor.is_inference() else int(tensor._version)
 
     def refresh(self) -> None:
-        version = self._torch_version()
+        version = self.torch_version()
         _native.refresh(self.table())
         self._version_seen = version
-
-    def version(self) -> int:
-        """A number that rises with each write by the library, and each that torch counts."""
-        return self.table().write_count() + self._torch_version()
 
     def is_exposed(self) -> bool:
         """Whether the program can read the memory without asking the library."""
@@ -133,16 +129,17 @@ class Source(_native.Source):
 
     def torch_view(self) -> Any:
         """A writable table as a tensor, whose in-place writes the caches notice."""
-        memory, views = self.table().memory(), self._views
-        if self.tensor is not None:
-            # A view of the wrapped tensor itself follows its storage when torch moves that.
-            return self.tensor.detach()
-        if views.tensor is None:
-            framework = _frameworks.named("torch")
-            # A tensor that is made in inference mode has no version.
-            with sys.modules["torch"].inference_mode(False):
-                views.tensor = framework.adopt(memory)
-        return views.tensor.detach()
+        torch, memory, views = sys.modules["torch"], self.table().memory(), self._views
+        # A tensor that is made in inference mode has no version.
+        with torch.inference_mode(False):
+            if self.tensor is not None:
+                # A view of the wrapped tensor itself follows its storage when torch moves that.
+                return self.tensor.detach()
+            if views.counter is None:
+                views.counter = torch.empty(0, device="cpu")
+            view = views.counter.detach()
+            view.data = _frameworks.named("torch").adopt(memory)
+        return view
 
     def columns(self, start: int, stop: int) -> "Source | None":
         """A table of those columns alone. Each is kept, since mapping one calls the driver."""
@@ -173,7 +170,6 @@ class Source(_native.Source):
         _for_all(Table.synchronize, *self.natives())
 
     def close(self) -> None:
-        self._views = Views()
         _for_all(Table.close, *self.natives())
 
 

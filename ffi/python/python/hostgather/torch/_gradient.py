@@ -54,7 +54,6 @@ class Contribution(NamedTuple):
             edges = torch.arange(len(rows) + 1, device=device) * lookup.ids.shape[1]
         elif lookup.include_last_offset:
             edges = own(lookup.offsets, torch.int64)
-            ids.masked_fill_(torch.arange(len(ids), device=device) >= edges[-1], _NO_ROW)
         else:
             edges = F.pad(own(lookup.offsets, torch.int64), (0, 1), value=len(ids))
         if lookup.mode == "mean":

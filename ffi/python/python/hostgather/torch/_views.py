@@ -12,14 +12,11 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._create import zeros
-from .._frameworks.torch import TORCH
 from .._source import pieces_of
 from .._tensor import UnifiedTensor
 
 # The table that each whole view shows, so that `save` can stream it.
 table_under: Any = WeakIdKeyDictionary()
-# An empty tensor for each table, whose version counter all of the table's views share.
-_counters: weakref.WeakKeyDictionary[UnifiedTensor, torch.Tensor] = weakref.WeakKeyDictionary()
 
 # A fork copies torch's tensors and shares the library's memory. So that a child cannot change its
 # parent's model unasked, the tables in `_private` become `inherited` there, and take no writes.
@@ -76,31 +73,18 @@ def why_read_only(table: UnifiedTensor) -> str | None:
 def view_of(table: UnifiedTensor) -> torch.Tensor:
     """The rows of a writable table, once devices have finished with them."""
     table.synchronize()
-    with torch.inference_mode(False):
-        view = _versioned(table).detach()
-        if _wrapped_by(table) is None:
-            view.data = TORCH.adopt(table._source.table().memory())
+    view: torch.Tensor = table._source.torch_view()
     table_under[view] = table
     return view
 
 
 def version_of(table: UnifiedTensor) -> int:
     """A number that changes whenever torch writes through a view of the table."""
-    versioned = _versioned(table)
-    return 0 if versioned.is_inference() else versioned._version
+    return table._source.torch_version()
 
 
 def _wrapped_by(table: UnifiedTensor) -> torch.Tensor | None:
     return getattr(table._source, "tensor", None)
-
-
-def _versioned(table: UnifiedTensor) -> torch.Tensor:
-    if (wrapped := _wrapped_by(table)) is not None:
-        return wrapped
-    if table not in _counters:
-        with torch.inference_mode(False):
-            _counters[table] = torch.empty(0, device="cpu")
-    return _counters[table]
 
 
 @contextlib.contextmanager
