@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any
 
 from .entry import Options, Pooling, Source
@@ -11,7 +12,12 @@ class Optimizer:
     def state(self) -> list[Table]: ...
     def configure(self, settings: dict[str, Any]) -> None: ...
     def step(
-        self, sources: list[Source], ids: Any, grads: Any, pooling: Pooling, options: Options | None
+        self,
+        sources: Sequence[Source],
+        ids: Any,
+        grads: Any,
+        pooling: Pooling,
+        options: Options | None,
     ) -> None: ...
     def flush(self) -> None: ...
 

@@ -97,18 +97,14 @@ def read(table: Table, lookup: Lookup, device: torch.device, dtype: torch.dtype)
     """The result of `lookup`. As in torch, a negative id is out of range."""
     check_worker(device)
     ids, offsets, weights, mode, include_last_offset, padding_idx = lookup
-    rows: torch.Tensor
     if isinstance(table, ShardedTensor):
         assert mode is None
-        rows = table.gather(ids, device=device, bounds="strict").to(dtype)
-        return rows
+        return table.gather(ids, device=device, bounds="strict").to(dtype)  # type: ignore[no-any-return]
     options = None if device == ids.device else device, dtype, "strict", None, None, None, False
     if mode is None:
-        rows = table._source.gather(ids, None, options)
-    else:
-        pooling = offsets, mode, weights, include_last_offset, padding_idx
-        rows = table._source.gather_pooled(ids, pooling, None, options)
-    return rows
+        return table._source.gather(ids, None, options)  # type: ignore[no-any-return]
+    pooling = offsets, mode, weights, include_last_offset, padding_idx
+    return table._source.gather_pooled(ids, pooling, None, options)  # type: ignore[no-any-return]
 
 
 def pool(rows: torch.Tensor, lookup: Lookup) -> torch.Tensor:
