@@ -59,10 +59,7 @@ fn threads_for(bytes: usize, run_age: Duration) -> usize {
 
 /// A team is awake in a training step, whatever the pace of the calls.
 fn threads_beside(team: Team, bytes: usize) -> usize {
-    match bytes / BYTES_PER_SLEEPING_THREAD {
-        0 | 1 if !team.takes_small_call() => 1,
-        worth_waking => (bytes / BYTES_PER_AWAKE_THREAD).min(team.size).max(worth_waking),
-    }
+    (bytes / BYTES_PER_AWAKE_THREAD).min(team.size).max(bytes / BYTES_PER_SLEEPING_THREAD)
 }
 
 /// Calls `work` with the number of threads that are worth using to read or write `bytes` of memory.

@@ -54,7 +54,7 @@ impl Tasks {
         claims.take_while(|&task| task < self.count).map(run).count()
     }
 
-    /// Like [`work`](Self::work), for a thread other than the caller's. It stops when the caller's
+    /// Like [`work`](Self::work), on any thread. It stops when the caller's
     /// call is stopped, and rounds as the caller does.
     pub(super) fn help(&self) -> usize {
         self.float_mode.during(|| stop::obeying(self.stop.clone(), || self.work()))

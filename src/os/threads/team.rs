@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_void;
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::cores::Allowance;
@@ -13,11 +13,11 @@ use super::helpers::Helpers;
 use super::openmp::Runtime;
 use super::tasks::Tasks;
 
-/// A team that keeps losing is still tried once in `2^MOST_LOSSES` small calls.
-const MOST_LOSSES: u32 = 6;
+const MOST_LOSSES: u32 = 4;
+const LONGEST_REST: Duration = Duration::from_secs(1);
 
 thread_local! {
-    static RECORD: Cell<Record> = const { Cell::new(Record { losses: 0, calls_to_skip: 0 }) };
+    static RECORD: Cell<Record> = const { Cell::new(Record::CLEAN) };
 }
 
 /// The calling thread's team.
@@ -34,29 +34,20 @@ impl Team {
         let runtime =
             (Helpers::allowed() == Helpers::TeamOrPool).then(Runtime::for_this_thread)??;
         let size = ((runtime.max_threads)() as usize).min(Allowance::get().team);
-        (size > 1 && (runtime.level)() == 0).then_some(Self { runtime, size })
-    }
-
-    /// Whether to give it a call that is too small to be worth waking a thread for.
-    pub(super) fn takes_small_call(self) -> bool {
-        let mut record = RECORD.get();
-        let takes = record.takes_small_call();
-        RECORD.set(record);
-        takes
+        (size > 1 && (runtime.level)() == 0 && !RECORD.get().is_resting())
+            .then_some(Self { runtime, size })
     }
 
     /// Runs every task, on at most `threads` threads.
     pub(super) fn run(self, tasks: Tasks, threads: usize) {
-        let (threads, callers_part) = (threads.min(self.size), OnceLock::new());
-        let region = Region { runtime: self.runtime, tasks, threads, callers_part };
+        let (threads, busy_nanos) = (threads.min(self.size), AtomicU64::new(0));
+        let region = Region { runtime: self.runtime, tasks, threads, busy_nanos };
         let began = Instant::now();
         // The whole team is called: GNU's runtime ends the threads that a smaller region leaves out.
         // SAFETY: `join` gets a `Region`, which outlives the call, since that waits for every thread.
         unsafe { (self.runtime.parallel)(join, (&raw const region).cast_mut().cast(), 0, 0) };
-        if let Some(&(done @ 1.., took)) = region.callers_part.get() {
-            let alone = took.as_nanos() * region.tasks.count as u128 / done as u128;
-            RECORD.set(RECORD.get().after(began.elapsed().as_nanos() < alone));
-        }
+        let (ended, alone) = (Instant::now(), Duration::from_nanos(region.busy_nanos.into_inner()));
+        RECORD.set(RECORD.get().after((ended - began).saturating_sub(alone), ended));
         region.tasks.resume_panic();
     }
 }
@@ -65,8 +56,8 @@ struct Region {
     runtime: Runtime,
     tasks: Tasks,
     threads: usize,
-    /// How many tasks the caller ran, and how long they took.
-    callers_part: OnceLock<(usize, Duration)>,
+    /// The time that all threads together spent on tasks.
+    busy_nanos: AtomicU64,
 }
 
 /// What each thread of the team runs. `Tasks` catches panics, so none unwinds into the runtime.
@@ -76,43 +67,38 @@ struct Region {
 unsafe extern "C" fn join(region: *mut c_void) {
     // SAFETY: the caller's promise, and a `Region` is `Sync`.
     let region = unsafe { &*region.cast::<Region>() };
-    match (region.runtime.thread_number)() as usize {
-        0 => {
-            let began = Instant::now();
-            region.callers_part.get_or_init(|| (region.tasks.work(), began.elapsed()));
-        }
-        number if number < region.threads => _ = region.tasks.help(),
-        _ => {}
+    if ((region.runtime.thread_number)() as usize) < region.threads {
+        let began = Instant::now();
+        region.tasks.help();
+        region.busy_nanos.fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
     }
 }
 
 /// How the team has done lately.
 ///
-/// A region waits for every thread, even one that is asleep or has no core. A call that would have
-/// been faster on the caller alone is a *loss*, and each loss in a row doubles the number of small
-/// calls that the caller then keeps to itself.
+/// A region waits for every thread, even one that is asleep or has no core, and on a busy host that
+/// takes milliseconds. A call that would have been faster on the caller alone is a *loss*. After
+/// losses in a row the team rests, for ever more times what was lost, and the pool serves.
 #[derive(Clone, Copy)]
 struct Record {
     losses: u32,
-    calls_to_skip: u32,
+    rests_until: Option<Instant>,
 }
 
 impl Record {
-    fn after(self, was_faster: bool) -> Self {
-        match was_faster {
-            true => Self { losses: 0, calls_to_skip: 0 },
-            // The first loss skips nothing, as it has woken the team for the next call.
-            false => Self {
-                losses: (self.losses + 1).min(MOST_LOSSES),
-                calls_to_skip: (1 << self.losses) - 1,
-            },
+    const CLEAN: Self = Self { losses: 0, rests_until: None };
+
+    fn after(self, lost: Duration, now: Instant) -> Self {
+        if lost.is_zero() {
+            return Self::CLEAN;
         }
+        // The first loss brings no rest, as it has woken the team for the next call.
+        let rest = lost.saturating_mul(4u32.pow(self.losses) - 1).min(LONGEST_REST);
+        Self { losses: (self.losses + 1).min(MOST_LOSSES), rests_until: Some(now + rest) }
     }
 
-    fn takes_small_call(&mut self) -> bool {
-        let takes = self.calls_to_skip == 0;
-        self.calls_to_skip = self.calls_to_skip.saturating_sub(1);
-        takes
+    fn is_resting(self) -> bool {
+        self.rests_until.is_some_and(|end| Instant::now() < end)
     }
 }
 
@@ -120,7 +106,7 @@ impl Record {
 mod tests {
     use std::collections::HashSet;
     use std::panic;
-    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+    use std::sync::atomic::AtomicUsize;
     use std::sync::{Barrier, Mutex};
     use std::thread;
 
@@ -138,9 +124,10 @@ mod tests {
         }
     }
 
-    /// Runs `task` on the caller and on one other thread.
+    /// Runs `task` on the caller and on one other thread. A busy host does not rest the team.
     fn on_two_threads(task: impl Fn() + Sync) {
         let both = Barrier::new(2);
+        RECORD.set(Record::CLEAN);
         for_each(2, 2, |_| {
             both.wait();
             task();
@@ -196,13 +183,22 @@ mod tests {
     }
 
     #[test]
-    fn a_team_that_keeps_losing_gets_ever_fewer_small_calls_until_it_wins() {
-        let mut record = Record { losses: 0, calls_to_skip: 0 };
-        let mut skipped_after = |was_faster| {
-            record = record.after(was_faster);
-            (0..).take_while(|_| !record.takes_small_call()).count()
+    fn a_team_that_keeps_losing_rests_ever_longer_until_it_wins() {
+        let (mut record, now) = (Record::CLEAN, Instant::now());
+        let rest_after = |lost_millis| {
+            record = record.after(Duration::from_millis(lost_millis), now);
+            record.rests_until.map_or(0, |end| (end - now).as_millis())
         };
-        assert_eq!([false; 8].map(&mut skipped_after), [0, 1, 3, 7, 15, 31, 63, 63]);
-        assert_eq!([true, false].map(skipped_after), [0, 0]);
+        let rests = [1, 1, 1, 1, 1, 1, 8, 0, 8].map(rest_after);
+        assert_eq!(rests, [0, 3, 15, 63, 255, 255, 1000, 0, 0]);
+    }
+
+    #[test]
+    fn the_pool_serves_while_the_team_rests() {
+        with_team(|_| {
+            RECORD
+                .set(Record { losses: 1, rests_until: Some(Instant::now() + 100 * LONGEST_REST) });
+            assert!(Team::get().is_none());
+        });
     }
 }

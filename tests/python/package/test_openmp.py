@@ -19,7 +19,7 @@ def python(*arguments, **settings):
 @pytest.mark.parametrize(
     "scenarios",
     [
-        ["fork_after_we_start_the_team", "only_the_main_thread_uses_its_team"],
+        ["fork_after_we_start_the_team", "another_thread_starts_no_team"],
         ["fork_before_our_import", "results_are_the_same_on_the_team_and_the_pool"],
     ],
     ids=" and ".join,
