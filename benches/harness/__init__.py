@@ -1,1 +1,1 @@
-"""hostgather beside its peers. Run it through benches/run."""
+"""Times hostgather beside its peers. `benches/run` starts it, and `case.py` says how to add a case."""

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 
+from .case import Call
 from .driver import Driver
-from .race import Contender
-from .workloads import Ids, Rows
+from .inputs import Rows
 
 PTX = Path(__file__).with_suffix(".ptx")
 
@@ -31,7 +32,7 @@ STYLES = (
 )
 
 
-def baseline(style: Style, driver: Driver, table: Rows, pinned: Rows, out: int) -> Contender:
+def baseline(style: Style, driver: Driver, table: Rows, pinned: Rows, out: int) -> Call:
     """`out` is device memory for a batch, and `pinned` as much on the host to read it into."""
     size, row_bytes, address = len(pinned), table[0].nbytes, driver.address_of_pinned(table)
     word = math.gcd(16, address, row_bytes) if style.widens_words else table.itemsize
@@ -44,15 +45,18 @@ def baseline(style: Style, driver: Driver, table: Rows, pinned: Rows, out: int) 
     shifted = row_bytes >= style.least_shifted_bytes
     job = address, device_ids, positions, out, size, words, lanes_log2, shifted
 
-    def prepare(ids: Ids) -> None:
+    def prepare(given: torch.Tensor) -> None:
+        ids = given.numpy()
+        # The last contender has left the right answer there.
+        pinned.fill(0)
+        driver.upload(out, pinned)
         if style.sorts:
             order = np.argsort(ids, kind="stable")
             driver.upload(positions, order)
             ids = ids[order]
         driver.upload(device_ids, ids)
 
-    return Contender(
-        style.name,
+    return Call(
         lambda _: driver.launch(kernel, blocks, threads, job),
         prepare,
         lambda _: driver.download(pinned, out),

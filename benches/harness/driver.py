@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .workloads import Rows
+from .inputs import Rows
 
 
 class Driver(contextlib.ExitStack[None]):

@@ -1,26 +1,14 @@
-"""What the figures were measured on."""
+"""The machine, and this process's use of it."""
 
 import os
 import platform
-import sys
 import time
 from pathlib import Path
-from typing import Any
 
-PACKAGES = (
-    "hostgather",
-    "numpy",
-    "torch",
-    "pyarrow",
-    "torch_geometric",
-    "pyg_lib",
-    "dgl",
-    "fbgemm_gpu",
-)
+import numpy as np
+import torch
 
-
-def threads() -> int:
-    return len(os.sched_getaffinity(0))
+from .driver import Driver
 
 
 def _field(file: str, name: str) -> str | None:
@@ -28,19 +16,8 @@ def _field(file: str, name: str) -> str | None:
     return next((value.strip() for key, _, value in entries if key.strip() == name), None)
 
 
-def memory_gib(name: str = "MemTotal") -> float:
-    return int(str(_field("/proc/meminfo", name)).split()[0]) / 2**20
-
-
-def memory_mib(name: str) -> float:
-    """A figure of this process's memory."""
-    return int(str(_field("/proc/self/status", name)).split()[0]) / 2**10
-
-
-def huge_page_bytes() -> int:
-    """How much of this process's memory is mapped by huge pages."""
-    fields = (_field("/proc/self/smaps_rollup", n) for n in ("AnonHugePages", "ShmemPmdMapped"))
-    return sum(1024 * int(field.split()[0]) for field in fields if field)
+def memory_bytes(name: str, file: str = "/proc/self/status") -> int:
+    return int(str(_field(file, name)).split()[0]) * 1024
 
 
 def wait_until_quiet() -> None:
@@ -59,18 +36,13 @@ def wait_until_quiet() -> None:
         time.sleep(0.001)
 
 
-def describe() -> dict[str, Any]:
+def describe(driver: Driver | None) -> str:
     cpu = _field("/proc/cpuinfo", "model name") or platform.machine()
     # A virtual machine often gives no more than the brand.
     if family := _field("/proc/cpuinfo", "cpu family"):
         cpu += f" (family {family}, model {_field('/proc/cpuinfo', 'model')})"
-    policy = Path("/sys/kernel/mm/transparent_hugepage/enabled")
-    return {
-        "cpu": cpu,
-        "cores": threads(),
-        "memory_gib": round(memory_gib()),
-        "huge_pages": policy.read_text().split("[")[1].split("]")[0] if policy.exists() else "none",
-        "versions": {
-            name: str(sys.modules[name].__version__) for name in PACKAGES if name in sys.modules
-        },
-    }
+    return (
+        f"{f'{driver.name}; ' if driver else ''}{len(os.sched_getaffinity(0))} cores of {cpu}; "
+        f"{memory_bytes('MemTotal', '/proc/meminfo') / 2**30:.0f} GiB; "
+        f"torch {torch.__version__} on {torch.get_num_threads()} threads; NumPy {np.__version__}"
+    )

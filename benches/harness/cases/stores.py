@@ -1,0 +1,120 @@
+"""Stores, and tables that are shared or stay on disk. TMPDIR must be on the disk to measure."""
+
+import multiprocessing
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import hostgather as hg
+
+from ..bench import Bench
+from ..case import Call, Race, case
+from ..inputs import MIB, Rows
+from ..machine import memory_bytes
+
+WIDTH = 128
+
+
+def save_durably(path: Path, array: Rows) -> Path:
+    with path.open("wb") as file:
+        np.save(file, array)
+        file.flush()
+        os.fsync(file.fileno())
+    return path
+
+
+@case(gib=[0.45])
+def save(bench: Bench, gib: float) -> Race:
+    """Saving {gib} GiB to a store"""
+    folder, array = bench.folder(), bench.table(WIDTH, gib=gib)[1].numpy()
+    store = hg.FeatureStore.create(folder / "store")
+    numpys = Call(lambda _: save_durably(folder / "a.npy", array), read=np.load)
+    return Race(
+        ours=Call(lambda _: store.update(x=array), read=lambda _: np.asarray(store["x"])),
+        peers={"`np.save` and `fsync`": numpys},
+        nbytes=array.nbytes,
+    )
+
+
+@case(tables=[500, 5000])
+def open_many(bench: Bench, tables: int) -> Race:
+    """Opening a store of {tables:,} tables, and reading a row of each"""
+    folder, numbers = bench.folder(), range(bench.size(tables, 10))
+    arrays: Any = {f"t{number}": np.full(4, number) for number in numbers}
+    hg.FeatureStore.create(folder / "store").update(arrays)
+    np.savez(folder / "a.npz", **arrays)
+
+    def first_rows(tables: Any) -> list[Any]:
+        return [tables[name][[0]] for name in arrays]
+
+    return Race(
+        ours=lambda _: first_rows(hg.FeatureStore.open(folder / "store")),
+        peers={"`np.load` of a .npz": lambda _: first_rows(np.load(folder / "a.npz"))},
+    )
+
+
+@case(files=[64], ids=[200_000])
+def several_files(bench: Bench, files: int, ids: int) -> Race:
+    """Gathering {ids:,} rows of 512 bytes from {files} mapped files"""
+    folder, array = bench.folder(), bench.table(WIDTH, gib=0.45)[1].numpy()
+    paths = [folder / f"part-{number}.npy" for number in range(files)]
+    for path, part in zip(paths, np.array_split(array, files), strict=True):
+        np.save(path, part)
+    np.save(folder / "whole.npy", array)
+    table, whole = hg.open(paths), np.load(folder / "whole.npy", mmap_mode="r")
+    draw = bench.ids(len(array), ids)
+    peers = {"`take` from one mapped file": lambda ids: whole.take(ids, 0)}
+    return Race(table.gather, peers, lambda: draw().numpy())
+
+
+@case(gib=[2], ids=[2000])
+def on_disk(bench: Bench, gib: float, ids: int) -> Race:
+    """Gathering {ids:,} rows of 512 bytes from a file of {gib} GiB that is not in the page cache"""
+    path = save_durably(bench.folder() / "a.npy", bench.table(WIDTH, gib=gib)[1].numpy())
+    bench.forget()
+    table = hg.open(path, residency="disk", disk_cache_bytes=16 * MIB)
+    draw = bench.ids(len(table), ids)
+
+    def evict(ids: Any) -> Any:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return ids.numpy()
+
+    numpys = Call(lambda ids: np.load(path, mmap_mode="r")[ids], evict)
+    return Race(Call(table.gather, evict), {"`np.load(mmap_mode=)`": numpys}, draw)
+
+
+def hold_table(path: Path, residency: str, line: Any) -> None:
+    line.send(line.recv())
+    line.recv()
+    table = hg.open(path, residency=residency)
+    for ids in np.array_split(np.arange(0, len(table), 8), 1000):
+        table.gather(ids)
+    line.send(None)
+    line.recv()
+
+
+@case(gib=[0.5], residency=["load", "shared"], processes=[4])
+def memory_of_processes(bench: Bench, gib: float, residency: str, processes: int) -> str:
+    """The memory of {processes} processes that open one table with `residency="{residency}"`"""
+    array, forking = bench.table(WIDTH, gib=gib)[1].numpy(), multiprocessing.get_context("fork")
+    path = save_durably(bench.folder() / "a.npy", array)
+    lines, theirs = zip(*(forking.Pipe() for _ in range(processes)), strict=True)
+    users = [forking.Process(target=hold_table, args=(path, residency, line)) for line in theirs]
+    for user, line in zip(users, theirs, strict=True):
+        user.start()
+        line.close()
+        bench.cleanup.callback(user.join)
+        bench.cleanup.callback(user.kill)
+
+    def size_after_next_stage() -> int:
+        for line in lines:
+            line.send(None)
+        for line in lines:
+            line.recv()
+        return sum(memory_bytes("Pss", f"/proc/{user.pid}/smaps_rollup") for user in users)
+
+    idle = size_after_next_stage()
+    return f"{(size_after_next_stage() - idle) / array.nbytes:.2f} times the table"
