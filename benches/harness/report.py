@@ -37,7 +37,7 @@ class Result:
 
 
 def _figure(number: float) -> str:
-    return f"{number:,.{2 if number < 2 else 1 if number < 20 else 0}f}"
+    return f"{number:,.{2 if number < 1.995 else 1 if number < 19.95 else 0}f}"
 
 
 def duration(seconds: float) -> str:

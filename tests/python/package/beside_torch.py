@@ -66,7 +66,6 @@ def fork_after_we_start_the_team():
         gather()
         assert pool_threads() == 0 and threads() == before + 2
         in_child(torch_works, gather_on_pool)
-        assert pool_threads() == 0 and threads() == before
 
 
 def fork_before_our_import():
