@@ -15,6 +15,7 @@ It needs torch, tqdm and PyYAML.
 """
 
 import argparse
+import itertools
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -54,7 +55,7 @@ class Run:
             self.tables,
             seeds,
             batch_size=batch_size,
-            sampler=hg.NeighborSampler(self.task.graph, fanouts),
+            sampler=hg.NeighborSampler(self.task.graph, fanouts, method=settings.method),
             shuffle=training,
             seed=settings.seed,
             rank=ranks.rank(),
@@ -116,6 +117,8 @@ class Run:
                 flush=True,
             )
             if accuracy > best and ranks.rank() == 0:
+                if best < 0:
+                    set_aside(settings.model)
                 best = accuracy
                 model.save(settings.model, settings.evaluation_fanouts or settings.fanouts)
         ranks.wait_for_all()
@@ -133,6 +136,14 @@ class Run:
         return (self.predict(model, nodes, split) == self.task.labels[nodes]).float().mean().item()
 
 
+def set_aside(model: Path) -> None:
+    """Gives an earlier run's model the first free name of graphsage.1.pt, graphsage.2.pt and so on."""
+    if model.is_file():
+        names = (model.with_stem(f"{model.stem}.{number}") for number in itertools.count(1))
+        kept = model.rename(next(name for name in names if not name.exists()))
+        print(f"kept the earlier model as {kept}")
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = launch.parser_for(__doc__, "a store, a Marius or OGB directory, or an .npz")
     add = parser.add_argument
@@ -146,6 +157,9 @@ def parse_arguments() -> argparse.Namespace:
     )
     place("--sharded", action="store_true", default=None, help="spread the features over the ranks")
     add("--fanouts", type=int, nargs="+", help="one for each layer; -1 for all (default: 15 10)")
+    add(
+        "--method", choices=["uniform", "labor"], help="labor fetches fewer rows (default: uniform)"
+    )
     add("--hidden", type=int, help="the width of the hidden layers (default: 64)")
     launch.add_numbers(parser, Settings, ["epochs", "batch_size", "prefetch", "seed"])
     launch.add_numbers(parser, Settings, ["learning_rate", "weight_decay", "dropout"])

@@ -114,7 +114,7 @@ def main(folder: Path, epochs: int, width: int, batch_size: int, device: str) ->
     for epoch in range(epochs):
         started, losses = time.perf_counter(), []
         for batch in links:
-            # The table changes at every step, so its rows are looked up here and not made ahead.
+            # The table changes at every step, so rows that were gathered ahead would be of no use.
             seeds = batch["entity"]
             rows = table[seeds.n_id].requires_grad_()
             x = model(rows, batch)

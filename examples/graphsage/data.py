@@ -61,7 +61,7 @@ def make_up(device: str, nodes: int = 5000, classes: int = 5, width: int = 32) -
     sources, targets = random.integers(nodes, size=(2, 5 * nodes))
     alike = random.random(len(targets)) < 0.8
     targets = np.where(alike, targets - labels[targets] + labels[sources], targets)
-    graph = hg.Graph.from_edges(np.r_[sources, targets], np.r_[targets, sources], nodes)
+    graph = hg.Graph.from_edges(sources, targets, nodes, undirected=True)
     shares = torch.from_numpy(random.permutation(nodes)).tensor_split([nodes // 2, nodes * 3 // 4])
     splits = dict(zip(["train", "valid", "test"], shares, strict=True))
     table = hg.UnifiedTensor(features.astype(np.float32), device)
@@ -127,5 +127,5 @@ def load(path: Path, settings: Settings, directed: bool) -> Task:
     )
     if one_way:
         del graph
-        graph = hg.Graph.from_edges(np.r_[sources, targets], np.r_[targets, sources], nodes)
+        graph = hg.Graph.from_edges(sources, targets, nodes, undirected=True)
     return Task(features, read_all, labels.reshape(-1), graph, splits, edges.dtype.name, one_way)

@@ -28,6 +28,7 @@ class Settings:
     dropout: float = 0.5
     fanouts: list[int] = field(default_factory=lambda: [15, 10])
     evaluation_fanouts: list[int] | None = None
+    method: str = "uniform"
 
     epochs: int = 20
     batch_size: int = 1024

@@ -69,7 +69,15 @@ def test_store():
 def test_loaders():
     hg.FeatureStore.create("products").update(x=X, y=Y)
     graph = {"sources": EDGES[0], "targets": EDGES[1], "num_nodes": NODES}
+
+    def add_neighbours(x, edge_index):
+        return x.index_add(0, edge_index[1], x[edge_index[0]])
+
+    graph |= {"layers": [add_neighbours] * 2, "widths": [8, 8]}
     names = run("docs/loaders.md", needs_torch_cuda=True, model=lambda x, _: x, **graph)
+    x, edge_index = torch.from_numpy(X), torch.from_numpy(EDGES)
+    expected = add_neighbours(add_neighbours(x, edge_index), edge_index)
+    assert_allclose(np.load("layer1.npy"), expected, rtol=1e-5)
     assert sorted(names["scores"].tolist()) == sorted(X[IDS].tolist())
 
 
@@ -77,6 +85,8 @@ def test_loaders():
 def test_pyg():
     import torch_geometric
 
+    graph, store = hg.Graph.from_edges(*EDGES, NODES), hg.FeatureStore.create("papers")
+    graph.save(store, "cites")
     names = run(
         "docs/pyg.md",
         needs_torch_cuda=True,
@@ -84,11 +94,14 @@ def test_pyg():
         Data=torch_geometric.data.Data,
         y=torch.from_numpy(Y),
         train_mask=torch.arange(NODES) < 9,
-        graph=hg.Graph.from_edges(*EDGES, NODES),
+        graph=graph,
+        store=store,
         model=lambda x, _: x,
         criterion=lambda x, y: len(y),
     )
     assert names["loss"] == 9 and len(names["loader"]) == 1
+    for loader in (names["in_place"], names["module"].train_dataloader()):
+        assert next(iter(loader)).batch_size == 9
 
 
 @pytest.fixture

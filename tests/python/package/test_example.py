@@ -82,9 +82,16 @@ def test_it_trains_saves_evaluates_and_predicts_with_no_data(run):
     assert np.mean(np.load("classes.npy") == np.arange(5000) % 5) > 0.8
 
 
-@pytest.mark.parametrize("source", ["cora.npz", "ogb"])
-def test_it_learns_cora(run, cora, source):
-    output = run(cora / source, "--check-rows")
+def test_a_second_run_keeps_the_first_ones_model(run):
+    run("--epochs=1")
+    first = Path("graphsage.pt").read_bytes()
+    assert "as graphsage.1.pt" in run("--epochs=2", "--seed=1")
+    assert Path("graphsage.1.pt").read_bytes() == first != Path("graphsage.pt").read_bytes()
+
+
+@pytest.mark.parametrize(("source", "method"), [("cora.npz", "uniform"), ("ogb", "labor")])
+def test_it_learns_cora(run, cora, source, method):
+    output = run(cora / source, "--check-rows", "--method", method)
     assert accuracy(output) >= 78 and "10,556 edges," in output and "bit for bit" in output
 
 
