@@ -160,7 +160,7 @@ def saved_model(saved: dict[str, Any], task: data.Task, settings: Settings) -> L
         raise ValueError(f"the model in {settings.model} was trained on other data")
     relations = saved["model"].pop("relations")
     (rows,) = saved["model"].values()
-    entities = Embedding.from_pretrained(rows)
+    entities = Embedding.from_pretrained(rows.to_local() if hasattr(rows, "to_local") else rows)
     if ranks.count() > 1:
         entities = Embedding.from_pretrained(ShardedTensor(entities.table, partition="remainder"))
     model = LinkModel(entities, task.relations.count, replace(settings, **saved["run"]["recipe"]))

@@ -108,6 +108,8 @@ def mistakes_raise_on_their_own_rank():
     ]:
         with raises(kind, words) if LAST else nullcontext():
             table[ids if LAST else [RANK]] = rows if LAST else -1.0
+    with raises(IndexError, "id -1"):
+        table.index_add_([-1], 1.0)
     whole[: RANKS - 1] = -1
     assert_same(table[torch.arange(30)], whole)
     # An integer names a CUDA device, and 0 is one like any other.
@@ -127,6 +129,7 @@ def writes():
             table, unsharded = shard(whole, partition), hg.UnifiedTensor(whole)
             for turn in range(6):
                 ids = [ids_of(rank, 40, turn) for rank in range(RANKS)]
+                ids = [own % 40 for own in ids] if turn % 2 else ids
                 rows = [table_of((*own.shape, 5), dtype) + rank for rank, own in enumerate(ids)]
                 calls = [(table, ids[RANK].to(DEVICE), rows[RANK].to(DEVICE))]
                 for target, *arguments in [
@@ -140,8 +143,8 @@ def writes():
 def repeats_cross_once():
     table = shard(table_of((30, 100)), "remainder")
     table[[(RANK + 1) % RANKS] * 1000]
-    # A count, a call and an outcome for each other rank; one id out, and one row back.
-    crossed = (RANKS - 1) * 24 + (8 + 400 if RANKS > 1 else 0)
+    # One id out, and one row back.
+    crossed = 8 + 400 if RANKS > 1 else 0
     assert table.stats() == {"bytes_sent": crossed, "bytes_received": crossed}
 
 
@@ -155,6 +158,8 @@ def files():
         np.save(FOLDER / "x.npy", whole)
         np.savez_compressed(FOLDER / "x.npz", x=whole, y=whole[:1])
     dist.barrier()
+    # The code that this runs may have to be read from disk too.
+    ShardedTensor.open(FOLDER / "x.npy")
     for partition in PARTITIONS:
         before = bytes_read()
         table = ShardedTensor.open(FOLDER / "x.npy", partition=partition)

@@ -29,5 +29,6 @@ def test_every_rank_agrees_with_one_table(ranks, fault, tmp_path):
     )
 
 
-def test_two_ranks_train_as_one_process_would(tmp_path):
-    run_ranks("sharded_training.py", [[rank, tmp_path] for rank in range(2)])
+@pytest.mark.parametrize("script", ["sharded_training.py", "sharded_checkpoints.py"])
+def test_three_ranks_do_as_one_process_would(script, tmp_path):
+    run_ranks(script, [[rank, 3, tmp_path] for rank in range(3)])

@@ -7,10 +7,19 @@ optimizer = hostgather.torch.optim.RowwiseAdagrad(embedding.parameters(), lr=0.1
 from . import optim
 from ._checkpoint import load, save
 from ._modules import Embedding, EmbeddingBag
-from ._over_table import exclude_from_ddp
+from ._shard import exclude_from_ddp, shard
 from ._stand_in import StandIn, as_tensor
 
 # Stored pickles know the class by this name.
 _TableTensor = StandIn
 
-__all__ = ["Embedding", "EmbeddingBag", "as_tensor", "exclude_from_ddp", "load", "optim", "save"]
+__all__ = [
+    "Embedding",
+    "EmbeddingBag",
+    "as_tensor",
+    "exclude_from_ddp",
+    "load",
+    "optim",
+    "save",
+    "shard",
+]

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import _state, _steps, _views
+from . import _sharded_state, _state, _steps, _views
 from ._lookup import local_part
+from ._sharded_state import ShardedState
 from ._state import State, TableState
 from ._steps import TableStep
 from ._weight import Weight, by_number
@@ -37,11 +39,13 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     def __init__(self, params: Any, **options: Any) -> None:
         self._tables: dict[Weight, TableState] = {}
+        self._sharded: dict[Weight, ShardedState] = {}
         super().__init__(params, self._torchs([torch.zeros(1, device="cpu")], **options).defaults)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.__dict__.setdefault("_tables", {})
+        self.__dict__.setdefault("_sharded", {})
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
@@ -84,9 +88,8 @@ class BaseOptimizer(torch.optim.Optimizer):
                     gradient = gradient.scaled(-1) if group.get("maximize") else gradient
                     steps.append(TableStep(weight, self._configured(weight, group), gradient))
         if dense:
-            self._step_dense(dense)
-        _steps.apply(steps)
-        for weight, _, _ in steps:
+            self._step_dense(dense, self.state)
+        for weight, _, _ in _steps.apply(steps):
             self.state[weight]["step"] += 1
         return loss
 
@@ -94,9 +97,9 @@ class BaseOptimizer(torch.optim.Optimizer):
     def _for_dense(self) -> torch.optim.Optimizer:
         return self._torchs([torch.zeros(1, device="cpu")])  # type: ignore[no-any-return]
 
-    def _step_dense(self, groups: list[Group]) -> None:
+    def _step_dense(self, groups: list[Group], state: Any) -> None:
         torchs = self._for_dense
-        torchs.state, torchs.param_groups = self.state, groups
+        torchs.state, torchs.param_groups = state, groups
         # torch wraps `step` to run the global hooks, which have run for this step already.
         step = self._torchs.step
         (step.__wrapped__ if getattr(step, "hooked", False) else step)(torchs)
@@ -112,8 +115,10 @@ class BaseOptimizer(torch.optim.Optimizer):
         """The native optimiser's settings for the step that follows that many."""
         raise NotImplementedError
 
-    def _state_of(self, weight: Weight, group: Group) -> TableState:
+    def _state_of(self, weight: Weight, group: Group) -> TableState | ShardedState:
         """The weight's native optimiser, over what `self.state` holds now."""
+        if weight._handle.is_sharded:
+            return self._sharded_state_of(weight, group)
         table, state, known = (
             local_part(weight._table),
             self.state[weight],
@@ -140,6 +145,44 @@ class BaseOptimizer(torch.optim.Optimizer):
         self._tables[weight] = known
         return known
 
+    def _sharded_state_of(self, weight: Weight, group: Group) -> ShardedState:
+        """Other tensors in `self.state` are copied, since the ranks have agreed on the memory."""
+        table, state, known = weight._table, self.state[weight], self._sharded.get(weight)
+        if known is not None and known.is_current(state):
+            return known
+        first_sum = group.get("initial_accumulator_value", 0)
+        given = state and _sharded_state.checked(table, self._rule, state, "optimizer.state")
+        needs_values = bool(given) or known is not None
+        if known is None:
+            self._tables.pop(weight, None)
+            known = self._sharded[weight] = ShardedState(table, self._rule, first_sum)
+        if needs_values:
+            known.overwrite(given, first_sum)
+        state.update(known.views, step=self._count(known.optimizer.steps))
+        return known
+
+    def _start_dense_state(self) -> None:
+        """Gives the other parameters the state that their first step would start from.
+
+        torch.distributed.checkpoint loads only what `state_dict` has. It would take an empty step to
+        make that, but not once a parameter has a gradient or state, as a sharded table always does.
+        """
+        for group in self.param_groups:
+            for parameter in others_of(group):
+                # With dampening, momentum starts from the first gradient and not from zero.
+                if (
+                    self.state.get(parameter)
+                    or group.get("dampening")
+                    or not parameter.requires_grad
+                ):
+                    continue
+                blank, made = torch.zeros_like(parameter), defaultdict[Any, State](dict)
+                is_sparse = self._torchs is torch.optim.SparseAdam
+                blank.grad = blank.to_sparse() if is_sparse else blank.clone()
+                self._step_dense([group | {"params": [blank]}], made)
+                for name, value in made[blank].items():
+                    self.state[parameter][name] = value * 0
+
     def _count(self, steps: int) -> Any:
         if self._counts_in_a_tensor:
             with torch.inference_mode(False):
@@ -148,8 +191,10 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's. A table's state is tensors over its memory, which later steps change."""
-        for weight in self._tables:
+        for weight in (*self._tables, *self._sharded):
             local_part(weight._table).synchronize()
+        if self._sharded:
+            self._start_dense_state()
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -159,8 +204,12 @@ class BaseOptimizer(torch.optim.Optimizer):
         def take_out(_: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
             rest = dict(state_dict["state"])
             for weight, key in self._keys_in(state_dict):
-                if saved := rest.pop(key, {}):
-                    _state.check(local_part(weight._table), self._rule, saved, "the checkpoint")
+                if (saved := rest.pop(key, {})) and weight._handle.is_sharded:
+                    saved = _sharded_state.checked(
+                        weight._table, self._rule, saved, "the checkpoint"
+                    )
+                elif saved:
+                    _state.check(weight._table, self._rule, saved, "the checkpoint")
                 taken[weight] = saved
             return state_dict | {"state": rest}
 
@@ -184,7 +233,12 @@ class BaseOptimizer(torch.optim.Optimizer):
                     yield weight, key
 
     def _restore(self, weight: Weight, group: Group, saved: State) -> None:
-        table = local_part(weight._table)
+        table = weight._table
+        if weight._handle.is_sharded:
+            if saved or weight in self._sharded:
+                self.state[weight] = dict(saved)
+                self._sharded_state_of(weight, group)
+            return None
         if saved and weight not in self._tables and _views.is_in_a_file(table):
             self._state_of(weight, group)
         if weight in self._tables and self._tables[weight].is_in_files:
@@ -237,8 +291,8 @@ def _check_any_optimizer(optimizer: torch.optim.Optimizer, args: Any, kwargs: An
             )
         if id(parameter) in replaced and parameter.requires_grad:
             raise ValueError(
-                "this optimiser has a weight that offload has since moved to a hostgather table, so "
-                "it would not train it; make the optimiser after offload, from hostgather.torch.optim"
+                "this optimiser has a weight that offload or shard has since moved to a hostgather table, so "
+                "it would not train it; make the optimiser after that call, from hostgather.torch.optim"
             )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from .._store import FeatureStore
+from . import _sharded_checkpoint
 from ._stand_in import as_tensor
 from ._views import table_of
 
@@ -26,7 +27,8 @@ def save(state: Any, store: FeatureStore) -> None:
     Args:
         state: What `torch.save` would take, such as a dict of `state_dict`s and the epoch. Each
             table in it is streamed to an entry named by its keys, such as "model/items.weight".
-        store: With a sharded table, each rank needs a store of its own.
+        store: With a sharded table this is a collective, and every rank opens the same store. It
+            gets each table whole, and the first rank's values of everything else.
     """
     if not isinstance(store, FeatureStore):
         raise TypeError(f"save takes a hostgather.FeatureStore, not {type(store).__name__}")
@@ -34,7 +36,7 @@ def save(state: Any, store: FeatureStore) -> None:
     names: dict[_Path, str] = {}
 
     def take_out(path: _Path, value: Any) -> Any:
-        if (table := table_of(value)) is None:
+        if (table := value if _sharded_checkpoint.is_sharded(value) else table_of(value)) is None:
             return value
         name = "/".join(map(str, path))
         while name in entries or name in ("", _REST):
@@ -42,9 +44,13 @@ def save(state: Any, store: FeatureStore) -> None:
         entries[name], names[path] = table, name
         return None
 
-    rest = io.BytesIO()
-    torch.save({"state": _map(take_out, state), "tables": names}, rest)
-    store.update(entries | {_REST: np.frombuffer(rest.getbuffer(), np.uint8)})
+    def write(tables: dict[str, Any], shards: dict[str, Any]) -> None:
+        rest = io.BytesIO()
+        torch.save({"state": without_tables, "tables": names, "shards": shards}, rest)
+        store.update(tables | {_REST: np.frombuffer(rest.getbuffer(), np.uint8)})
+
+    without_tables = _map(take_out, state)
+    _sharded_checkpoint.save_with_other_ranks(entries, store, write)
 
 
 def load(store: FeatureStore) -> Any:
@@ -61,6 +67,11 @@ def load(store: FeatureStore) -> Any:
     rest = io.BytesIO(store[_REST][:].tobytes())
     saved = torch.load(rest, map_location="cpu", weights_only=True)
     tables = {path: as_tensor(store[name]) for path, name in saved["tables"].items()}
+    for path, name in saved["tables"].items():
+        if shard := saved.get("shards", {}).get(name):
+            tables[path] = _sharded_checkpoint.loaded_shard(
+                tables[path], range(*shard[:3]), shard[3]
+            )
     return _map(tables.get, saved["state"])
 
 

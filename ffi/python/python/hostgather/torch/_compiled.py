@@ -20,7 +20,7 @@ def look_up(weight: Weight, is_trained: bool, lookup: Lookup) -> torch.Tensor:
     handle = weight._handle
     if is_trained and handle.anchor is None:
         return eagerly(Weight.look_up, weight, lookup)  # type: ignore[no-any-return]
-    if pools_in_torch(lookup, is_trained, handle.is_sharded):
+    if pools_in_torch(lookup, is_trained):
         return _lookup.pool(look_up(weight, is_trained, lookup.unpooled()), lookup)
     anchor = handle.anchor if is_trained else None
     result: torch.Tensor = _look_up(anchor, handle.number, handle.width, handle.dtype, *lookup)

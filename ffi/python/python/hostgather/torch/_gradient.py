@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, final
 
 import torch
 import torch.nn.functional as F
+from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils._pytree import tree_map_only
 
 from ..distributed import ShardedTensor
+from ..distributed._owners import Request, deliver, requests_for
+from ..distributed._ranks import Call
+from ..distributed._tensor import by_ranks
 from ._lookup import Lookup, Table, dtype_of
 
 _aten = torch.ops.aten
@@ -19,7 +24,6 @@ _NO_ROW = -1
 _ONE_BY_ONE = {
     _aten._foreach_zero_: _aten.zero_,
     _aten._foreach_mul_: _aten.mul_,
-    _aten._foreach_norm: _aten.linalg_vector_norm,
 }
 
 
@@ -74,17 +78,20 @@ class Contribution(NamedTuple):
         """One row for each distinct id, in rising order."""
         ids, order = self.ids.sort(stable=True)
         ids, order = ids[ids != _NO_ROW], order[ids != _NO_ROW]
-        if len(ids) == 0:
-            return Contribution(ids, self.rows[:0])
         distinct, counts = ids.unique_consecutive(return_counts=True)  # type: ignore[no-untyped-call]
-        rows = F.embedding_bag(
+        return Contribution(distinct, self.sums(order, counts.cumsum(0) - counts))
+
+    def sums(self, order: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
+        """A sum of the ids' gradients for each run of `order`, which lists positions in `ids`."""
+        if len(order) == 0:
+            return self.rows[:0]
+        return F.embedding_bag(
             order if self.offsets is None else torch.bucketize(order, self.offsets, right=True) - 1,
             self.rows,
-            counts.cumsum(0) - counts,
+            starts,
             mode="sum",
             per_sample_weights=None if self.weights is None else self.weights[order],
         )
-        return Contribution(distinct, rows)
 
 
 def join(contributions: list[Contribution], table: Table) -> Contribution:
@@ -113,10 +120,19 @@ def join(contributions: list[Contribution], table: Table) -> Contribution:
     return Contribution(ids, rows, offsets, weights)
 
 
-def mean_over_ranks(own: Contribution, table: ShardedTensor) -> Contribution:
-    """The mean of all ranks' gradients, for the rows of this rank's shard. It is a collective."""
-    own = own.summed()
-    return Contribution(*table._send_to_owners(own.ids, own.rows / table._rank_count))
+def for_owners(
+    tables: Sequence[ShardedTensor], gradients: Sequence[Contribution]
+) -> tuple[list[Request], list[torch.Tensor]]:
+    """This rank's part of the mean of all ranks' gradients, as `deliver` takes it."""
+    ranks = tables[0]._ranks
+    requests, rows = requests_for(tables, [gradient.ids for gradient in gradients]), []
+    for request in requests:
+        table = tables[request.members[0]]
+        ids, *rest = join([gradients[member] for member in request.members], table)
+        joined = Contribution(ids, *(x if x is None else x.to(ranks.device) for x in rest))  # type: ignore[arg-type]
+        sums = joined.sums(request.order, request.starts)[: len(request.ids)]
+        rows.append(sums.to(_sum_type(table)) / ranks.count)
+    return requests, rows
 
 
 @final
@@ -170,9 +186,12 @@ class Gradient(torch.Tensor):
         this, options, operation = args[0], kwargs or {}, func.overloadpacket
         if operation is _aten._amp_foreach_non_finite_check_and_unscale_:
             return _unscale(func, *args)
+        if operation is _aten._foreach_norm:
+            return _norms(this, *args[1:2])
         if operation in _ONE_BY_ONE:
-            results = [_ONE_BY_ONE[operation](each, *args[1:]) for each in this]
-            return None if func._schema.is_mutable else results
+            for each in this:
+                _ONE_BY_ONE[operation](each, *args[1:])
+            return None
         if (
             isinstance(this, cls)
             and (result := this._apply(operation, args[1:], options)) is not None
@@ -201,7 +220,7 @@ class Gradient(torch.Tensor):
         if operation is _aten.new_empty_strided:
             return self._like([])
         if operation is _aten.linalg_vector_norm and _is_over_all_axes(args, options):
-            return self._norm(2 if other is None else other)
+            return _norms([self], 2 if other is None else other)[0]
 
         if operation is _aten.zero_:
             result = []
@@ -229,19 +248,6 @@ class Gradient(torch.Tensor):
     def _is_like(self, other: object) -> bool:
         return isinstance(other, Gradient) and other.shape == self.shape
 
-    def _norm(self, order: float) -> torch.Tensor:
-        """For a sharded table it is a collective, and gives the norm of the ranks' mean."""
-        if order < 0:
-            raise ValueError(f"a table's gradient has no norm of the negative order {order}")
-        table, whole = self._table, join(self._contributions, self._table)
-        if isinstance(table, ShardedTensor):
-            whole = mean_over_ranks(whole, table)
-        rows = whole.summed().rows
-        norm = torch.linalg.vector_norm(rows, order) if rows.numel() else rows.new_zeros(())
-        if isinstance(table, ShardedTensor):
-            norm = torch.linalg.vector_norm(table._from_each_rank(norm), order or 1)
-        return norm.to(self.device, self.dtype)
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.coalesce().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
@@ -253,6 +259,36 @@ class Gradient(torch.Tensor):
         return f"<gradient of a table of shape {tuple(self.shape)}, for {ids} ids>"
 
 
+# So that `clip_grad_norm_` asks for all norms at once.
+_foreach_supported_types.append(Gradient)  # type: ignore[arg-type]
+
+
+def _norms(gradients: list[Any], order: float = 2) -> list[torch.Tensor]:
+    """Those of sharded tables are of the ranks' mean, and take three collectives in all."""
+    if order < 0:
+        raise ValueError(f"a table's gradient has no norm of the negative order {order}")
+
+    def norm_of(gradient: Contribution) -> torch.Tensor:
+        rows = gradient.summed().rows
+        return torch.linalg.vector_norm(rows, order) if rows.numel() else rows.new_zeros(())
+
+    norms: dict[int, torch.Tensor] = {}
+    for ranks, some in by_ranks(gradients, lambda each: getattr(each, "_table", None)).items():
+        if ranks is not None:
+            joined = [join(each._contributions, each._table) for each in some]
+            sent = for_owners([each._table for each in some], joined)
+            means = (Contribution(ids, rows) for ids, rows, _ in deliver(Call.NORM, *sent))
+            own = torch.stack([norm_of(mean).double() for mean in means])
+            whole = torch.linalg.vector_norm(ranks.swap(own.expand(ranks.count, -1)), order or 1, 0)
+            norms |= zip(map(id, some), whole, strict=True)
+            continue
+        if plain := [each for each in some if not isinstance(each, Gradient)]:
+            norms |= zip(map(id, plain), torch._foreach_norm(plain, order), strict=True)
+        for each in (each for each in some if isinstance(each, Gradient)):
+            norms[id(each)] = norm_of(join(each._contributions, each._table))
+    return [norms[id(each)].to(each.device, each.dtype) for each in gradients]
+
+
 def _unscale(func: Any, gradients: list[Any], found_inf: torch.Tensor, scale: torch.Tensor) -> None:
     """`GradScaler`'s pass over an optimiser's gradients, some of which are tables'."""
     if plain := [gradient for gradient in gradients if not isinstance(gradient, Gradient)]:
@@ -262,9 +298,10 @@ def _unscale(func: Any, gradients: list[Any], found_inf: torch.Tensor, scale: to
         summed = join(gradient._contributions, gradient._table).summed()
         found_inf.masked_fill_(~summed.rows.isfinite().all().to(found_inf.device), 1)
         gradient._contributions[:] = [summed.scaled(scale)]
+    for ranks in by_ranks(gradients, lambda each: getattr(each, "_table", None)):
         # A step is a collective, so all ranks must skip it or none.
-        if isinstance(gradient._table, ShardedTensor):
-            found_inf.copy_(gradient._table._from_each_rank(found_inf).max())
+        if ranks is not None:
+            found_inf.fill_(max(ranks.announce(Call.UNSCALE, sizes=[int(found_inf)] * ranks.count)))
 
 
 def _sum_type(table: Table) -> torch.dtype:

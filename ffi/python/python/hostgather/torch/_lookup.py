@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from .._tensor import UnifiedTensor
 from .._torch_rows import check_worker
 from ..distributed import ShardedTensor
+from ..distributed._tensor import reading
+from . import _sharded_lookup
 
 Table = UnifiedTensor | ShardedTensor
 
@@ -96,15 +98,24 @@ def padding_row(padding_idx: int | None, rows: int) -> int | None:
 def read(table: Table, lookup: Lookup, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     """The result of `lookup`. As in torch, a negative id is out of range."""
     check_worker(device)
-    ids, offsets, weights, mode, include_last_offset, padding_idx = lookup
     if isinstance(table, ShardedTensor):
-        assert mode is None
-        return table.gather(ids, device=device, bounds="strict").to(dtype)  # type: ignore[no-any-return]
+        return _read_sharded(table, lookup, device, dtype)
+    ids, offsets, weights, mode, include_last_offset, padding_idx = lookup
     options = None if device == ids.device else device, dtype, "strict", None, None, None, False
     if mode is None:
         return table._source.gather(ids, None, options)  # type: ignore[no-any-return]
     pooling = offsets, mode, weights, include_last_offset, padding_idx
     return table._source.gather_pooled(ids, pooling, None, options)  # type: ignore[no-any-return]
+
+
+def _read_sharded(
+    table: ShardedTensor, lookup: Lookup, device: torch.device, dtype: torch.dtype
+) -> torch.Tensor:
+    if table._is_shared:
+        with reading([table]):
+            return read(table._held, lookup, device, dtype)
+    (found,) = _sharded_lookup.fetch_rows([table], [lookup.ids])
+    return _sharded_lookup.result_of(lookup, table, found).to(device, dtype)
 
 
 def pool(rows: torch.Tensor, lookup: Lookup) -> torch.Tensor:
@@ -132,8 +143,8 @@ def needs_gradient(tensor: torch.Tensor | None) -> bool:
 
 
 def local_part(table: Table) -> UnifiedTensor:
-    """The rows that this process holds."""
-    return table.local if isinstance(table, ShardedTensor) else table
+    """The rows that this process can reach: all, unless the table is spread over several hosts."""
+    return table._held if isinstance(table, ShardedTensor) else table
 
 
 def dtype_of(table: Table) -> torch.dtype:

@@ -1,4 +1,4 @@
-"""How a module keeps a table as its weight: through moves, checkpoints and DDP."""
+"""How a module keeps a table as its weight: through moves and checkpoints."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from torch import nn
 from .._create import zeros
 from .._torch_rows import torch_device
 from ..distributed import ShardedTensor
-from . import _read_only, _steps, _views
+from . import _views
 from ._anchor import Hold
 from ._lookup import Lookup, Table, local_part
-from ._weight import Weight, parameter, table_for
+from ._sharded_checkpoint import with_shard_as
+from ._weight import Weight, parameter, table_for, whole
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -77,12 +78,10 @@ class OverTable(nn.Module):
         """Draws the rows from a normal distribution, as torch does from the same seed."""
         if self.weight.is_meta:
             return
-        table = self.table
-        rows = table._own_rows if isinstance(table, ShardedTensor) else range(len(table))
-        with _views.writing(local_part(table)) as view:
-            view.normal_()
-            if self.padding_idx is not None and self.padding_idx in rows:
-                view[rows.index(self.padding_idx)] = 0
+        with torch.no_grad():
+            self.weight.normal_()
+            if self.padding_idx is not None:
+                self.weight[self.padding_idx] = 0
 
     def _look_up(self, lookup: Lookup) -> torch.Tensor:
         weight: Weight = self.weight
@@ -140,17 +139,10 @@ class OverTable(nn.Module):
         with self._without_weight():
             return super()._apply(fn, recurse)  # type: ignore[no-untyped-call, no-any-return]
 
-    def _key(self, prefix: str) -> str:
-        """A shard has a key of its own, so that nobody takes it for the whole table."""
-        table = self.table
-        if isinstance(table, ShardedTensor):
-            return f"{prefix}weight_{table._shard_name}"
-        return f"{prefix}weight"
-
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if keep_vars or not isinstance(self.weight, Weight):
             return super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[self._key(prefix)] = _read_only.whole(local_part(self.table))
+        destination[f"{prefix}weight"] = whole(self.table)
         with self._without_weight():
             super()._save_to_state_dict(destination, prefix, keep_vars)
 
@@ -171,7 +163,9 @@ class OverTable(nn.Module):
         hooks = self._load_state_dict_pre_hooks
         for hook in list(hooks.values()):
             hook(state, *arguments)
-        key = self._key(prefix) if self._key(prefix) in state else f"{prefix}weight"
+        key = f"{prefix}weight"
+        if key not in state and isinstance(self.table, ShardedTensor):
+            state = with_shard_as(key, state, self.table)
         rest = {name: value for name, value in state.items() if name != key}
         self._load_state_dict_pre_hooks = OrderedDict()
         try:
@@ -181,15 +175,14 @@ class OverTable(nn.Module):
             self._load_state_dict_pre_hooks = hooks
         if key in state:
             assigns = metadata.get("assign_to_params_buffers", False)
-            if problem := self._load_rows(key, state[key], key == f"{prefix}weight", assigns):
+            if problem := self._load_rows(key, state[key], assigns):
                 errors.append(problem)
         elif _views.is_writable(local_part(self.table)) or metadata.get("version", 1) > 1:
-            missing.append(self._key(prefix))
+            missing.append(key)
 
-    def _load_rows(self, key: str, rows: Any, is_whole: bool, assigns: bool) -> str | None:
+    def _load_rows(self, key: str, rows: Any, assigns: bool) -> str | None:
         """Returns what is wrong with them, if anything."""
-        table, local = self.table, local_part(self.table)
-        shape = tuple(table.shape if is_whole else local.shape)
+        table, shape = self.table, tuple(self.table.shape)
         if not isinstance(rows, torch.Tensor):
             return f"{key} must be a tensor, not {type(rows).__name__}"
         if tuple(rows.shape) != shape:
@@ -197,12 +190,15 @@ class OverTable(nn.Module):
                 f"size mismatch for {key}: the checkpoint has shape {tuple(rows.shape)}, "
                 f"and the table has {shape}"
             )
-        share = table._own_rows if is_whole and isinstance(table, ShardedTensor) else None
-        if _views.is_writable(local):
-            _views.copy_rows(local, rows, share)
-        elif assigns and table is local:
+        if isinstance(table, ShardedTensor):
+            with torch.no_grad():
+                whole(table).copy_(rows)
+            table._steps.is_half_way = False
+        elif _views.is_writable(table):
+            _views.copy_rows(table, rows)
+        elif assigns:
             self.weight.rebind(table_for(rows))
-        elif not _views.has_rows(local, rows, share):
+        elif not _views.has_rows(table, rows):
             return (
                 f"{key} has other rows than the module's table, which is read-only, quantised or on "
                 "disk; pass assign=True to use the checkpoint's in its place"
@@ -215,22 +211,3 @@ def weight_over(dense: torch.Tensor) -> Weight:
     weight = parameter(table_for(dense, dense.requires_grad), _CPU, None, dense.requires_grad)
     weight.move(torch_device(dense.device) or _CPU, dense.dtype)
     return weight
-
-
-def exclude_from_ddp(model: nn.Module) -> None:
-    """Has `DistributedDataParallel` leave the model's tables alone. Call it once, before wrapping.
-
-    DDP would otherwise make a bucket the size of each table. A trainable table must be a
-    `ShardedTensor`, whose optimiser averages the ranks' gradients as DDP does for the rest.
-
-    Raises:
-        ValueError: There are several ranks, and a trainable table is not sharded.
-    """
-    ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
-    for name, weight in model.named_parameters(remove_duplicate=False):
-        if isinstance(weight, Weight):
-            _steps.refuse_replicas(weight)
-            weight._is_under_ddp = True
-            # DDP spells the model's own parameters both ways.
-            ignored |= {name} if "." in name else {name, f".{name}"}
-    model._ddp_params_and_buffers_to_ignore = sorted(ignored)  # type: ignore[assignment]

@@ -83,7 +83,7 @@ class ReadOnly(torch.Tensor):
                 _views.table_under[twin] = table
             return twin
         guarded = [each for each in tree_leaves((args, kwargs)) if isinstance(each, cls)]
-        if written := [each for each in _written_by(func, args, kwargs) if isinstance(each, cls)]:
+        if written := [each for each in written_by(func, args, kwargs) if isinstance(each, cls)]:
             # torch.distributed.checkpoint loads in place, and usually the rows that are there.
             if func is _aten.copy_.default and _views.has_values(args[0]._rows(), args[1]):
                 return args[0]
@@ -191,7 +191,7 @@ class Copied(torch.Tensor):
         return format(self._plain(), spec)
 
 
-def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     # Collectives write without saying so.
     is_collective = func.namespace == "c10d"
     written = [

@@ -15,7 +15,7 @@ from .. import _native
 from .._optimizer import Optimizer
 from .._tensor import UnifiedTensor
 from . import _views
-from ._lookup import dtype_of
+from ._lookup import Table, dtype_of
 from ._weight import table_for
 
 State = dict[str, Any]
@@ -43,7 +43,7 @@ class HostState(torch.Tensor):
         kwargs = kwargs or {}
         if any(kind not in (cls, torch.Tensor) for kind in types):
             return NotImplemented
-        if func in (torch.Tensor.to, torch.Tensor.cuda) and _only_moves(args[1:], kwargs):
+        if func in (torch.Tensor.to, torch.Tensor.cuda) and _views.only_moves(args[1:], kwargs):
             return args[0]
         with torch._C.DisableTorchFunctionSubclass():
             states = [each for each in tree_leaves((args, kwargs)) if isinstance(each, cls)]
@@ -126,7 +126,7 @@ def copy_of(table: UnifiedTensor, rule: str, saved: Mapping[str, Any]) -> State:
     return {name: HostState.over(_views.copy_of(saved[name], dtype)) for name in names}
 
 
-def check(table: UnifiedTensor, rule: str, state: Mapping[str, Any], where: str) -> None:
+def check(table: Table, rule: str, state: Mapping[str, Any], where: str) -> None:
     """Raises unless `state` fits the table and the rule."""
     shape = tuple(table.shape[:1] if rule == "rowwise-adagrad" else table.shape)
     for name in (names := _native.state_names(rule)):
@@ -146,9 +146,3 @@ def _state_type(table: UnifiedTensor) -> torch.dtype:
 
 def _place_of(tensor: torch.Tensor) -> object:
     return tensor.data_ptr(), tensor.shape, tensor.stride()
-
-
-def _only_moves(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether these arguments of `to` or `cuda` name nothing but a device."""
-    names_a_device = all(isinstance(each, torch.device | str | int) for each in args[:1])
-    return names_a_device and len(args) < 2 and kwargs.keys() <= {"device", "non_blocking"}

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 
 from .._optimizer import Optimizer
 from ..distributed import ShardedTensor
+from ..distributed._ranks import Call
+from ..distributed._tensor import by_ranks, updating
 from . import _views
-from ._gradient import Contribution, Gradient, join, mean_over_ranks
+from ._gradient import Contribution, Gradient, for_owners, join
 from ._lookup import local_part
 from ._weight import Weight
 
@@ -38,26 +38,38 @@ def pending(weight: Weight) -> Contribution | None:
         raise RuntimeError("the gradient of a hostgather table must be sparse in its rows alone")
     if _views.inherited and (reason := _views.why_read_only(local_part(table))):
         raise RuntimeError(reason)
-    if not weight._handle.is_sharded:
-        if weight._is_under_ddp:
-            refuse_replicas(weight)
-        return own
-    # A rank that had no backward pass still owns rows for which others may have gradients.
-    if not table._from_each_rank(torch.tensor(float(len(own.ids)))).any():
-        return None
-    return mean_over_ranks(own, table)
+    if weight._is_under_ddp:
+        refuse_replicas(weight)
+    return own
 
 
-def apply(steps: list[TableStep]) -> None:
-    """Updates the tables of one optimiser's step, from all of its groups."""
-    for weight, optimizer, (ids, rows, offsets, weights) in steps:
-        bags: Any = {} if offsets is None else {"offsets": offsets, "weights": weights}
-        if weight._handle.is_sharded:
-            weight._table._serve(
-                functools.partial(optimizer.step, ids, rows, bounds="zero", **bags)
-            )
+def apply(steps: list[TableStep]) -> list[TableStep]:
+    """Updates the tables of one optimiser's step, from all of its groups, and returns those steps.
+
+    A sharded table gets the mean of the ranks' gradients, and is left out if no rank has one.
+    """
+    taken = []
+    for ranks, some in by_ranks(steps, lambda step: step.weight._table).items():
+        if ranks is None:
+            _apply_here(some)
         else:
-            optimizer.step(ids, rows, bounds="zero", **bags)
+            tables = [step.weight._table for step in some]
+            sent = for_owners(tables, [step.gradient for step in some])
+            with updating(Call.STEP, tables, *sent) as delivered:
+                some = [
+                    step._replace(gradient=Contribution(ids, rows))
+                    for step, (ids, rows, is_used) in zip(some, delivered, strict=True)
+                    if is_used
+                ]
+                _apply_here(some)
+        taken += some
+    return taken
+
+
+def _apply_here(steps: list[TableStep]) -> None:
+    for _, optimizer, (ids, rows, offsets, weights) in steps:
+        bags: Any = {} if offsets is None else {"offsets": offsets, "weights": weights}
+        optimizer.step(ids, rows, bounds="zero", **bags)
 
 
 def refuse_replicas(weight: Weight) -> None:
@@ -66,5 +78,5 @@ def refuse_replicas(weight: Weight) -> None:
     if is_replicated and weight.requires_grad and not isinstance(weight._table, ShardedTensor):
         raise ValueError(
             "each rank would train its own copy of this table, and the copies would drift apart; "
-            "freeze it, or make it with from_pretrained(ShardedTensor(...), freeze=False)"
+            "freeze it, or call hostgather.torch.shard(model) once it is trainable"
         )

@@ -122,15 +122,12 @@ def pieces(
             yield place, table.gather(ids)
 
 
-def copy_rows(
-    table: UnifiedTensor, source: torch.Tensor | UnifiedTensor, rows: range | None = None
-) -> None:
-    """Overwrites the table with those rows of `source`, by default all."""
-    shape = (len(source if rows is None else rows), *source.shape[1:])
-    if shape != tuple(table.shape):
-        raise ValueError(f"the table has shape {tuple(table.shape)}, not {shape}")
+def copy_rows(table: UnifiedTensor, source: torch.Tensor | UnifiedTensor) -> None:
+    """Overwrites the table with the rows of `source`."""
+    if tuple(source.shape) != tuple(table.shape):
+        raise ValueError(f"the table has shape {tuple(table.shape)}, not {tuple(source.shape)}")
     with writing(table) as view:
-        for place, piece in pieces(source, rows):
+        for place, piece in pieces(source):
             view[place] = piece
 
 
@@ -141,11 +138,11 @@ def copy_of(source: torch.Tensor | UnifiedTensor, dtype: torch.dtype) -> Unified
     return table
 
 
-def has_rows(table: UnifiedTensor, source: torch.Tensor, rows: range | None = None) -> bool:
+def has_rows(table: UnifiedTensor, source: torch.Tensor) -> bool:
     """Whether `copy_rows` would leave the table as it is."""
     return table_of(source) is table or all(
         has_values(table.gather(torch.arange(place.start, place.stop, device="cpu")), piece)
-        for place, piece in pieces(source, rows)
+        for place, piece in pieces(source)
     )
 
 
@@ -153,3 +150,9 @@ def has_values(target: torch.Tensor, source: torch.Tensor) -> bool:
     """Whether `target.copy_(source)` would change no bit."""
     pair = target, source.detach().to(target).expand_as(target)
     return torch.equal(*(each.flatten().contiguous().view(torch.uint8) for each in pair))
+
+
+def only_moves(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether these arguments of `to` or `cuda` name nothing but a device."""
+    names_a_device = all(isinstance(each, torch.device | str | int) for each in args[:1])
+    return names_a_device and len(args) < 2 and kwargs.keys() <= {"device", "non_blocking"}

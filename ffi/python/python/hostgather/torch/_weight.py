@@ -16,10 +16,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .._tensor import UnifiedTensor
 from .._torch_rows import as_table
 from ..distributed import ShardedTensor
-from . import _anchor, _keys, _lookup, _read_only, _views
+from . import _anchor, _keys, _lookup, _read_only, _sharded_view, _views
 from ._gradient import Contribution, Gradient
 from ._lookup import Lookup, Table, dtype_of, local_part, needs_gradient
 from ._read_only import Copied, ReadOnly
+from ._sharded_view import ShardedView
 from ._stand_in import IS_A_COPY, StandIn
 
 _aten = torch.ops.aten
@@ -118,7 +119,7 @@ class Weight(StandIn):
             return _compiled.look_up(self, is_trained, lookup)
         if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             raise RuntimeError("torch.jit cannot trace a hostgather table; use torch.compile")
-        if pools_in_torch(lookup, is_trained, self._handle.is_sharded):
+        if pools_in_torch(lookup, is_trained):
             return _lookup.pool(self.look_up(lookup.unpooled()), lookup)
         if is_trained:
             return _LookUp.apply(self, *lookup)  # type: ignore[no-untyped-call, no-any-return]
@@ -165,7 +166,7 @@ class Weight(StandIn):
         if func is _aten._to_copy.default:
             if needs_gradient(self):
                 raise RuntimeError(_needs_a_dense_gradient("to"))
-            rows = _read_only.whole(_local(self, "to"))
+            rows = whole(self._table)
             return func(rows, **{"dtype": self.dtype, "device": self.device} | options)
         if torch.Tag.inplace_view in func.tags:
             raise RuntimeError(
@@ -188,10 +189,11 @@ class Weight(StandIn):
         if not isinstance(rows, torch.Tensor) or rows.dim() != 2:
             raise TypeError("the .data of an embedding's weight must be a tensor with two axes")
         table = table_for(rows, self.requires_grad)
-        if table is not self._table and _views.is_in_a_file(_local(self, "assigning to .data")):
+        is_sharded = self._handle.is_sharded
+        if table is not self._table and (is_sharded or _views.is_in_a_file(self._table)):
             raise RuntimeError(
-                "assigning to .data would part this weight from its file, which training would then "
-                "not reach; write the rows with weight.data.copy_(rows)"
+                f"assigning to .data would part this weight from {'the other ranks' if is_sharded else 'its file'}, "
+                "which training would then not reach; write the rows with weight.data.copy_(rows)"
             )
         # Work on a weight gives tensors on the CPU, and of its table's type. Those change neither.
         is_like_a_result = not isinstance(rows, Weight)
@@ -229,6 +231,12 @@ class Weight(StandIn):
         rows = self._rows(picked[0])[picked[1]]
         if is_compiling or not is_view:
             return rows
+        if self._handle.is_sharded and not is_trained:
+            # Writes go through the view to the rows' owners, and reads need no further collective.
+            view = _run_on_views(torch.Tensor.__getitem__, (self, key), {}, "this key")
+            if isinstance(view, ShardedView):
+                view._remember(rows.to("cpu", view.dtype))
+                return view
         if reason is None and self.is_cpu and self.dtype == dtype_of(self._table):
             return _AsView.apply(rows, self._table, key)  # type: ignore[no-untyped-call, no-any-return]
         return Copied.of(rows, reason or IS_A_COPY)
@@ -239,7 +247,8 @@ class Weight(StandIn):
 
     def _why_no_view(self) -> str | None:
         if self._handle.is_sharded:
-            return "these rows are a copy from a sharded table; write to the module's .table"
+            is_in_place = self._table._is_shared and not needs_gradient(self)
+            return None if is_in_place else "these rows are a copy; write to those of weight.data"
         return _views.why_read_only(self._table)
 
     def __setitem__(self, key: Any, rows: Any) -> None:
@@ -285,16 +294,18 @@ def table_for(rows: Any, must_take_writes: bool = False) -> Table:
         return table if is_fit else _views.copy_of(table, dtype_of(table))
     if not isinstance(rows, torch.Tensor):
         raise TypeError(f"the rows must be a tensor or a UnifiedTensor, not {type(rows).__name__}")
-    if isinstance(rows, ReadOnly | Copied | StandIn) or not (rows.is_cpu and rows.is_contiguous()):
+    if isinstance(rows, ReadOnly | Copied | StandIn | ShardedView) or not (
+        rows.is_cpu and rows.is_contiguous()
+    ):
         return _views.copy_of(rows.detach(), rows.dtype)
     return as_table(rows.detach())
 
 
-def pools_in_torch(lookup: Lookup, is_trained: bool, is_sharded: bool) -> bool:
-    """Whether the rows are gathered first: they are on other ranks, or a gradient needs them."""
+def pools_in_torch(lookup: Lookup, is_trained: bool) -> bool:
+    """Whether the rows are gathered first, since a gradient needs them."""
     if lookup.mode is None:
         return False
-    return is_sharded or needs_gradient(lookup.weights) or (is_trained and lookup.mode == "max")
+    return needs_gradient(lookup.weights) or (is_trained and lookup.mode == "max")
 
 
 class _LookUp(torch.autograd.Function):
@@ -331,7 +342,7 @@ def _needs_a_dense_gradient(operation: str) -> str:
         "is trained a few rows at a time; look up the rows that it needs, or use weight.detach(). "
         "A trainable weight cannot be tied to a dense layer, it takes an optimiser from "
         "hostgather.torch.optim, and DistributedDataParallel needs "
-        "hostgather.torch.exclude_from_ddp(model) first"
+        "hostgather.torch.shard(model) first"
     )
 
 
@@ -339,13 +350,11 @@ def _is_trained(value: object) -> bool:
     return isinstance(value, Weight) and needs_gradient(value)
 
 
-def _local(weight: Weight, operation: str) -> UnifiedTensor:
-    if weight._handle.is_sharded:
-        raise RuntimeError(
-            f"{operation} needs the whole of a hostgather table, and this one is sharded; "
-            "take rows from the module or its .table"
-        )
-    return weight._table  # type: ignore[no-any-return]
+def whole(table: Table) -> torch.Tensor:
+    """All of a table as a tensor on the host, through which it is read and, if it can be, written."""
+    if isinstance(table, ShardedTensor):
+        return _sharded_view.view_of(table)
+    return _read_only.whole(table)
 
 
 def _run_on_views(func: Any, args: Any, kwargs: dict[str, Any], operation: str) -> Any:
@@ -353,9 +362,8 @@ def _run_on_views(func: Any, args: Any, kwargs: dict[str, Any], operation: str) 
     views: list[tuple[Weight, torch.Tensor, int]] = []
 
     def view_of(weight: Weight) -> torch.Tensor:
-        table = _local(weight, operation)
-        view = _read_only.whole(table).requires_grad_(weight.requires_grad)
-        views.append((weight, view, _views.version_of(table)))
+        view = whole(weight._table).requires_grad_(weight.requires_grad)
+        views.append((weight, view, _views.version_of(local_part(weight._table))))
         return view
 
     args, kwargs = tree_map_only(Weight, view_of, (args, kwargs))
@@ -363,8 +371,9 @@ def _run_on_views(func: Any, args: Any, kwargs: dict[str, Any], operation: str) 
         result = func(*args, **kwargs)
     finally:
         for weight, view, version in views:
-            if view.is_inference() or _views.version_of(weight._table) != version:
-                weight._table.refresh()
+            table = local_part(weight._table)
+            if view.is_inference() or _views.version_of(table) != version:
+                table.refresh()
     for weight, view, _ in views:
         if result is view:
             return weight

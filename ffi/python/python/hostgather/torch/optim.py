@@ -124,14 +124,14 @@ class SparseAdam(BaseOptimizer):
         betas = float(group["betas"][0]), float(group["betas"][1])
         return {"lr": float(group["lr"]), "betas": betas, "eps": float(group["eps"])}
 
-    def _step_dense(self, groups: list[Group]) -> None:
+    def _step_dense(self, groups: list[Group], state: Any) -> None:
         # torch would advise its own Adam, which refuses tables.
         gradients = (each.grad for group in groups for each in group["params"])
         if any(gradient is not None and not gradient.is_sparse for gradient in gradients):
             raise RuntimeError(
                 "SparseAdam takes no dense gradient; use hostgather.torch.optim.Adam"
             )
-        super()._step_dense(groups)
+        super()._step_dense(groups, state)
 
 
 class Adam(BaseOptimizer):

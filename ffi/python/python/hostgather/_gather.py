@@ -1,3 +1,0 @@
-from ._arguments import plain_ids
-
-__all__ = ["plain_ids"]
