@@ -76,7 +76,7 @@ pub enum Error {
     },
 
     /// The operating system refused something.
-    #[error("cannot {action}: {source}")]
+    #[error("cannot {}: {source}", escaped(action))]
     Io {
         /// What was being done, with the file's name if there is one.
         action: String,
@@ -85,7 +85,7 @@ pub enum Error {
     },
 
     /// A file is damaged, or is not what it was opened as.
-    #[error("{}: {reason}", path.display())]
+    #[error("{}: {}", shown(path), escaped(reason))]
     #[non_exhaustive]
     Format {
         /// The file.
@@ -95,7 +95,7 @@ pub enum Error {
     },
 
     /// A file or a store has no table of that name.
-    #[error("{}: no table is named {key:?}; the names are {}", path.display(), list(known))]
+    #[error("{}: no table is named {key:?}; the names are {}", shown(path), list(known))]
     #[non_exhaustive]
     MissingKey {
         /// The file or the store.
@@ -182,12 +182,30 @@ impl Error {
 
     /// The system refused to `verb` the file.
     pub(crate) fn at(verb: &str, path: &Path, source: io::Error) -> Self {
-        Self::io(format!("{verb} {}", path.display()), source)
+        Self::io(format!("{verb} {}", shown(path)), source)
     }
 
     pub(crate) fn format(path: &Path, reason: impl ToString) -> Self {
         Self::Format { path: path.into(), reason: reason.to_string() }
     }
+}
+
+/// A file's name for a message. It may have come from a folder that someone else filled.
+pub(crate) fn shown(path: &Path) -> String {
+    escaped(&path.to_string_lossy())
+}
+
+/// `text` with escapes in place of the characters that would steer a terminal.
+fn escaped(text: &str) -> String {
+    let mut shown = String::new();
+    for letter in text.chars() {
+        let sets_direction = matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        match letter.is_control() || sets_direction {
+            true => shown.extend(letter.escape_default()),
+            false => shown.push(letter),
+        }
+    }
+    shown
 }
 
 /// Names for a message: quoted, and not too many.

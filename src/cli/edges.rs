@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::report::Report;
+use crate::error::shown;
 use crate::{EdgeOptions, FeatureStore, OpenOptions, Result};
 
 #[derive(clap::Args)]
@@ -32,6 +33,7 @@ pub(super) fn run(
     sources: &[PathBuf],
     output: &Path,
     name: Option<&str>,
+    replace: bool,
     reading: OpenOptions,
 ) -> Result<Report> {
     let mut for_store = OpenOptions::new();
@@ -43,10 +45,11 @@ pub(super) fn run(
     if let Some(name) = &arguments.targets {
         options = options.targets(name);
     }
-    let imported =
-        FeatureStore::open_or_create(output, &for_store)?.import_edges(sources, &options)?;
+    let imported = FeatureStore::with_opened_or_created(output, &for_store, |mut store| {
+        store.import_edges(sources, &options.replace(replace))
+    })?;
 
-    let mut text = format!("imported into {}\n", output.display());
+    let mut text = format!("imported into {}\n", shown(output));
     let names = imported.tables.iter().chain(&imported.id_maps);
     let width = names.map(|(name, _)| name.chars().count()).max().unwrap_or(0).min(40);
     let mut describe = |entries: &[(String, usize)], unit: &str| -> Value {

@@ -11,8 +11,9 @@ use serde_json::{Value, json};
 use super::ids;
 use super::report::Report;
 use super::source::SourceArguments;
-use crate::error::invalid;
+use crate::error::{invalid, shown};
 use crate::format::npy;
+use crate::os::permissions::FileMode;
 use crate::tensor::number::{Number, complex_part};
 use crate::{Array, Bounds, DType, Device, Error, GatherOptions, Result};
 
@@ -51,7 +52,7 @@ pub(super) fn run(arguments: &Arguments, as_json: bool) -> Result<Report> {
     if let Some(output) = output.as_ref().and_then(|output| output.canonicalize().ok())
         && [path, named].iter().any(|read| read.canonicalize().is_ok_and(|p| p == output))
     {
-        return Err(invalid!("{} is an input; save the rows elsewhere", output.display()));
+        return Err(invalid!("{} is an input; save the rows elsewhere", shown(&output)));
     }
     let ids = arguments.ids.as_deref().map(|ids| Array::copy_of(&ids::rows(ids)?, device));
     let (ids, table) = (ids.transpose()?, arguments.source.open(path, device)?);
@@ -69,7 +70,7 @@ pub(super) fn run(arguments: &Arguments, as_json: bool) -> Result<Report> {
     if let Some(output) = output {
         save(output, &npy::header(shape, dtype, 64)?, bytes)
             .map_err(|error| Error::at("write", output, error))?;
-        let _ = writeln!(text, "saved as {}", output.display());
+        let _ = writeln!(text, "saved as {}", shown(output));
         json["output"] = output.to_string_lossy().into();
     } else if as_json {
         json["rows"] = nested(bytes, shape, dtype);
@@ -84,12 +85,15 @@ pub(super) fn run(arguments: &Arguments, as_json: bool) -> Result<Report> {
 /// Replaces a file whole or not at all.
 fn save(path: &Path, header: &[u8], bytes: &[u8]) -> io::Result<()> {
     let write = |mut file: &File| file.write_all(header).and_then(|()| file.write_all(bytes));
-    if fs::symlink_metadata(path).is_ok_and(|existing| !existing.is_file()) {
+    let existing = fs::symlink_metadata(path).ok();
+    if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
         return write(&File::create(path)?);
     }
     let mut builder = tempfile::Builder::new();
     let folder = path.parent().unwrap_or(Path::new("."));
-    let draft = builder.permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
+    let first_mode = Permissions::from_mode(if existing.is_some() { 0o600 } else { 0o666 });
+    let draft = builder.permissions(first_mode).tempfile_in(folder)?;
+    existing.inspect(|existing| FileMode::of(existing).apply(draft.as_file()));
     write(draft.as_file())?;
     draft.persist(path).map(drop).map_err(|failure| failure.error)
 }

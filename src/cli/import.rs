@@ -10,7 +10,7 @@ use super::info::{label, summary};
 use super::progress::{with_bar, without_total};
 use super::report::Report;
 use super::source::ReadArguments;
-use crate::error::invalid;
+use crate::error::{invalid, shown};
 use crate::store::{Import, check_matched};
 use crate::{FeatureStore, ImportOptions, OpenOptions, Result};
 
@@ -26,7 +26,8 @@ pub(super) struct Arguments {
     /// What to call the table [default: its key, or else its file's name]
     #[arg(long)]
     name: Option<String>,
-    /// Convert the values to this type, or to int8-rowwise; one that does not fit is an error
+    /// Convert the values to this type, or to int8-rowwise; one that does not fit is an error.
+    /// Integers, ids and labels are never rounded
     #[arg(long = "as", value_parser = storing_as, value_name = "DTYPE")]
     convert_to: Option<ImportOptions>,
     /// Of a source with several tables, leave out those that cannot be read
@@ -35,6 +36,9 @@ pub(super) struct Arguments {
     /// Take the files as they are listed, even if their names say that shards are missing
     #[arg(long)]
     partial: bool,
+    /// Replace tables of the same names. Without this, only one that --name names is replaced
+    #[arg(long)]
+    replace: bool,
     #[command(flatten)]
     read: ReadArguments,
     #[cfg(feature = "csv")]
@@ -61,12 +65,22 @@ pub(super) fn run(arguments: &Arguments) -> Result<Report> {
         if arguments.skip_unreadable || !read.key.is_empty() {
             return Err(invalid!("--key and --skip-unreadable do not apply to --edges"));
         }
-        return super::edges::run(&arguments.edges, sources, output, name.as_deref(), reading);
+        return super::edges::run(
+            &arguments.edges,
+            sources,
+            output,
+            name.as_deref(),
+            arguments.replace,
+            reading,
+        );
     }
     reading.read.key = None;
     let options = convert_to.clone().unwrap_or_default().keys(&read.key);
-    let mut options =
-        name.iter().fold(options, ImportOptions::name).skip_unreadable(arguments.skip_unreadable);
+    let mut options = name
+        .iter()
+        .fold(options, ImportOptions::name)
+        .skip_unreadable(arguments.skip_unreadable)
+        .replace(arguments.replace);
     options.sorts_shards = true;
     // The sources come first, so that a mistake in them makes no store.
     let import = Import::find(sources, &without_total(&reading).read, &options)?;
@@ -74,11 +88,13 @@ pub(super) fn run(arguments: &Arguments) -> Result<Report> {
     let skipped: Vec<_> = skipped.collect();
     let mut for_store = OpenOptions::new();
     for_store.read.progress = reading.read.progress.clone();
-    let mut store = FeatureStore::open_or_create(output, &for_store)?;
-    let before: HashSet<_> = store.keys().into_iter().collect();
-    let names = import.commit(&mut store, &reading)?;
+    let (before, names, store) =
+        FeatureStore::with_opened_or_created(output, &for_store, |mut store| {
+            let before: HashSet<_> = store.keys().into_iter().collect();
+            Ok((before, import.commit(&mut store, &reading)?, store))
+        })?;
 
-    let mut text = format!("imported into {}\n", output.display());
+    let mut text = format!("imported into {}\n", shown(output));
     let width = names.iter().map(|name| name.chars().count()).max().unwrap_or(0).min(40);
     let mut tables = Vec::new();
     for name in &names {

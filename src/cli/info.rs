@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::report::{Report, size};
 use super::source::ReadArguments;
+use crate::error::shown;
 use crate::format::{Details, Source};
 use crate::store::{container, describe};
 use crate::{Error, Result};
@@ -58,7 +59,7 @@ pub(super) fn run(Arguments { path, read }: &Arguments) -> Result<Report> {
     }
 
     let count = tables.iter().filter(|(_, source)| source.is_ok()).count();
-    let mut text = format!("{}: {}, {count} table(s)\n", path.display(), container.format());
+    let mut text = format!("{}: {}, {count} table(s)\n", shown(path), container.format());
     let names: Vec<_> = tables.iter().map(|(key, _)| label(key.as_deref())).collect();
     let width = names.iter().map(|name| name.chars().count()).max().unwrap_or(0).min(40);
     let mut described = Vec::new();

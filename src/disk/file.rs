@@ -13,7 +13,7 @@ use super::handle::DiskFile;
 use super::plan::{self, Geometry, MOST_READ, Read};
 use super::ring::Ring;
 use super::unforked_pages;
-use crate::error::warn_of_fallback;
+use crate::error::{shown, warn_of_fallback};
 use crate::memory::page_size;
 use crate::os::fork::PerProcess;
 use crate::os::{lock, stop, threads};
@@ -99,7 +99,13 @@ impl RowFile {
             let bytes = rows.len() * self.row_bytes.max(page_size());
             self.read_by_threads(&work, (bytes / BYTES_PER_THREAD).min(MOST_THREADS));
         }
-        work.failure.into_inner().map_or(Ok(()), Err)
+        work.failure.into_inner().map_or(Ok(()), Err)?;
+        // A file that has been saved over gives bytes, but not these rows.
+        self.files.iter().try_for_each(|file| file.watch.check_files())
+    }
+
+    pub(super) fn verify_checksums(&self) -> Result<()> {
+        self.files.iter().try_for_each(DiskFile::verify_checksum)
     }
 
     fn ring(&self) -> Option<Ring> {
@@ -177,7 +183,7 @@ impl RowFile {
 
     fn warn_once(&self, refusal: &OnceLock<String>, reason: String) {
         if refusal.set(reason.clone()).is_ok() {
-            warn_of_fallback!("{}: {reason}", self.path.display());
+            warn_of_fallback!("{}: {reason}", shown(&self.path));
         }
     }
 }

@@ -4,13 +4,14 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use rustix::fs::{Advice, AtFlags, StatxFlags};
 
 use super::plan::MOST_READ;
+use crate::memory::{Pooled, RecordedSum, Watch};
 use crate::{Error, Result};
 
 /// It takes one descriptor, and a second only if direct reads turn out not to be enough.
@@ -24,10 +25,20 @@ pub(crate) struct DiskFile {
     /// Direct, unless that was refused.
     first: File,
     buffered: OnceLock<File>,
+    pub(super) watch: Watch,
+    /// Of the first range of `rows`.
+    checksum: Option<RecordedSum>,
 }
 
 impl DiskFile {
-    pub(crate) fn open(path: &Path, file: &File, rows: Vec<Range<u64>>) -> Result<Self> {
+    pub(crate) fn open(
+        path: &Path,
+        file: &File,
+        rows: Vec<Range<u64>>,
+        checksum: Option<RecordedSum>,
+    ) -> Result<Self> {
+        let mut watch = Watch::new(0..0, false);
+        watch.add(path, file, &[0]);
         let (first, alignment, refusal_of_direct) = match reopen(file, libc::O_DIRECT) {
             Ok(direct) => {
                 let alignment = direct_alignment(&direct);
@@ -39,7 +50,23 @@ impl DiskFile {
             }
         };
         let (path, buffered) = (path.into(), OnceLock::new());
-        Ok(Self { path, rows, alignment, refusal_of_direct, first, buffered })
+        Ok(Self { path, rows, alignment, refusal_of_direct, first, buffered, watch, checksum })
+    }
+
+    /// Reads the rows and checks them against their checksum, if they have one, once.
+    pub(super) fn verify_checksum(&self) -> Result<()> {
+        let (Some(checksum), Some(rows)) = (&self.checksum, self.rows.first()) else {
+            return Ok(());
+        };
+        let failed = |error| Error::at("read", &self.path, error);
+        let file = reopen(&self.first, 0).map_err(failed)?;
+        checksum.verify((rows.end - rows.start) as usize, |part, hasher| {
+            let mut bytes = Pooled::take(part.len())?;
+            file.read_exact_at(bytes.bytes_mut(), rows.start + part.start as u64)
+                .map_err(failed)?;
+            hasher.update(bytes.bytes());
+            Ok(())
+        })
     }
 
     /// For aligned reads.

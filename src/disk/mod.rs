@@ -144,6 +144,10 @@ impl DiskTable {
         cached.announce(rows)
     }
 
+    pub(crate) fn verify_checksums(&self) -> Result<()> {
+        self.file.verify_checksums()
+    }
+
     /// Empties the cache, so that changes to the file show.
     pub(crate) fn refresh(&self) {
         let stale = lock(self.cached.get()).take();

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::source::{CHANGED, Plain};
+use super::source::{CHANGED, Checksum, Plain};
 use super::{Decode, Input, Shifted, Sink, Source, Stamp, for_each_part};
 use crate::{Layout, Result};
 
@@ -13,6 +13,7 @@ pub(crate) struct Piece {
     /// As in its own file; the table may since have been given another shape or type.
     pub layout: Layout,
     stamp: Stamp,
+    checksum: Option<Checksum>,
     file: File,
 }
 
@@ -28,7 +29,13 @@ impl Piece {
     pub(crate) fn held(source: &Source) -> Result<Self> {
         let plain = source.as_plain().map_err(|reason| source.damaged(reason))?;
         let (offset, layout, stamp) = (plain.offset, source.layout.clone(), plain.input.stamp()?);
-        Ok(Self { offset, layout, stamp, file: File::Held(plain.clone()) })
+        Ok(Self {
+            offset,
+            layout,
+            stamp,
+            checksum: plain.checksum,
+            file: File::Held(plain.clone()),
+        })
     }
 
     /// The same, without a hold on the file.
@@ -52,7 +59,7 @@ impl Piece {
         if input.stamp()? != self.stamp {
             return Err(input.damaged(CHANGED));
         }
-        Ok(Plain { input, offset: self.offset, len: self.layout.nbytes(), checksum: None })
+        Ok(Plain { input, offset: self.offset, len: self.layout.nbytes(), checksum: self.checksum })
     }
 }
 

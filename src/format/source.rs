@@ -113,6 +113,7 @@ impl Source {
 
     /// Rows that are in memory; `path` stands for them in messages.
     pub(crate) fn of_tensor(path: &Path, table: &HostTensor) -> Result<Self> {
+        table.verify_checksum()?;
         let layout = Layout::new(table.shape(), table.dtype())?;
         Ok(Self::encoded(path, layout, "it is in memory", table.clone()))
     }

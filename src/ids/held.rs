@@ -42,6 +42,7 @@ impl<T: Element> Held<T> {
     /// The elements as a vector that nothing else sees, with room for `more`.
     pub(super) fn reserve(&mut self, more: usize) -> Result<&mut Vec<T>> {
         if !matches!(self, Self::Owned(items) if Arc::strong_count(items) == 1) {
+            self.verify_checksum()?;
             let mut copy = fallible::with_capacity(self.len().saturating_add(more))?;
             prefer_huge_pages(&copy);
             copy.extend_from_slice(self);
@@ -58,11 +59,21 @@ impl<T: Element> Held<T> {
 
     /// The same bytes as a read-only table of `dtype`, which has `T`'s size.
     pub(super) fn to_tensor(&self, dtype: DType) -> Result<HostTensor> {
+        self.verify_checksum()?;
         let (start, nbytes) = (self.as_ptr().cast_mut().cast(), size_of_val(&self[..]));
         // SAFETY: the clone keeps the bytes where they are, and while it lives `reserve` copies
         // them instead of changing them.
         let bytes = unsafe { HostTensor::from_raw_parts(start, nbytes, false, self.clone()) }?;
         bytes.view(0, Layout::new(&[self.len()], dtype)?)
+    }
+}
+
+impl<T> Held<T> {
+    fn verify_checksum(&self) -> Result<()> {
+        match self {
+            Self::Owned(_) => Ok(()),
+            Self::Mapped(array) => array.verify_checksum(),
+        }
     }
 }
 

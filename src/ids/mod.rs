@@ -17,5 +17,5 @@ mod text;
 
 pub use map::IdMap;
 pub use raw::{OwnedIds, RawIds};
-pub(crate) use saved::SavedIdMap;
+pub(crate) use saved::{ENCODING, SavedIdMap};
 pub use text::TextIds;

@@ -1,6 +1,7 @@
 //! A map as the arrays that a store keeps.
 
 use serde_json::{Map, Value};
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::IdMap;
 use super::held::Held;
@@ -11,7 +12,7 @@ use crate::error::invalid;
 use crate::tensor::{DType, HostTensor};
 
 /// Names the arrays below and the layout in `index.rs`. Any change to them needs a new name.
-const ENCODING: &str = "xxh3-linear-1";
+pub(crate) const ENCODING: &str = "xxh3-linear-1";
 const SEED: &str = "seed";
 const IDS: &str = "ids";
 const OFFSETS: &str = "offsets";
@@ -56,6 +57,30 @@ impl IdMap {
         let array = |role: &str| Some(arrays.iter().find(|(name, _)| name == role)?.1.clone());
         Self::assemble(array, seed)
             .ok_or_else(|| invalid!("its arrays do not have the types and shapes of an id map"))
+    }
+
+    /// Whether the index finds the first id. With a damaged seed it finds none, though every array
+    /// passes its checksum.
+    pub(crate) fn finds_first_id(&self) -> bool {
+        let (slots, list) = (self.index.reader(), self.list.view());
+        self.is_empty()
+            || list.get(0).is_some_and(|id| slots.find(slots.hash(id), |row| row == 0).is_some())
+    }
+
+    /// Checks a map that a store's files hold against their checksums, once.
+    pub(crate) fn verify_checksums(&self) -> Result<()> {
+        self.to_arrays().map(drop)
+    }
+
+    /// The same for two maps whose first `len` ids are the same.
+    pub(crate) fn digest(&self, len: usize) -> u128 {
+        match &self.list {
+            List::Integers { values, .. } => xxh3_128(bytemuck::cast_slice(&values[..len])),
+            List::Text { offsets, bytes } => {
+                let text = bytes.get(..offsets[len] as usize).unwrap_or_default();
+                xxh3_128(bytemuck::cast_slice(&offsets[..=len])).rotate_left(1) ^ xxh3_128(text)
+            }
+        }
     }
 
     fn assemble(array: impl Fn(&str) -> Option<HostTensor>, seed: u64) -> Option<Self> {

@@ -1,23 +1,26 @@
 //! A range of host bytes together with whatever keeps it alive.
 
+mod checksums;
 mod mapping;
 mod side_by_side;
 mod sparse;
+mod truncation;
 
 use std::fmt;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 
 use self::mapping::Mapping;
 use self::side_by_side::SideBySide;
-use super::Numa;
+pub(crate) use self::truncation::Watch;
 use super::access::{FileId, Span};
 use super::shared::{SharedPages, Supply};
+use super::{Numa, RecordedSum, page_size};
 use crate::{Error, Result};
 
 /// Where a table's bytes live.
@@ -57,7 +60,11 @@ struct Bytes {
     len: usize,
     writable: bool,
     file_id: Option<FileId>,
+    /// For mapped files that could shrink. It is dropped before the owner unmaps them.
+    watch: Option<Watch>,
     owner: Owner,
+    /// For the mapped files that have one, each with its bytes.
+    checksums: OnceLock<Vec<(Range<usize>, RecordedSum)>>,
     /// For a copy of a file's rows: how to make writes last, which a flush cannot.
     remedy_for_flush: OnceLock<&'static str>,
 }
@@ -83,8 +90,15 @@ impl Buffer {
         file_id: Option<FileId>,
         owner: Owner,
     ) -> Self {
-        let remedy_for_flush = OnceLock::new();
-        Self(Arc::new(Bytes { start, len, writable, file_id, owner, remedy_for_flush }))
+        let (watch, checksums, remedy_for_flush) = Default::default();
+        let bytes =
+            Bytes { start, len, writable, file_id, watch, owner, checksums, remedy_for_flush };
+        Self(Arc::new(bytes))
+    }
+
+    fn watched(mut self, watch: Option<Watch>) -> Self {
+        Arc::get_mut(&mut self.0).expect("the buffer is new").watch = watch;
+        self
     }
 
     /// Allocates `len` zeros and lets `fill` write them before anything else can. It takes each
@@ -127,27 +141,31 @@ impl Buffer {
         len: usize,
         writable: bool,
     ) -> Result<Self> {
-        let mapping = Mapping::new(file, path, offset, len, writable)?;
-        Ok(Self::new(mapping.start(), len, writable, Some(mapping.file_id), Owner::Mapped(mapping)))
+        let (mapping, watch) = Mapping::new(file, path, offset, len, writable)?;
+        let (start, file_id) = (mapping.start(), Some(mapping.file_id));
+        Ok(Self::new(start, len, writable, file_id, Owner::Mapped(mapping)).watched(watch))
     }
 
     /// Maps a part of each of several files, read-only, and also gives where each part starts.
     pub(crate) fn map_side_by_side(
         parts: &[Range<u64>],
-        mut open: impl FnMut(usize) -> Result<File>,
+        mut open: impl FnMut(usize) -> Result<(PathBuf, File)>,
     ) -> Result<(Self, Vec<usize>)> {
         let failed = |error| Error::io(format!("map {} files as one table", parts.len()), error);
         let (mut map, mut places) = (SideBySide::reserve(parts).map_err(failed)?, Vec::new());
+        let start = map.start();
+        let mut watch = Watch::new(start.addr().get()..start.addr().get() + map.len(), false);
         let mut files = Vec::new();
         for (index, part) in parts.iter().enumerate() {
-            let file = open(index)?;
+            let (path, file) = open(index)?;
+            watch.add(&path, &file, &[0]);
             places.push(map.add(&file, part).map_err(failed)?);
             files.push(file.metadata().map(|file| (file.dev(), file.ino())).map_err(failed)?);
         }
         files.sort_unstable();
-        let (start, len) = (map.start(), map.len());
+        let len = map.len();
         let owner = Owner::SeveralFiles { _map: map, sorted_files: files.into() };
-        Ok((Self::new(start, len, false, None, owner), places))
+        Ok((Self::new(start, len, false, None, owner).watched(Some(watch)), places))
     }
 
     /// # Safety
@@ -246,7 +264,40 @@ impl Buffer {
         self.0.remedy_for_flush.get().copied()
     }
 
+    /// Runs `work` on the bytes. If they are a file that is truncated before it ends, that is an
+    /// error and not a signal.
+    #[inline]
+    pub(crate) fn while_intact<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        match &self.0.watch {
+            Some(watch) => watch.while_intact(work),
+            None => work(),
+        }
+    }
+
+    /// Fails if the bytes are a file that has been truncated, or saved over.
+    #[inline]
+    pub(crate) fn check_intact(&self) -> Result<()> {
+        self.0.watch.as_ref().map_or(Ok(()), Watch::check_files)
+    }
+
+    pub(crate) fn watch(&self) -> Option<&Watch> {
+        self.0.watch.as_ref()
+    }
+
     pub(crate) fn flush(&self) -> io::Result<()> {
-        self.mapping().map_or(Ok(()), Mapping::flush)
+        match &self.0.owner {
+            Owner::Mapped(mapping) => mapping.flush(),
+            // The memory may be its owner's mapping of a file, such as `np.memmap` makes.
+            Owner::Foreign { .. } if self.0.writable && self.0.len > 0 => {
+                let lead = self.start().addr() % page_size();
+                let first_page = self.start().wrapping_sub(lead).cast();
+                // SAFETY: the pages are mapped, since the bytes lie in them, and none is changed.
+                match unsafe { libc::msync(first_page, lead + self.0.len, libc::MS_SYNC) } {
+                    0 => Ok(()),
+                    _ => Err(io::Error::last_os_error()),
+                }
+            }
+            _ => Ok(()),
+        }
     }
 }

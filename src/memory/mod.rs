@@ -3,6 +3,7 @@
 
 pub(crate) mod access;
 mod buffer;
+mod checksum;
 pub(crate) mod fallible;
 mod free_list;
 mod numa;
@@ -11,7 +12,8 @@ mod pool;
 mod shared;
 
 pub use buffer::Backing;
-pub(crate) use buffer::Buffer;
+pub(crate) use buffer::{Buffer, Watch};
+pub(crate) use checksum::RecordedSum;
 pub(crate) use free_list::{FreeList, size_class};
 pub use numa::Numa;
 pub(crate) use pages::{HUGE_PAGE, page_size};

@@ -214,6 +214,7 @@ fn gather_many(
     if tables.is_empty() {
         return Ok(NewArrays::new());
     }
+    UnifiedTensor::check_ids_agree(tables)?;
     let out = |index: usize| outs.map(|outs| &outs[index].view);
     let (mut parts, mut outputs) =
         (Vec::with_capacity(tables.len()), Vec::with_capacity(tables.len()));

@@ -40,6 +40,7 @@ impl UnifiedTensor {
         let as_f32 = GatherOptions::new().dtype(DType::F32);
         self.conversion(&as_f32)
             .map_err(|_| invalid!("only floats can be quantised, not {}", self.dtype()))?;
+        self.verify_checksums()?;
         let stored = HostTensor::build(encoded.shape(), DType::U8, Numa::default(), |bytes| {
             for (out, first) in bytes.chunks_mut(batch * row_bytes).zip((0..).step_by(batch)) {
                 stop::check()?;

@@ -1,6 +1,7 @@
 //! A table, its state, and the count of its steps.
 
 use std::fmt;
+use std::io::ErrorKind;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -9,7 +10,7 @@ use super::files::{self, StateFiles, StepsFile};
 use crate::backend::ArrayRef;
 use crate::backend::rule::Algorithm;
 use crate::error::invalid;
-use crate::memory::access::overlap;
+use crate::memory::access::{self, overlap};
 use crate::ops::bags::Bags;
 use crate::os::lock;
 use crate::submit::WriteOptions;
@@ -57,8 +58,8 @@ impl Optimizer {
     /// # Errors
     /// - [`Error::ReadOnly`] unless the table takes writes.
     /// - [`Error::WrongDType`] unless it holds floats of 16 bits or more.
-    /// - [`Error::InvalidArgument`] for bad settings, or if the state's files are incomplete or
-    ///   another table left them.
+    /// - [`Error::InvalidArgument`] for bad settings, or if the state's files are incomplete,
+    ///   another table left them, or a process ended in the middle of a step.
     /// - [`Error::Io`] if those files cannot be made or opened, and [`Error::Format`] if one is
     ///   damaged.
     pub fn new(
@@ -68,16 +69,22 @@ impl Optimizer {
     ) -> Result<Self> {
         let (layout, names) = (state_layout(table, algorithm)?, algorithm.state_names());
         settings.check()?;
-        let Some(path) = table.host()?.path().filter(|_| !names.is_empty()) else {
-            let zeros =
-                |_| HostTensor::zeros(layout.shape(), layout.dtype()).map(UnifiedTensor::from);
-            let state = names.iter().map(zeros).collect::<Result<_>>()?;
-            return Ok(Self::assemble(table, algorithm, settings, state));
-        };
-        let StateFiles { tables, steps, steps_file } =
-            files::open_or_create(table.host()?, &path, algorithm, &layout)?;
-        let (steps, steps_file) = (steps.into(), Some(steps_file));
-        Ok(Self { steps, steps_file, ..Self::assemble(table, algorithm, settings, tables) })
+        let host = table.host()?;
+        match host.path().map(|path| files::open_or_create(host, &path, algorithm, &layout)) {
+            Some(Ok(StateFiles { tables, steps_file })) => {
+                let (steps, steps_file) = (steps_file.count().into(), Some(steps_file));
+                let optimizer = Self::assemble(table, algorithm, settings, tables);
+                return Ok(Self { steps, steps_file, ..optimizer });
+            }
+            // An algorithm with no state can train a file in a folder that takes no new ones.
+            Some(Err(Error::Io { source, .. }))
+                if names.is_empty() && source.kind() == ErrorKind::PermissionDenied => {}
+            Some(Err(error)) => return Err(error),
+            None => {}
+        }
+        let zeros = |_| HostTensor::zeros(layout.shape(), layout.dtype()).map(UnifiedTensor::from);
+        let state = names.iter().map(zeros).collect::<Result<_>>()?;
+        Ok(Self::assemble(table, algorithm, settings, state))
     }
 
     /// An optimiser that keeps its state in the given tables, one for each of
@@ -217,13 +224,24 @@ impl Optimizer {
         // Counted beforehand, so that steps on several threads get numbers of their own.
         let step = self.steps.fetch_add(1, Relaxed).wrapping_add(1);
         let rule = self.hyperparameters().rule(self.algorithm, step);
-        (self.table.step(rule, &self.state, bags, &gradients.into(), options))
-            .inspect_err(|_| _ = self.steps.fetch_sub(1, Relaxed))?;
-        self.record_steps()
+        let gradients = gradients.into();
+        self.recording(|| self.table.step(rule, &self.state, bags, &gradients, options))
+            .inspect_err(|_| _ = self.steps.fetch_sub(1, Relaxed))
+    }
+
+    /// Runs `step`. If the table is a file, a kill before the step has ended leaves a sign of that.
+    fn recording(&self, step: impl FnOnce() -> Result<()>) -> Result<()> {
+        let Some(file) = &self.steps_file else { return step() };
+        file.during_step(|| {
+            step()?;
+            // A GPU can write a file that is in memory, and its step is only queued.
+            drop(access::read(&self.table.host()?.span()));
+            self.record_steps()
+        })
     }
 
     fn record_steps(&self) -> Result<()> {
-        self.steps_file.as_ref().map_or(Ok(()), |file| file.set(self.steps()))
+        self.steps_file.as_ref().map_or(Ok(()), |file| file.set_count(self.steps()))
     }
 
     /// How it changes a row.
@@ -280,7 +298,8 @@ impl Optimizer {
     ///
     /// # Errors
     /// Those of [`UnifiedTensor::flush`]: [`Error::IdOutOfRange`] for a bad id that a queued step
-    /// met, and [`Error::Io`] if a file cannot be written.
+    /// met, [`Error::Io`] if a file cannot be written, and [`Error::InvalidArgument`] if the table
+    /// is a loaded copy of one.
     pub fn flush(&self) -> Result<()> {
         [&self.table].into_iter().chain(&self.state).try_for_each(UnifiedTensor::flush)?;
         self.steps_file.as_ref().map_or(Ok(()), StepsFile::flush)

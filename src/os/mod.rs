@@ -6,6 +6,7 @@ pub(crate) mod kept_file;
 pub(crate) mod limits;
 pub(crate) mod mappings;
 pub(crate) mod messages;
+pub(crate) mod permissions;
 pub(crate) mod stop;
 pub(crate) mod threads;
 

@@ -5,7 +5,7 @@ use super::manifest::{APPENDED_TABLE, Entry, TABLE, rows_role};
 use super::save::read_together;
 use super::snapshot::Snapshot;
 use super::writer::Draft;
-use crate::error::invalid;
+use crate::error::{invalid, list};
 use crate::format::{Shifted, Source};
 use crate::{Device, Error, IdMap, Layout, Result, UnifiedTensor};
 
@@ -36,7 +36,8 @@ impl FeatureStore {
     ///   or is damaged.
     /// - [`Error::WrongDType`] if the rows have another type than the table, or their raw ids
     ///   another kind.
-    /// - [`Error::InvalidArgument`] if they have another row shape, category labels of their own,
+    /// - [`Error::InvalidArgument`] if they have another row shape, unit of time or columns,
+    ///   category labels of their own,
     ///   or a quantisation that the table lacks; if they should be quantised and cannot be; if only
     ///   one of the two has raw ids, or an id is in both; or if the table is loaded and has writes
     ///   that were never saved.
@@ -48,6 +49,7 @@ impl FeatureStore {
                  save it under its name first"
             ));
         }
+        rows.synchronize()?;
         self.change(None, rows.layout().nbytes() as u64, &[], |draft| append(draft, name, rows))
     }
 }
@@ -56,6 +58,8 @@ fn append(draft: &mut Draft<'_>, name: &str, rows: &UnifiedTensor) -> Result<()>
     // Not the handle's own snapshot, since another writer may have appended since.
     let store = draft.snapshot();
     let (mut entry, table) = store.rows(name)?;
+    check_same_meaning(&entry, name, rows)?;
+    draft.begin_entry(name, TABLE)?;
     let stored = as_stored_in(&table, name, rows)?;
     let id_map = extended_id_map(&store, name, &entry, rows)?;
     if rows.is_empty() {
@@ -87,6 +91,25 @@ fn append(draft: &mut Draft<'_>, name: &str, rows: &UnifiedTensor) -> Result<()>
         entry.id_map = Some(Box::new(draft.write_id_map(&id_map)?));
     }
     draft.manifest.insert(name, &entry);
+    Ok(())
+}
+
+/// Fails if the rows are times in another unit than the table's, or come from other columns.
+fn check_same_meaning(table: &Entry, name: &str, rows: &UnifiedTensor) -> Result<()> {
+    let (given, columns) = (rows.id_maps(), table.columns());
+    if let (Some(own), Some(unit)) = (table.unit(), &given.unit)
+        && own != unit
+    {
+        return Err(invalid!("{name:?} counts time in {own}, not {unit}; convert the rows first"));
+    }
+    if !columns.is_empty() && !given.columns.is_empty() && columns[..] != given.columns[..] {
+        return Err(invalid!(
+            "{name:?} has the columns {}, not {}; open the rows with those columns, or give them \
+             as an array if only the names differ",
+            list(&columns),
+            list(&given.columns)
+        ));
+    }
     Ok(())
 }
 
@@ -142,11 +165,15 @@ fn extended_id_map(
 /// How many of a table's files, whose `sizes` are in order, stay as they are when `added` bytes
 /// come. The rest are copied into the new file, so that many small appends leave few files.
 ///
-/// A file is copied only into one at least twice its size, and the first never is.
+/// The sizes that stay, after the first, have falling powers of two, so they are few. A file is
+/// copied only into one at least half as large again, and the first never is.
 fn files_to_keep(sizes: &[usize], mut added: usize) -> usize {
     let mut kept = sizes.len();
     while let Some(&last) = sizes[..kept].last()
-        && (last == 0 || kept > 1 && last <= added && last + added <= MOST_MERGED_BYTES)
+        && (last == 0
+            || kept > 1
+                && last.ilog2() <= added.max(1).ilog2()
+                && last + added <= MOST_MERGED_BYTES)
     {
         (kept, added) = (kept - 1, added + last);
     }

@@ -4,17 +4,24 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, IntoRawFd};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rustix::fs::{FallocateFlags, fallocate};
 
 use super::folder::ROWS_OFFSET;
 use crate::format::{BATCH_BYTES, Checksums, Monitor, Sink, Writer, for_each_part, npy};
+use crate::memory::Pooled;
 use crate::os::stop;
 use crate::tensor::{Frozen, FrozenTable};
 use crate::{Error, HostTensor, Layout, Result};
 
 /// How much is sent to the disk between two looks for a request to stop.
 const SYNC_STEP_BYTES: u64 = 16 << 20;
+/// How much is sent to the disk at a time while the file is being written.
+const WRITE_STEP_BYTES: u64 = 8 << 20;
+const RESERVE_STEP_BYTES: u64 = 256 << 20;
 
 /// Takes the rows in any order, and sums them on the way.
 pub(super) struct ArrayFile<'a> {
@@ -24,19 +31,34 @@ pub(super) struct ArrayFile<'a> {
     end: u64,
     sums: Checksums,
     monitor: &'a Monitor<'a>,
+    /// Up to where the file has been given its space.
+    reserved: AtomicU64,
 }
 
 impl<'a> ArrayFile<'a> {
-    pub(super) fn create(path: PathBuf, layout: &Layout, monitor: &'a Monitor<'a>) -> Result<Self> {
+    /// `file` is new and empty.
+    pub(super) fn new(
+        path: PathBuf,
+        file: File,
+        layout: &Layout,
+        monitor: &'a Monitor<'a>,
+    ) -> Result<Self> {
         let failed = |error| Error::at("write", &path, error);
         let (header, sums) = (header(layout)?, Checksums::default());
-        // Read-only, so that nobody maps it for writing by mistake.
-        let file = File::options().write(true).create_new(true).mode(0o444).open(&path);
-        let file = file.map_err(failed)?;
         file.write_all_at(&header, 0).map_err(failed)?;
         sums.add(0, &header);
-        let start = header.len() as u64;
-        Ok(Self { path, file, start, end: start + layout.nbytes() as u64, sums, monitor })
+        let (start, end) = (header.len() as u64, (header.len() + layout.nbytes()) as u64);
+        Ok(Self { path, file, start, end, sums, monitor, reserved: 0.into() })
+    }
+
+    /// Takes the space some way past `end`, since writes are faster into space that a file has. It
+    /// is only a wish: a write that finds none fails by itself.
+    fn reserve_past(&self, end: u64) {
+        let wanted = self.end.min(end.next_multiple_of(RESERVE_STEP_BYTES));
+        let held = self.reserved.fetch_max(wanted, Relaxed);
+        if wanted > held + BATCH_BYTES as u64 {
+            let _ = fallocate(&self.file, FallocateFlags::empty(), held, wanted - held);
+        }
     }
 
     /// The file's checksum, if every row has come. The file still has to be [synced](sync).
@@ -57,8 +79,15 @@ impl Sink for ArrayFile<'_> {
 
     fn put(&self, at: usize, bytes: &[u8]) -> Result<()> {
         let at = self.start + at as u64;
-        self.file.write_all_at(bytes, at).map_err(|error| Error::at("write", &self.path, error))?;
+        let end = at + bytes.len() as u64;
         self.sums.add(at, bytes);
+        self.reserve_past(end);
+        self.file.write_all_at(bytes, at).map_err(|error| Error::at("write", &self.path, error))?;
+        // The disk starts on earlier rows while later ones come. `sync` reports any failure.
+        for step in at / WRITE_STEP_BYTES..end / WRITE_STEP_BYTES {
+            let start = step.saturating_sub(1) * WRITE_STEP_BYTES;
+            let _ = write_back(&self.file, start, WRITE_STEP_BYTES, libc::SYNC_FILE_RANGE_WRITE);
+        }
         self.monitor.advance(bytes.len())
     }
 }
@@ -72,10 +101,10 @@ pub(super) fn stream(table: FrozenTable<'_>, sink: &dyn Sink) -> Result<()> {
     let len = table.nbytes();
     for_each_part(len.div_ceil(BATCH_BYTES), |batch| {
         let at = batch * BATCH_BYTES;
-        sink.fill(at, BATCH_BYTES.min(len - at), &mut |out| {
-            table.copy(at, out);
-            Ok(())
-        })
+        // A copy, so that the file and its checksum agree even if a view writes to the rows.
+        let mut rows = Pooled::take(BATCH_BYTES.min(len - at))?;
+        table.copy(at, rows.bytes_mut())?;
+        sink.put(at, rows.bytes())
     })
 }
 
@@ -105,15 +134,7 @@ pub(super) fn checksum(table: &HostTensor) -> Result<u32> {
 pub(super) fn sync(path: &Path) -> Result<()> {
     let failed = |error| Error::at("sync", path, error);
     let file = File::open(path).map_err(failed)?;
-    let write_back = |start: u64, flags| {
-        // SAFETY: the call takes no pointers.
-        match unsafe {
-            libc::sync_file_range(file.as_raw_fd(), start as _, SYNC_STEP_BYTES as _, flags)
-        } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
-    };
+    let write_back = |start, flags| write_back(&file, start, SYNC_STEP_BYTES, flags);
     let (begin, finish) = (libc::SYNC_FILE_RANGE_WRITE, libc::SYNC_FILE_RANGE_WAIT_AFTER);
     for step in 0..file.metadata().map_err(failed)?.len() / SYNC_STEP_BYTES {
         stop::check()?;
@@ -133,4 +154,12 @@ pub(super) fn sync(path: &Path) -> Result<()> {
     }
     stop::check()?;
     file.sync_all().map_err(failed)
+}
+
+fn write_back(file: &File, start: u64, len: u64, flags: u32) -> io::Result<()> {
+    // SAFETY: the call takes no pointers.
+    match unsafe { libc::sync_file_range(file.as_raw_fd(), start as _, len as _, flags) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
 }

@@ -45,7 +45,11 @@ impl Source {
     /// Reads the table's raw ids. Whoever opens or imports a table calls this once.
     pub(crate) fn id_maps(&self) -> Result<IdMaps> {
         let ids = self.details.ids.as_ref().map(|ids| ids.read()?.into_map()).transpose();
-        let maps = ids.map(|ids| IdMaps { ids, categories: self.details.categories.clone() });
+        let maps = ids.map(|ids| {
+            let mut maps = IdMaps::new(ids, self.details.categories.clone());
+            (maps.unit, maps.columns) = (self.details.unit.clone(), self.columns[..].into());
+            maps
+        });
         maps.and_then(|maps| maps.check_rows(self.layout.rows()).map(|()| maps)).map_err(|error| {
             match error {
                 Error::InvalidArgument(reason) => self.damaged(reason),

@@ -12,11 +12,11 @@ use super::relay::relaying;
 use super::served::{Served, ServedTables};
 use super::snapshot::Snapshot;
 use super::{OpenOptions, Residency, container, describe, folder, open_source};
-use crate::error::invalid;
+use crate::error::{invalid, shown};
 use crate::format::{Container, Monitor, ReadOptions, Source};
 use crate::os::fork::PerProcess;
 use crate::os::lock;
-use crate::{Array, ArrayRef, Error, GatherOptions, Result, UnifiedTensor};
+use crate::{Array, ArrayRef, Error, GatherOptions, IdMap, Result, UnifiedTensor};
 
 /// Tables by name: a store's directory or, read-only, any file or data set that holds several.
 ///
@@ -70,10 +70,20 @@ impl FeatureStore {
         Self::open(path, options)
     }
 
+    /// Runs `work` on the store at `path`. A store that had to be made for it goes if it fails.
     #[cfg(feature = "cli")]
-    pub(crate) fn open_or_create(path: &Path, options: &OpenOptions) -> Result<Self> {
-        folder::create(path, options.read.progress.as_ref())?;
-        Self::open(path, options)
+    pub(crate) fn with_opened_or_created<T>(
+        path: &Path,
+        options: &OpenOptions,
+        work: impl FnOnce(Self) -> Result<T>,
+    ) -> Result<T> {
+        let new_folders = folder::count_missing(path);
+        let is_new = folder::create(path, options.read.progress.as_ref())?;
+        let outcome = Self::open(path, options).and_then(work);
+        if is_new && outcome.is_err() {
+            folder::remove_if_empty(path, new_folders);
+        }
+        outcome
     }
 
     /// Opens a store, a data set's directory, or a file with named tables. The residency, the
@@ -167,7 +177,21 @@ impl FeatureStore {
     /// [`Error::MissingKey`] if there is no such entry, and [`Error::Format`] if it is a graph or
     /// an id map, or its files are lost or damaged. Otherwise those of [`open`](crate::open).
     pub fn get(&self, name: &str) -> Result<UnifiedTensor> {
-        Ok(self.served.give(name, &self.table(name)?))
+        Ok(self.table(name)?.give())
+    }
+
+    /// A table as it was saved, checked against its checksums. It is read-only, on the host, and
+    /// never the one that [`get`](Self::get) serves, which may have been written since.
+    ///
+    /// # Errors
+    /// Those of [`get`](Self::get), with [`Error::Format`] for a wrong checksum.
+    #[doc(hidden)]
+    pub fn get_saved(&self, name: &str) -> Result<UnifiedTensor> {
+        let table = open_source(&self.source(name)?, &OpenOptions::new())?;
+        table.verify_checksums()?;
+        let maps = [table.id_map(), table.categories()];
+        maps.into_iter().flatten().try_for_each(IdMap::verify_checksums)?;
+        Ok(table)
     }
 
     /// The same rows of several tables, in the order of `names`. For a device, the ids are
@@ -178,6 +202,7 @@ impl FeatureStore {
     /// # Errors
     /// Those of [`get`](Self::get), such as [`Error::MissingKey`], and of
     /// [`UnifiedTensor::gather`], such as [`Error::IdOutOfRange`].
+    /// [`Error::InvalidArgument`] if two of the tables give one row different raw ids.
     pub fn gather<'a>(
         &self,
         ids: impl Into<ArrayRef<'a>>,
@@ -234,6 +259,8 @@ impl FeatureStore {
         })?;
         if snapshot.is_readable_table(name) {
             self.source(name)?;
+        } else if snapshot.is_readable_id_map(name) {
+            IdMap::load(self, name)?;
         }
         Ok(())
     }
@@ -244,7 +271,7 @@ impl FeatureStore {
             Contents::Store(snapshot) => Ok(snapshot),
             Contents::Foreign { container, .. } => Err(invalid!(
                 "{} is {}, not a store; `hostgather import` makes one of it",
-                self.path.display(),
+                shown(&self.path),
                 container.format()
             )),
         }
@@ -280,7 +307,7 @@ impl FeatureStore {
             let mut options = self.options.clone();
             options.read.progress = progress.cloned();
             let table = open_source(&source, &options)?;
-            Ok(self.served.insert(name, Served::new(table, entry.as_ref())?))
+            self.served.add(name, table, entry.as_ref())
         })
     }
 }

@@ -3,31 +3,37 @@
 //! New arrays are written and synced first. Then a draft of the manifest is synced and renamed over
 //! the old one, which is the moment of the change. Only then are unwanted arrays removed.
 
+mod claim;
+
 use std::collections::HashSet;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::Duration;
 
+use self::claim::{CLAIM, Claim};
 use super::manifest::{MANIFEST, Manifest, is_array_file};
 use crate::format::{Monitor, ProgressFn};
 use crate::os::fork::{ForkPause, Unforked};
+use crate::os::permissions::FileMode;
 use crate::os::stop;
 use crate::{Error, Result};
 
 const LOCK: &str = "hostgather.lock";
 const DRAFT: &str = "hostgather.json.new";
 /// Where the rows of an array start in its file. Direct I/O needs this alignment.
-pub(super) const ROWS_OFFSET: usize = 4096;
+pub(crate) const ROWS_OFFSET: usize = 4096;
 
 /// Makes `directory` a store unless it is one, and says whether it did.
 pub(super) fn create(directory: &Path, progress: Option<&ProgressFn>) -> Result<bool> {
     let failed = |error| Error::at("create the store", directory, error);
     let is_store = || directory.join(MANIFEST).exists();
-    let missing = directory.ancestors().take_while(|folder| !folder.exists()).count();
+    let missing = count_missing(directory);
     fs::create_dir_all(directory).map_err(failed)?;
     let mut files = fs::read_dir(directory).map_err(failed)?.flatten().map(|f| f.file_name());
-    if files.any(|name| ![LOCK, DRAFT, "lost+found"].iter().any(|own| name == *own)) && !is_store()
+    if files.any(|name| ![LOCK, CLAIM, DRAFT, "lost+found"].iter().any(|own| name == *own))
+        && !is_store()
     {
         return Err(failed(io::Error::from_raw_os_error(libc::ENOTEMPTY)));
     }
@@ -41,10 +47,40 @@ pub(super) fn create(directory: &Path, progress: Option<&ProgressFn>) -> Result<
     Ok(true)
 }
 
+/// How many folders it would take to make `directory`.
+pub(super) fn count_missing(directory: &Path) -> usize {
+    directory.ancestors().take_while(|folder| !folder.exists()).count()
+}
+
+/// Undoes [`create`], which made `new_folders`, unless some writer has used the store since.
+#[cfg(feature = "cli")]
+pub(super) fn remove_if_empty(directory: &Path, new_folders: usize) {
+    let Ok(locked) = LockedFolder::wait_for(directory, None) else { return };
+    if Manifest::read(directory, None).is_ok_and(|now| now.entries.iter().next().is_none()) {
+        let _ = [MANIFEST, LOCK].map(|file| fs::remove_file(directory.join(file)));
+        drop(locked);
+        let _ = directory.ancestors().take(new_folders).try_for_each(fs::remove_dir);
+    }
+}
+
+/// Makes the file for an array, with the `mode` of the one that it replaces. That of a new entry is
+/// no more open than the manifest. It is read-only, so that nobody maps it for writing by mistake.
+pub(super) fn create_array(directory: &Path, name: &str, mode: Option<FileMode>) -> Result<File> {
+    let path = directory.join(name);
+    let created = match mode {
+        Some(mode) => mode.read_only().create(&path),
+        None => directory.join(MANIFEST).metadata().and_then(|manifest| {
+            File::options().write(true).create_new(true).mode(manifest.mode() & 0o444).open(&path)
+        }),
+    };
+    created.map_err(|error| Error::at("write", &path, error))
+}
+
 /// The directory, during one writer's turn. The kernel ends the turn if the writer dies.
 pub(super) struct LockedFolder<'a> {
     directory: &'a Path,
     lock: Unforked<File>,
+    claim: Option<Claim>,
 }
 
 impl<'a> LockedFolder<'a> {
@@ -53,14 +89,20 @@ impl<'a> LockedFolder<'a> {
         let pause = ForkPause::begin();
         let file = File::options().append(true).create(true).open(directory.join(LOCK));
         let (lock, waiting) = (pause.list(file.map_err(failed)?), Monitor::new(progress, 0));
-        loop {
-            match lock.try_lock() {
-                Ok(()) => return Ok(Self { directory, lock }),
-                Err(TryLockError::Error(error)) => return Err(failed(error)),
-                Err(TryLockError::WouldBlock) => stop::check().and_then(|()| waiting.advance(0))?,
-            }
+        let sleep = || {
+            stop::check().and_then(|()| waiting.advance(0))?;
             std::thread::sleep(Duration::from_millis(5));
+            Ok(())
+        };
+        while let Err(refusal) = lock.try_lock() {
+            match refusal {
+                TryLockError::WouldBlock => sleep()?,
+                TryLockError::Error(error) => return Err(failed(error)),
+            }
         }
+        let mut folder = Self { directory, lock, claim: None };
+        folder.claim = Some(Claim::wait_for(directory, sleep)?);
+        Ok(folder)
     }
 
     pub(super) fn write_draft(&self, text: &[u8]) -> Result<()> {
@@ -91,7 +133,10 @@ impl<'a> LockedFolder<'a> {
     fn try_draft(&self, text: &[u8]) -> io::Result<()> {
         let path = self.directory.join(DRAFT);
         let _ = fs::remove_file(&path);
-        let mut file = File::create_new(&path)?;
+        let mut file = match self.directory.join(MANIFEST).metadata() {
+            Ok(old) => FileMode::of(&old).create(&path),
+            Err(_) => File::create_new(&path),
+        }?;
         file.write_all(text)?;
         file.sync_all()
     }
@@ -125,6 +170,7 @@ impl<'a> LockedFolder<'a> {
 
 impl Drop for LockedFolder<'_> {
     fn drop(&mut self) {
+        self.claim = None;
         // Closing is not enough: a program that is being spawned has the descriptor for a moment.
         let _ = self.lock.unlock();
     }

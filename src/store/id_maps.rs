@@ -6,7 +6,7 @@ use serde_json::Map;
 
 use super::manifest::{Entry, ID_MAP, Meaning};
 use super::snapshot::Snapshot;
-use super::writer::{Draft, UNIT};
+use super::writer::Draft;
 use super::{FeatureStore, NewEntry, residency};
 use crate::error::invalid;
 use crate::format::{Details, Ids, Source};
@@ -14,8 +14,24 @@ use crate::ids::SavedIdMap;
 use crate::table::IdMaps;
 use crate::{DType, IdMap, Result};
 
+/// The attribute that says what a table of times counts.
+const UNIT: &str = "unit";
+/// The attribute that has the names of a table's columns.
+const COLUMNS: &str = "columns";
+
+impl Entry {
+    pub(super) fn unit(&self) -> Option<&str> {
+        self.attributes.get(UNIT)?.as_str()
+    }
+
+    pub(super) fn columns(&self) -> Vec<String> {
+        let names = self.attributes.get(COLUMNS).and_then(|names| names.as_array());
+        names.into_iter().flatten().filter_map(|name| Some(name.as_str()?.into())).collect()
+    }
+}
+
 impl IdMap {
-    /// Saves a copy in `store`, in place of any entry of that name.
+    /// Saves a copy in `store`, in place of any id map of that name.
     ///
     /// ```
     /// use hostgather::{FeatureStore, IdMap, OpenOptions};
@@ -87,7 +103,12 @@ impl Draft<'_> {
         Ok(entry)
     }
 
+    /// Gives a table's entry all that says what its numbers stand for.
     pub(super) fn write_id_maps(&mut self, table: &mut Entry, maps: &IdMaps) -> Result<()> {
+        table.attributes.extend(maps.unit.clone().map(|unit| (UNIT.into(), unit.into())));
+        if !maps.columns.is_empty() && maps.categories.is_none() {
+            table.attributes.insert(COLUMNS.into(), maps.columns[..].into());
+        }
         let mut write = |map: &Option<IdMap>| {
             map.as_ref().map(|map| self.write_id_map(map).map(Box::new)).transpose()
         };
@@ -106,6 +127,9 @@ impl Snapshot {
         let (encoding, attributes) = (entry.encoding.clone(), entry.attributes.clone());
         let map = IdMap::from_arrays(SavedIdMap { encoding, attributes, arrays });
         match map.map_err(|error| self.refuse(name, error))? {
+            map if !map.finds_first_id() => {
+                Err(self.refuse(name, "its id map is damaged: the seed does not match the index"))
+            }
             map if entry.shape == [map.len()] => Ok(map),
             _ => Err(self.refuse(name, "its id map does not have the length that it declares")),
         }
@@ -119,7 +143,7 @@ impl Snapshot {
         if ids.as_ref().is_some_and(|ids| Some(&ids.len()) != table.shape.first()) {
             return Err(self.refuse(name, "it does not have a raw id for each row"));
         }
-        let unit = table.attributes.get(UNIT).and_then(|unit| unit.as_str()).map(String::from);
+        let unit = table.unit().map(String::from);
         Ok(Details { ids: ids.map(Ids::known), categories, unit, ..Details::default() })
     }
 }

@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use super::directory::{shard_sets, stem};
-use super::{FeatureStore, NewEntry, OpenOptions, container, convert, describe, quantize, shards};
-use crate::error::{invalid, list};
+use super::storage::Storage;
+use super::{FeatureStore, NewEntry, OpenOptions, container, describe, shards};
+use crate::error::{invalid, list, shown};
 use crate::format::{Container, Decode, Ids, Monitor, ReadOptions, Sink, Source};
 use crate::os::stop;
 use crate::{DType, Encoding, Error, Result};
@@ -18,14 +19,9 @@ pub struct ImportOptions {
     keys: Vec<String>,
     storage: Option<Storage>,
     skip_unreadable: bool,
+    replace: bool,
     /// For lists from a shell, which puts part-10 before part-2.
     pub(crate) sorts_shards: bool,
-}
-
-#[derive(Clone, Copy, Debug)]
-enum Storage {
-    Plain(DType),
-    Quantized(Encoding),
 }
 
 impl ImportOptions {
@@ -45,13 +41,21 @@ impl ImportOptions {
     }
 
     /// Converts the values. Floats are rounded, and a value that does not fit is an error.
+    ///
+    /// Integers, ids and labels are never rounded. Where all the tables of a source are taken, those
+    /// that hold them keep their type; in a table that was picked, rounding one is an error.
     pub fn convert_to(self, dtype: DType) -> Self {
         Self { storage: Some(Storage::Plain(dtype)), ..self }
     }
 
-    /// Quantises the rows.
+    /// Quantises the rows, but for integers, ids and labels, as with [`convert_to`](Self::convert_to).
     pub fn quantize(self, encoding: Encoding) -> Self {
         Self { storage: Some(Storage::Quantized(encoding)), ..self }
+    }
+
+    /// Lets a table replace one of the same name, though that name comes from a key or a file.
+    pub fn replace(self, replace: bool) -> Self {
+        Self { replace, ..self }
     }
 
     /// Leaves out, with a warning, each of a source's tables that cannot be read. Tables are then
@@ -88,8 +92,8 @@ impl FeatureStore {
     /// # Errors
     /// - [`Error::Format`] names each table that cannot be read.
     /// - [`Error::MissingKey`] for a key that a source lacks.
-    /// - [`Error::InvalidArgument`] if there are no sources, two tables would have one name, or one
-    ///   name is given for several keys.
+    /// - [`Error::InvalidArgument`] if there are no sources, two tables would have one name, one
+    ///   name is given for several keys, or a table would [replace](ImportOptions::replace) another.
     /// - Otherwise those of [`import`](Self::import). As with [`update`](Self::update), the store
     ///   is then as it was.
     pub fn import_all(
@@ -107,6 +111,8 @@ impl FeatureStore {
 pub(crate) struct Import<'a> {
     options: &'a ImportOptions,
     tables: Vec<(String, Source)>,
+    /// Whether each source makes a table of its own, beside others.
+    has_several_sources: bool,
     /// The tables and the columns that are left out, each with the reason.
     pub skipped: Vec<(String, String)>,
 }
@@ -117,7 +123,8 @@ impl<'a> Import<'a> {
         reading: &ReadOptions,
         options: &'a ImportOptions,
     ) -> Result<Self> {
-        let mut import = Self { options, tables: Vec::new(), skipped: Vec::new() };
+        let mut import =
+            Self { options, tables: Vec::new(), has_several_sources: false, skipped: Vec::new() };
         let mut paths: Vec<PathBuf> = sources.iter().map(|path| path.as_ref().into()).collect();
         let is_shard = |path: &PathBuf| {
             container(path, reading).is_ok_and(|file| ["arrow", "parquet"].contains(&file.format()))
@@ -131,6 +138,7 @@ impl<'a> Import<'a> {
             let folder = paths[0].with_file_name(".");
             import.add(&*join(&folder, &paths, reading, options)?, &folder, reading)?;
         } else {
+            import.has_several_sources = paths.len() > 1;
             paths
                 .iter()
                 .try_for_each(|path| import.add(&*container(path, reading)?, path, reading))?;
@@ -151,7 +159,14 @@ impl<'a> Import<'a> {
     ) -> Result<Vec<String>> {
         let entry = |(name, rows)| (name, Some(NewEntry::table(rows)));
         let changes: Vec<_> = self.tables.into_iter().map(entry).collect();
-        store.commit_reporting(&changes, reading)?;
+        let may_replace = self.options.replace || self.options.name.is_some();
+        let names = changes.iter().map(|(name, _)| name.as_str()).filter(|_| !may_replace);
+        let entries = changes.iter().flat_map(|(_, entry)| entry);
+        let nbytes = entries.map(NewEntry::nbytes).fold(0, u64::saturating_add);
+        store.change(reading.read.progress.as_ref(), nbytes, &[], |draft| {
+            draft.check_unused(names)?;
+            draft.apply(&changes)
+        })?;
         Ok(changes.into_iter().map(|(name, _)| name).collect())
     }
 
@@ -164,7 +179,7 @@ impl<'a> Import<'a> {
             return Err(invalid!("a name is for one table, but there are several keys"));
         }
         for key in &picked {
-            let rows = self.read(container, &reading.with_key(key))?;
+            let rows = self.convert(key, describe(container, &reading.with_key(key))?)?;
             self.tables.push((name.as_ref().unwrap_or(key).clone(), rows));
         }
         if picked.is_empty() {
@@ -173,8 +188,13 @@ impl<'a> Import<'a> {
             let is_one = container.has_columns()
                 && (reading.columns.is_some() || !container.is_ambiguous(reading));
             if name.is_some() || all.is_empty() || is_one {
-                let rows = self.read(container, reading)?;
-                self.tables.push((name.clone().unwrap_or_else(|| own_name(path)), rows));
+                let name = name.clone().unwrap_or_else(|| own_name(path));
+                let rows = describe(container, reading)?;
+                let rows = match self.has_several_sources {
+                    true => self.convert_unless_spared(&name, rows),
+                    false => self.convert(&name, rows),
+                };
+                self.tables.push((name, rows?));
             } else {
                 self.add_all(container, all, path, reading)?;
             }
@@ -200,7 +220,8 @@ impl<'a> Import<'a> {
         let (mut failures, count) = (Vec::new(), keys.len());
         for key in keys {
             stop::check()?;
-            let read = self.read(container, &reading.with_key(&key)).and_then(|rows| {
+            let read = describe(container, &reading.with_key(&key)).and_then(|rows| {
+                let rows = self.convert_unless_spared(&key, rows)?;
                 if self.options.skip_unreadable {
                     rows.decode(&Monitor::new(
                         reading.progress.as_ref(),
@@ -230,18 +251,24 @@ impl<'a> Import<'a> {
         for (name, cause) in
             columns.filter(|(name, _)| Some(name) != reading.id_column.as_ref()).chain(failures)
         {
-            log::warn!("{}: {name:?} is left out: {cause}", path.display());
+            log::warn!("{}: {name:?} is left out: {cause}", shown(path));
             self.skipped.push((name, cause));
         }
         Ok(())
     }
 
-    fn read(&self, container: &dyn Container, reading: &ReadOptions) -> Result<Source> {
-        let rows = describe(container, reading)?;
+    fn convert(&self, name: &str, rows: Source) -> Result<Source> {
         match self.options.storage {
+            Some(storage) => storage.apply(name, rows),
             None => Ok(rows),
-            Some(Storage::Plain(dtype)) => convert::converted(rows, dtype),
-            Some(Storage::Quantized(encoding)) => quantize::quantized(rows, encoding),
+        }
+    }
+
+    /// For a table that the user did not pick, but that comes with the rest.
+    fn convert_unless_spared(&self, name: &str, rows: Source) -> Result<Source> {
+        match self.options.storage {
+            Some(storage) if storage.spares(name, &rows) => Ok(rows),
+            _ => self.convert(name, rows),
         }
     }
 }
@@ -297,6 +324,7 @@ impl Named {
         let (quantized, details) = (rows.quantized.clone(), rows.details.clone());
         Source {
             quantized,
+            columns: rows.columns.clone(),
             details,
             ..Source::encoded(&path, layout, "it is imported", Self(name, rows))
         }

@@ -23,6 +23,7 @@ pub(super) const MANIFEST: &str = "hostgather.json";
 const MOST_MANIFEST_BYTES: usize = 64 << 20;
 const FORMAT: &str = "hostgather-store";
 const VERSION: u64 = 1;
+const CHECKSUM: &str = "crc32";
 
 pub(super) const TABLE: &str = "table";
 /// A table that has been appended to. Releases that cannot join its arrays refuse it by this name.
@@ -129,7 +130,15 @@ impl Manifest {
                  this one reads version {VERSION}"
             )));
         }
-        Ok(Self { origin, ..serde_json::from_slice(&text).map_err(damaged)? })
+        if has_wrong_checksum(&text) {
+            return Err(input.damaged(format!(
+                "damaged manifest: its checksum does not match. Restore the file or, if it was \
+                 edited on purpose, make its last field \"{CHECKSUM}\": \"\""
+            )));
+        }
+        let mut manifest = Self { origin, ..serde_json::from_slice(&text).map_err(damaged)? };
+        manifest.unknown.shift_remove(CHECKSUM);
+        Ok(manifest)
     }
 
     /// Whether the file that this was read from is still the store's manifest.
@@ -147,7 +156,8 @@ impl Manifest {
         let head = head.strip_suffix("\n}").expect("it is an object with fields");
         let mut text = format!("{head},\n  \"entries\": {{");
         self.entries.write(&mut text);
-        text.push_str("\n  }\n}\n");
+        text.push_str("\n  }");
+        text += &ending(crc32fast::hash(text.as_bytes()));
         match text.len() {
             ..=MOST_MANIFEST_BYTES => Ok(text.into()),
             _ => Err(invalid!("the manifest would pass its limit, {MOST_MANIFEST_BYTES} bytes")),
@@ -179,6 +189,20 @@ impl Manifest {
         let known = self.entries.names();
         Error::MissingKey { path: directory.into(), key: name.into(), known }
     }
+}
+
+/// How a manifest ends, given the checksum of all the text before.
+fn ending(crc32: u32) -> String {
+    format!(",\n  \"{CHECKSUM}\": \"{crc32:08x}\"\n}}\n")
+}
+
+/// The checksum counts only at the very end. Release 0.1 keeps a field that it does not know, but
+/// writes it before the entries, where it is ignored since it has gone stale.
+fn has_wrong_checksum(text: &[u8]) -> bool {
+    let (body, end) = text.split_at(text.len().saturating_sub(ending(0).len()));
+    let digits = str::from_utf8(end).ok().and_then(|end| end.split('"').nth(3));
+    let recorded = digits.and_then(|digits| u32::from_str_radix(digits, 16).ok());
+    recorded.is_some_and(|crc32| end == ending(crc32).as_bytes() && crc32 != crc32fast::hash(body))
 }
 
 fn current_file(directory: &Path) -> Option<Identity> {

@@ -24,6 +24,7 @@ mod served;
 mod shards;
 mod shared;
 mod snapshot;
+mod storage;
 mod writer;
 
 use std::path::Path;
@@ -36,10 +37,12 @@ pub(crate) use directory::check_matched;
 #[cfg(feature = "csv")]
 pub use edges::{EdgeOptions, ImportedEdges};
 pub use feature_store::FeatureStore;
+pub(crate) use folder::ROWS_OFFSET;
 #[cfg(feature = "cli")]
 pub(crate) use import::Import;
 pub use import::ImportOptions;
 pub use new_file::create_npy;
+pub(crate) use new_file::create_npy_with_mode;
 pub use options::OpenOptions;
 pub use residency::Residency;
 pub(crate) use writer::NewEntry;

@@ -9,6 +9,7 @@ use rustix::io::Errno;
 
 use super::folder;
 use crate::format::npy;
+use crate::os::permissions::FileMode;
 use crate::os::stop;
 use crate::{DType, Error, HostTensor, Layout, Result};
 
@@ -38,16 +39,25 @@ const STEP_BYTES: u64 = 64 << 20;
 /// [`Error::InvalidArgument`] for a shape that [`Layout::new`] refuses, or with more axes than a
 /// .npy file holds. No new file is left then.
 pub fn create_npy(path: impl AsRef<Path>, shape: &[usize], dtype: DType) -> Result<HostTensor> {
-    let (path, layout) = (path.as_ref(), Layout::new(shape, dtype)?);
-    let header = npy::header(shape, dtype, folder::ROWS_OFFSET)?;
+    create_npy_with_mode(path.as_ref(), &Layout::new(shape, dtype)?, None)
+}
+
+/// Without a `mode`, the umask decides who may use the file.
+pub(crate) fn create_npy_with_mode(
+    path: &Path,
+    layout: &Layout,
+    mode: Option<FileMode>,
+) -> Result<HostTensor> {
+    let header = npy::header(layout.shape(), layout.dtype(), folder::ROWS_OFFSET)?;
     let failed = |error| Error::at("create", path, error);
-    let mut file = File::create_new(path).map_err(failed)?;
+    let mut file =
+        mode.map_or_else(|| File::create_new(path), |mode| mode.create(path)).map_err(failed)?;
     let fill = || {
         let (offset, len) = (header.len() as u64, layout.nbytes() as u64);
         reserve(&file, offset + len, failed)?;
         file.write_all(&header).and_then(|()| file.sync_all()).map_err(failed)?;
         folder::sync(path.parent().unwrap_or(path))?;
-        HostTensor::map_file(file, offset, layout, true)
+        HostTensor::map_file(file, offset, layout.clone(), true)
     };
     fill().inspect_err(|_| _ = fs::remove_file(path))
 }

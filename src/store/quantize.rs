@@ -18,10 +18,10 @@ pub(crate) fn quantized(source: Source, encoding: Encoding) -> Result<Source> {
     let floats = convert::converted(source, DType::F32)?;
     let (path, layout) = (floats.path.clone(), floats.layout.clone());
     let encoded = encoding.encoded_layout(layout.shape())?;
-    let details = floats.details.clone();
+    let (columns, details) = (floats.columns.clone(), floats.details.clone());
     let decoder = Quantized { floats, encoded: encoded.clone() };
     let source = Source::encoded(&path, encoded, "it is quantised on the way", decoder);
-    Ok(Source { quantized: Some((encoding, layout)), details, ..source })
+    Ok(Source { quantized: Some((encoding, layout)), columns, details, ..source })
 }
 
 struct Quantized {

@@ -7,12 +7,18 @@ use std::str::FromStr;
 use super::manifest::MANIFEST;
 use super::{OpenOptions, shared};
 use crate::disk::{DiskFile, DiskTable};
-use crate::error::{invalid, warn_of_fallback};
-use crate::format::{self, Monitor, Piece, Plain, Source};
+use crate::error::{invalid, shown, warn_of_fallback};
+use crate::format::{self, Checksum, Decode, Monitor, Piece, Plain, Source};
+use crate::memory::RecordedSum;
 use crate::os::limits::MemoryLimits;
 use crate::table::Joining;
 use crate::tensor::MappedPieces;
 use crate::{Error, HostTensor, Layout, Numa, Result, UnifiedTensor};
+
+/// A store's file up to this size is checked when it is opened, which takes under 0.1 ms.
+const CHECKED_FILE_BYTES: usize = 256 << 10;
+/// So is a member of a .npz file up to this size. `np.load` checks each, and takes longer.
+const CHECKED_MEMBER_BYTES: usize = 64 << 20;
 
 /// Where the rows of a file live once it is open.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -102,7 +108,7 @@ fn choose(source: &Source, options: &OpenOptions) -> Result<UnifiedTensor> {
         if let Some(table) = shared::join(source, options)? {
             return UnifiedTensor::new(table, device);
         }
-        let (path, len) = (source.path.display(), source.layout.nbytes());
+        let (path, len) = (shown(&source.path), source.layout.nbytes());
         warn_of_fallback!(
             "{path}: a table of {len} bytes does not fit in memory, so it stays on disk"
         );
@@ -129,7 +135,9 @@ fn choose(source: &Source, options: &OpenOptions) -> Result<UnifiedTensor> {
 }
 
 fn leave_on_disk(source: &Source, options: &OpenOptions) -> Result<UnifiedTensor> {
-    let open = |plain: &Plain, runs| DiskFile::open(plain.input.path(), plain.input.file(), runs);
+    let open = |plain: &Plain, runs| {
+        DiskFile::open(plain.input.path(), plain.input.file(), runs, checksum_for_later(plain)?)
+    };
     let files = match (source.as_plain(), source.pieces()) {
         (Ok(plain), _) => {
             vec![open(plain, Vec::from_iter(Some(plain.offset..plain.offset + plain.len as u64)))?]
@@ -179,11 +187,27 @@ fn map(source: &Source, options: &OpenOptions) -> Result<HostTensor> {
 /// Read-only. Gives `None` where the file system cannot map files.
 fn map_plain(plain: &Plain, layout: &Layout) -> Result<Option<HostTensor>> {
     let (path, file) = (plain.input.path(), plain.input.file());
-    match if_mappable(HostTensor::map_path(path, file, plain.offset, layout.clone())) {
+    let mapped = match if_mappable(HostTensor::map_path(path, file, plain.offset, layout.clone())) {
         Err(Error::Io { source, .. }) => Err(Error::at("map", path, source)),
         Err(Error::InvalidArgument(reason)) => Err(plain.input.damaged(reason)),
         outcome => outcome,
+    }?;
+    if let Some(table) = &mapped {
+        let sum = checksum_for_later(plain)?.map(|sum| (0..plain.len, sum));
+        table.buffer().record_checksums(sum.into_iter().collect());
     }
+    Ok(mapped)
+}
+
+/// For rows that are opened without being read. Those that are few are checked now.
+fn checksum_for_later(plain: &Plain) -> Result<Option<RecordedSum>> {
+    let Some(Checksum { from, crc32 }) = plain.checksum else { return Ok(None) };
+    let is_in_archive = from > 0;
+    if plain.len <= if is_in_archive { CHECKED_MEMBER_BYTES } else { CHECKED_FILE_BYTES } {
+        return plain.decode(&Monitor::new(None, 0)).map(|()| None);
+    }
+    let header = plain.input.bytes(from, (plain.offset - from) as usize)?;
+    Ok(Some(RecordedSum::new(plain.input.path(), &header, crc32)))
 }
 
 /// Gives `None` unless the table lies in pieces that can be mapped.
@@ -193,8 +217,12 @@ fn map_pieces(source: &Source) -> Result<Option<MappedPieces>> {
     };
     let (firsts, runs): (Vec<_>, Vec<_>) = by_file(pieces).into_iter().unzip();
     let open = |index: usize| {
-        let input = firsts[index].open()?.input;
-        input.file().try_clone().map_err(|error| Error::at("map", input.path(), error))
+        let plain = firsts[index].open()?;
+        let (path, file) = (plain.input.path(), plain.input.file().try_clone());
+        let file = file.map_err(|error| Error::at("map", path, error))?;
+        // A checksum is of one piece, and a file may be listed twice running.
+        let sum = if runs[index].len() == 1 { checksum_for_later(&plain)? } else { None };
+        Ok((path.to_owned(), file, sum))
     };
     if_mappable(MappedPieces::map(source.layout.clone(), &runs, open))
 }
@@ -208,10 +236,7 @@ fn if_mappable<T>(mapped: Result<T>) -> Result<Option<T>> {
 
 fn load_unmappable(source: &Source, options: &OpenOptions) -> Result<HostTensor> {
     if source.layout.nbytes() > 0 {
-        warn_of_fallback!(
-            "{}: its file system cannot map it, so it is read",
-            source.path.display()
-        );
+        warn_of_fallback!("{}: its file system cannot map it, so it is read", shown(&source.path));
     }
     load(source, options)
 }

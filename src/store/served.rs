@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::array_file;
 use super::manifest::{ArrayRecord, Entry};
 use crate::os::lock;
+use crate::os::messages::warning;
+use crate::table::Giver;
 use crate::{Result, UnifiedTensor};
 
 #[derive(Default)]
@@ -19,6 +21,34 @@ pub(super) struct Served {
     saved: Vec<Run>,
     /// How many handles have been given out.
     given: AtomicU64,
+    link: Arc<Link>,
+}
+
+/// What a table's handles share with the store that gave them out. It goes with the last of either.
+struct Link {
+    tables: Weak<ServedTables>,
+    name: String,
+    writes: Arc<AtomicU64>,
+    saved_writes: AtomicU64,
+}
+
+impl Giver for Link {
+    fn closing(&self, handle: &UnifiedTensor) -> Result<()> {
+        self.tables.upgrade().map_or(Ok(()), |tables| tables.release(&self.name, handle))
+    }
+
+    fn saved(&self, writes: u64) {
+        self.saved_writes.fetch_max(writes, Relaxed);
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        if self.writes.load(Relaxed) > self.saved_writes.load(Relaxed) {
+            let name = &self.name;
+            warning!("the loaded table {name:?} is dropped with writes that were never saved");
+        }
+    }
 }
 
 struct Run {
@@ -35,8 +65,7 @@ fn runs_of(entry: &Entry) -> Vec<Run> {
 }
 
 impl Served {
-    /// A table that has just been opened, from `entry` if it is a store's.
-    pub(super) fn new(table: UnifiedTensor, entry: Option<&Entry>) -> Result<Self> {
+    fn new(table: UnifiedTensor, entry: Option<&Entry>, link: Arc<Link>) -> Result<Self> {
         let saved = match entry {
             Some(entry) => runs_of(entry),
             None if table.is_writable() && table.has_views() => {
@@ -44,7 +73,14 @@ impl Served {
             }
             None => Vec::new(),
         };
-        Ok(Self { table, saved, given: AtomicU64::new(0) })
+        Ok(Self { table, saved, given: AtomicU64::new(0), link })
+    }
+
+    /// A handle for the user. Closing the last one makes the store let go of the table too.
+    pub(super) fn give(&self) -> UnifiedTensor {
+        let table = self.table.share().on_close(Arc::clone(&self.link) as _);
+        self.given.fetch_add(1, Relaxed);
+        table
     }
 
     fn has_unsaved_writes(&self) -> Result<bool> {
@@ -77,20 +113,22 @@ impl ServedTables {
         lock(&self.0).values().cloned().collect()
     }
 
-    pub(super) fn insert(&self, name: &str, served: Served) -> Arc<Served> {
+    /// Serves a table that has just been opened, from `entry` if it is a store's.
+    pub(super) fn add(
+        self: &Arc<Self>,
+        name: &str,
+        table: UnifiedTensor,
+        entry: Option<&Entry>,
+    ) -> Result<Arc<Served>> {
+        let (tables, writes) = (Arc::downgrade(self), table.write_counter());
+        let link = Link { tables, name: name.into(), writes, saved_writes: 0.into() };
+        Ok(self.insert(name, Served::new(table, entry, link.into())?))
+    }
+
+    fn insert(&self, name: &str, served: Served) -> Arc<Served> {
         let served = Arc::new(served);
         lock(&self.0).insert(name.into(), Arc::clone(&served));
         served
-    }
-
-    /// A handle for the user. Closing the last one makes the store let go of the table too.
-    pub(super) fn give(self: &Arc<Self>, name: &str, served: &Arc<Served>) -> UnifiedTensor {
-        let (tables, name) = (Arc::downgrade(self), name.to_owned());
-        let table = served.table.share().on_close(Arc::new(move |closing| {
-            tables.upgrade().map_or(Ok(()), |tables| tables.release(&name, closing))
-        }));
-        served.given.fetch_add(1, Relaxed);
-        table
     }
 
     fn release(&self, name: &str, closing: &UnifiedTensor) -> Result<()> {
@@ -109,6 +147,7 @@ impl ServedTables {
             );
             return Ok(());
         }
+        served.link.saved(closing.write_count());
         let mut tables = lock(&self.0);
         // Another thread may have taken the table meanwhile, or be about to.
         if Arc::strong_count(&served) == 2
@@ -128,7 +167,7 @@ impl ServedTables {
     pub(super) fn keep(&self, name: &str, saved: &UnifiedTensor, entry: &Entry) -> Option<()> {
         let served = self.find(name).filter(|served| served.table.has_same_rows(saved))?;
         let table = served.table.share().with_id_maps(saved.id_maps().clone()).ok()?;
-        self.insert(name, Served::new(table, Some(entry)).ok()?);
+        self.insert(name, Served::new(table, Some(entry), Arc::clone(&served.link)).ok()?);
         Some(())
     }
 

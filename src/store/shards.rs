@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{container, describe};
-use crate::error::invalid;
+use crate::error::{invalid, shown};
 use crate::format::{
     Container, Decode, Ids, Partitions, ReadOptions, Shifted, Sink, Source, for_each_part,
 };
@@ -119,7 +119,7 @@ fn check_alike(first: &Source, shard: &Source) -> Result<()> {
         let ids = if details.ids.is_some() { " with ids" } else { "" };
         format!("{} {:?}{unit}{codes}{ids}", layout.dtype(), layout.row_shape())
     };
-    let (own, theirs, path) = (row(shard), row(first), first.path.display());
+    let (own, theirs, path) = (row(shard), row(first), shown(&first.path));
     if own != theirs {
         Err(shard.damaged(format!("its rows are {own}, but {path} has {theirs}")))
     } else if shard.columns != first.columns {

@@ -8,11 +8,12 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::manifest::{APPENDED_TABLE, Entry, Manifest, Meaning, PLAIN, TABLE};
+use super::manifest::{APPENDED_TABLE, Entry, ID_MAP, Manifest, Meaning, PLAIN, TABLE};
 use super::manifest::{ArrayRecord, ListedFile, is_array_file};
 use super::residency;
 use crate::format::npy::Npy;
 use crate::format::{Checksum, Container, Input, Piece, ReadOptions, Source, choose};
+use crate::ids::ENCODING;
 use crate::os::kept_file::{KeptFile, spare_descriptors};
 use crate::{DType, Encoding, Error, HostTensor, Layout, Result};
 
@@ -118,9 +119,11 @@ impl Snapshot {
         self.source_of(name, &record.map_err(malformed)?)
     }
 
-    /// The same array, mapped if it can be read as numbers in place, and else loaded.
+    /// The same array, mapped if it can be read as numbers in place, and else loaded. It is for
+    /// those who go on to read all of it, so its checksum is checked.
     pub(crate) fn mapped_array(&self, name: &str, role: &str) -> Result<HostTensor> {
-        residency::map_or_load(&self.array(name, role)?)
+        let array = residency::map_or_load(&self.array(name, role)?)?;
+        array.verify_checksum().map(|()| array)
     }
 
     pub(super) fn source_of(&self, name: &str, record: &ArrayRecord) -> Result<Source> {
@@ -170,6 +173,11 @@ impl Snapshot {
     /// Whether this release reads the entry as a table.
     pub(super) fn is_readable_table(&self, name: &str) -> bool {
         self.check_table(name).is_ok()
+    }
+
+    pub(super) fn is_readable_id_map(&self, name: &str) -> bool {
+        self.find(name)
+            .is_some_and(|entry| entry["kind"] == ID_MAP && entry["encoding"] == ENCODING)
     }
 
     fn check_table(&self, name: &str) -> Result<()> {
@@ -248,6 +256,6 @@ impl Container for Snapshot {
             }
         };
         let (entry, rows) = self.rows(&name)?;
-        Ok(Source { details: self.details(&name, &entry)?, ..rows })
+        Ok(Source { details: self.details(&name, &entry)?, columns: entry.columns(), ..rows })
     }
 }

@@ -7,10 +7,12 @@ use serde_json::Map;
 
 use super::array_file::{self, ArrayFile};
 use super::folder::{self, LockedFolder};
-use super::manifest::{ArrayRecord, Entry, Manifest, Meaning, PLAIN, TABLE};
+use super::manifest::{APPENDED_TABLE, ArrayRecord, Entry, Manifest, Meaning, PLAIN, TABLE};
 use super::relay::relaying;
 use super::snapshot::Snapshot;
+use crate::error::{invalid, list};
 use crate::format::{Monitor, ProgressFn, Sink, Source};
+use crate::os::permissions::FileMode;
 use crate::os::stop;
 use crate::{Encoding, Error, IdMap, Layout, Result};
 
@@ -26,11 +28,10 @@ pub(crate) struct NewEntry {
 impl NewEntry {
     /// A table, with the raw ids, the category labels and the unit that its source has.
     pub(crate) fn table(rows: Source) -> Self {
-        let mut meaning = match &rows.quantized {
+        let meaning = match &rows.quantized {
             Some((encoding, layout)) => Meaning::of_table(layout, Some(*encoding)),
             None => Meaning::of_table(&rows.layout, None),
         };
-        meaning.attributes.extend(rows.details.unit.clone().map(|unit| (UNIT.into(), unit.into())));
         Self { meaning, arrays: vec![("rows", rows)], map: None }
     }
 
@@ -41,9 +42,6 @@ impl NewEntry {
             .fold(of_map, |sum, (_, rows)| sum.saturating_add(rows.layout.nbytes() as u64))
     }
 }
-
-/// The attribute that says what a table of times counts.
-pub(super) const UNIT: &str = "unit";
 
 impl Meaning {
     pub(super) fn of_table(layout: &Layout, encoding: Option<Encoding>) -> Self {
@@ -62,6 +60,8 @@ pub(super) struct Draft<'a> {
     pub manifest: Manifest,
     monitor: Monitor<'a>,
     new_files: Vec<String>,
+    /// The mode of the files that the entry being written replaces.
+    mode: Option<FileMode>,
 }
 
 /// Lets `edit` change the newest state of the store, and publishes all that it did or nothing.
@@ -82,8 +82,13 @@ pub(super) fn commit(
         locked.sweep(&before);
 
         let monitor = Monitor::new(progress, nbytes);
-        let mut draft =
-            Draft { directory, manifest: before.clone(), monitor, new_files: Vec::new() };
+        let mut draft = Draft {
+            directory,
+            manifest: before.clone(),
+            monitor,
+            new_files: Vec::new(),
+            mode: None,
+        };
         let text = edit(&mut draft)
             .and_then(|()| draft.write(&locked))
             .inspect_err(|_| locked.discard(&draft.new_files))?;
@@ -97,6 +102,40 @@ pub(super) fn commit(
 }
 
 impl Draft<'_> {
+    /// Fails if `name` is an entry of another kind, which only a deletion may remove.
+    pub(super) fn check_kind(&self, name: &str, kind: &str) -> Result<()> {
+        let old = self.manifest.entries.get(name).and_then(|old| old.json["kind"].as_str());
+        match old.map(|old| if old == APPENDED_TABLE { TABLE } else { old }) {
+            Some(old) if old != kind => Err(invalid!(
+                "the entry {name:?} is of kind {old:?}, which one of kind {kind:?} cannot replace; \
+                 choose another name, or delete it first"
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails if any of `names`, which the user did not choose, is in use.
+    pub(super) fn check_unused<'n>(&self, names: impl IntoIterator<Item = &'n str>) -> Result<()> {
+        let used = names.into_iter().filter(|name| self.manifest.entries.get(name).is_some());
+        match &used.map(String::from).collect::<Vec<_>>()[..] {
+            [] => Ok(()),
+            used => Err(invalid!(
+                "the store already has {}; give another --name, or --replace (name or replace in a \
+                 program)",
+                list(used)
+            )),
+        }
+    }
+
+    /// Must precede the arrays of the entry `name`, which take the mode of those that they replace.
+    pub(super) fn begin_entry(&mut self, name: &str, kind: &str) -> Result<()> {
+        self.check_kind(name, kind)?;
+        let old = self.manifest.entries.get(name).and_then(|old| old.files.first());
+        let old = old.and_then(|file| self.directory.join(&file.name).metadata().ok());
+        self.mode = old.map(|old| FileMode::of(&old));
+        Ok(())
+    }
+
     pub(super) fn apply(&mut self, changes: &[Change]) -> Result<()> {
         // Removals that follow one another are made together, since each would move all the rest.
         for run in changes.chunk_by(|a, b| a.1.is_none() && b.1.is_none()) {
@@ -109,6 +148,7 @@ impl Draft<'_> {
     }
 
     fn put(&mut self, name: &str, new: &NewEntry) -> Result<()> {
+        self.begin_entry(name, &new.meaning.kind)?;
         let mut entry = match &new.map {
             Some(map) => self.write_id_map(map)?,
             None => Entry::new(&new.meaning),
@@ -157,7 +197,8 @@ impl Draft<'_> {
         if !self.directory.join(&file).exists() {
             self.new_files.push(file.clone());
         }
-        let array = ArrayFile::create(self.directory.join(&file), layout, &self.monitor)?;
+        let created = folder::create_array(self.directory, &file, self.mode)?;
+        let array = ArrayFile::new(self.directory.join(&file), created, layout, &self.monitor)?;
         fill(&array)?;
         let incomplete = "it does not hold the rows that it declared when it was opened";
         let crc32 =

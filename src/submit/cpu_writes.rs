@@ -11,6 +11,7 @@ use super::{Part, Submission};
 use crate::Result;
 use crate::backend::cpu::HostRows;
 use crate::backend::cpu_form::{HostWrite, PreparedWrite};
+use crate::memory::Watch;
 use crate::memory::access::{Access, overlap};
 use crate::os::{lock, messages, threads};
 use crate::table::device_cache::{self, Written};
@@ -45,6 +46,8 @@ impl Submission<'_> {
         {
             *rows = rows.snapshot()?;
         }
+        let watches = written().filter_map(|table| table.buffer().watch());
+        let _catching: SmallVec<[_; 3]> = watches.map(Watch::catching).collect();
         // SAFETY: every table is guarded, and the input rows lie in none of them any more.
         unsafe {
             match &targets[..] {
@@ -54,7 +57,8 @@ impl Submission<'_> {
                 }
                 targets => self.write_targets(targets, &arguments),
             }
-        }
+        }?;
+        written().try_for_each(|table| table.buffer().check_intact())
     }
 
     /// Resolves the target's ids, and changes nothing.

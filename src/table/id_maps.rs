@@ -1,20 +1,43 @@
-//! A table's id maps.
+//! A table's id maps, and what else says what its numbers stand for.
+
+use std::sync::{Arc, Mutex};
 
 use super::UnifiedTensor;
 use crate::Result;
 use crate::error::invalid;
 use crate::ids::IdMap;
+use crate::os::fork::PerProcess;
+use crate::os::lock;
 
-/// The maps that a table may have.
-#[derive(Clone, Debug, Default)]
+/// What a table's rows, columns and values stand for.
+#[derive(Clone, Default)]
 pub(crate) struct IdMaps {
     /// The raw id of each row.
     pub ids: Option<IdMap>,
     /// The label of each code, in a table of codes.
     pub categories: Option<IdMap>,
+    /// What the values count, if they are times.
+    pub unit: Option<String>,
+    /// The names that the columns had in their file, if it had any.
+    pub columns: Arc<[String]>,
+    /// Digests of the first so many `ids`, so that comparing two tables reads their ids only once.
+    digests: Arc<PerProcess<Mutex<Vec<Digest>>>>,
 }
 
+/// A number of ids, and their digest.
+type Digest = (usize, u128);
+
 impl IdMaps {
+    pub(crate) fn new(ids: Option<IdMap>, categories: Option<IdMap>) -> Self {
+        Self { ids, categories, ..Self::default() }
+    }
+
+    fn digest(&self, len: usize) -> Option<u128> {
+        let (ids, digests) = (self.ids.as_ref()?, self.digests.get());
+        let known = lock(digests).iter().find(|known| known.0 == len).map(|known| known.1);
+        known.or_else(|| Some(ids.digest(len)).inspect(|&new| lock(digests).push((len, new))))
+    }
+
     pub(crate) fn check_rows(&self, rows: usize) -> Result<()> {
         match self.ids.as_ref().map(IdMap::len) {
             Some(ids) if ids != rows => {
@@ -34,7 +57,7 @@ impl UnifiedTensor {
     /// [`InvalidArgument`](crate::Error::InvalidArgument) unless the map has as many ids as the
     /// table has rows.
     pub fn with_id_map(self, id_map: IdMap) -> Result<Self> {
-        let maps = IdMaps { ids: Some(id_map), ..self.id_maps.clone() };
+        let maps = IdMaps { ids: Some(id_map), digests: Arc::default(), ..self.id_maps.clone() };
         self.with_id_maps(maps)
     }
 
@@ -59,6 +82,29 @@ impl UnifiedTensor {
     /// The labels of a table that holds the codes of a text category: a code is a row of this map.
     pub fn categories(&self) -> Option<&IdMap> {
         self.id_maps().categories.as_ref()
+    }
+
+    /// Fails if a row number means different raw ids in two of `tables`, which are about to be
+    /// paired by it. One table may have more rows than another.
+    pub(crate) fn check_ids_agree(tables: &[&Self]) -> Result<()> {
+        let with_ids = || (0..).zip(tables).filter(|(_, table)| table.id_map().is_some());
+        let Some((longest_at, longest)) = with_ids().max_by_key(|(_, table)| table.len()) else {
+            return Ok(());
+        };
+        let differs = |table: &Self| {
+            let len = table.len();
+            len > 0 && table.id_maps.digest(len) != longest.id_maps.digest(len)
+        };
+        match with_ids().find(|&(at, table)| at != longest_at && differs(table)) {
+            None => Ok(()),
+            Some((at, _)) => Err(invalid!(
+                "tables {} and {} of those given, counting from 0, have different raw ids in the \
+                 same rows, so a row number would pair different items; use each table's lookup, \
+                 or save one in the other's order",
+                usize::min(at, longest_at),
+                usize::max(at, longest_at)
+            )),
+        }
     }
 
     pub(crate) fn id_maps(&self) -> &IdMaps {

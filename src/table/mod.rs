@@ -21,7 +21,7 @@ pub(crate) use id_maps::IdMaps;
 pub use info::{MappingInfo, TableInfo};
 pub use route::Route;
 pub use stats::Stats;
-pub(crate) use stored::Joining;
+pub(crate) use stored::{Giver, Joining};
 
 use self::device_state::DeviceState;
 use self::stored::{OnClose, Stored};
@@ -265,8 +265,8 @@ impl UnifiedTensor {
     /// See the example on [`create_npy`](crate::create_npy).
     ///
     /// # Errors
-    /// Those of [`synchronize`](Self::synchronize), and [`Io`](crate::Error::Io) if the file cannot
-    /// be written.
+    /// Those of [`synchronize`](Self::synchronize), and of [`HostTensor::flush`], such as
+    /// [`InvalidArgument`](crate::Error::InvalidArgument) for a loaded copy of a file.
     pub fn flush(&self) -> Result<()> {
         self.synchronize()?;
         self.stored.in_memory().map_or(Ok(()), HostTensor::flush)
@@ -282,7 +282,7 @@ impl UnifiedTensor {
     /// # Errors
     /// Those of [`synchronize`](Self::synchronize). The tensor is gone all the same.
     pub fn close(self) -> Result<()> {
-        self.on_close.iter().try_for_each(|on_close| on_close(&self))?;
+        self.on_close.iter().try_for_each(|giver| giver.closing(&self))?;
         // Another handle on a store's table may still have a graph to replay.
         if Arc::strong_count(&self.devices) == 1 {
             let states = self.states();

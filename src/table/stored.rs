@@ -7,7 +7,7 @@ mod pieces;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-pub(crate) use self::handles::OnClose;
+pub(crate) use self::handles::{Giver, OnClose};
 pub(crate) use self::pieces::Joining;
 use self::pieces::Pieces;
 use super::UnifiedTensor;
@@ -57,7 +57,7 @@ impl Stored {
     #[inline]
     pub(crate) fn whole(&self) -> Result<&HostTensor> {
         match self {
-            Self::Memory(table) => Ok(table),
+            Self::Memory(table) => table.buffer().check_intact().map(|()| table),
             Self::Pieces(pieces) => pieces.join(),
             Self::Disk(_) => Err(invalid!("a table on disk has no views; gather its rows")),
         }
@@ -100,7 +100,9 @@ impl Stored {
         mut gather: impl FnMut(&HostTensor, &HostIds<'_>, usize) -> Result<()>,
     ) -> Result<()> {
         match self.in_memory() {
-            Some(table) if !table.buffer().reads_take_space() => gather(table, ids, 0),
+            Some(table) if !table.buffer().reads_take_space() => {
+                table.buffer().while_intact(|| gather(table, ids, 0))
+            }
             _ => self.for_each_located_run(ids, &mut |table, rows, first| {
                 let (start, count) = (rows.as_ptr().cast(), table.layout().rows());
                 // SAFETY: `rows` holds that many `u64`, and outlives the ids.
@@ -116,11 +118,11 @@ impl Stored {
             (Some(sparse), _) | (_, Self::Memory(sparse)) => {
                 let rows = ids.rows_at(0..ids.len())?;
                 sparse.reserve_rows(&rows)?;
-                gather(sparse, &rows, 0)
+                sparse.buffer().while_intact(|| gather(sparse, &rows, 0))
             }
             (None, Self::Pieces(pieces)) => {
                 let mut rows = ids.rows_at(0..ids.len())?;
-                gather(pieces.mapped.locate(&mut rows), &rows, 0)
+                pieces.mapped.read(&mut rows, |table, rows| gather(table, rows, 0))
             }
             (None, Self::Disk(table)) => {
                 ids.check()?;

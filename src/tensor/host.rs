@@ -235,13 +235,10 @@ impl HostTensor {
     /// [`OutOfMemory`](crate::Error::OutOfMemory) if the copy does not fit,
     /// [`InvalidArgument`](crate::Error::InvalidArgument) for a NUMA node that has no memory, and
     /// [`Io`](crate::Error::Io) if the system refuses shared memory, or the space that reading a
-    /// sparse file takes.
+    /// sparse file takes. [`Format`](crate::Error::Format) if it maps a file that is damaged.
     pub fn copy(&self, numa: Numa) -> Result<Self> {
-        self.reserve_for_reading()?;
-        Self::build(self.shape(), self.dtype(), numa, |bytes| {
-            self.copy_into(bytes);
-            Ok(())
-        })
+        self.prepare_to_read_all()?;
+        Self::build(self.shape(), self.dtype(), numa, |bytes| self.try_copy_into(bytes))
     }
 
     /// The elements in row-major order. `T` must match the table's type.
@@ -252,11 +249,12 @@ impl HostTensor {
     /// [`WrongDType`](crate::Error::WrongDType) for another `T`,
     /// [`OutOfMemory`](crate::Error::OutOfMemory) if the vector does not fit, and
     /// [`Io`](crate::Error::Io) if reading a sparse file takes space and there is none.
+    /// [`Format`](crate::Error::Format) if it maps a file that is damaged.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         T::DTYPE.expect(self.dtype(), "the vector's type")?;
-        self.reserve_for_reading()?;
+        self.prepare_to_read_all()?;
         let mut values = fallible::zeroed(self.layout.nbytes() / size_of::<T>())?;
-        self.copy_into(bytemuck::cast_slice_mut(&mut values));
+        self.try_copy_into(bytemuck::cast_slice_mut(&mut values))?;
         Ok(values)
     }
 
@@ -270,6 +268,13 @@ impl HostTensor {
         let mut bytes = fallible::zeroed(self.layout.nbytes()).expect("the rows fit in memory");
         self.copy_into(&mut bytes);
         bytes
+    }
+
+    fn try_copy_into(&self, out: &mut [u8]) -> Result<()> {
+        self.buffer.while_intact(|| {
+            self.copy_into(out);
+            Ok(())
+        })
     }
 
     /// Fills `out`, which is as long as the rows together.

@@ -1,6 +1,7 @@
 /* Preloaded into the command under test, to make its own system calls go wrong.
  *
  * FAULT_NO_MMAP        files with a name cannot be mapped
+ * FAULT_NO_LOCKS       every flock succeeds, as between hosts that each have locks of their own
  * FAULT_KILL_AT=N      the process is killed before its Nth change to the disk
  * FAULT_FULL_AT=N      the disk is full from that change on
  */
@@ -11,6 +12,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -19,8 +21,8 @@
 
 static int refused(void) {
     static atomic_int changes;
-    int change = ++changes;
     const char *kill_at = getenv("FAULT_KILL_AT"), *full_at = getenv("FAULT_FULL_AT");
+    int change = kill_at || full_at ? ++changes : 0;
     if (kill_at && change >= atoi(kill_at)) raise(SIGKILL);
     if (!full_at || change < atoi(full_at)) return 0;
     errno = ENOSPC;
@@ -34,6 +36,8 @@ ssize_t write(int fd, const void *bytes, size_t len) {
 ssize_t pwrite64(int fd, const void *bytes, size_t len, off64_t at) {
     return refused() ? -1 : REAL(pwrite64)(fd, bytes, len, at);
 }
+
+int flock(int fd, int how) { return getenv("FAULT_NO_LOCKS") ? 0 : REAL(flock)(fd, how); }
 
 int fsync(int fd) { return refused() ? -1 : REAL(fsync)(fd); }
 

@@ -225,6 +225,8 @@ typedef struct hg_import_options {
     hg_dtype convert_to;
     // Not 0 to leave out, with a warning, the tables that cannot be read.
     uint32_t skip_unreadable;
+    // Not 0 to replace tables of the same names. Otherwise only `name` replaces one.
+    uint64_t replace;
 } hg_import_options;
 
 // A table that a loader gathers from. It has a row for each node, or each edge, of one type.

@@ -24,6 +24,8 @@ pub struct hg_import_options {
     pub convert_to: hg_dtype,
     /// Not 0 to leave out, with a warning, the tables that cannot be read.
     pub skip_unreadable: u32,
+    /// Not 0 to replace tables of the same names. Otherwise only `name` replaces one.
+    pub replace: u64,
 }
 
 // SAFETY: it starts with its size, has no padding, and holds only numbers and pointers.
@@ -41,7 +43,9 @@ pub unsafe extern "C" fn hg_store_import(
     call(|| unsafe {
         let paths = list(paths, count, "paths")?.iter().map(|&path| arguments::path(path));
         let (paths, given) = (paths.collect::<Outcome<Vec<_>>>()?, read(options, "options")?);
-        let mut options = ImportOptions::new().skip_unreadable(given.skip_unreadable != 0);
+        let mut options = ImportOptions::new()
+            .replace(given.replace != 0)
+            .skip_unreadable(given.skip_unreadable != 0);
         if !given.name.is_null() {
             options = options.name(text(given.name, "name")?);
         }

@@ -89,14 +89,16 @@ pub fn import_all(
     name: Option<String>,
     keys: Vec<String>,
     storage: Option<&str>,
-    skip_unreadable: bool,
+    skip_unreadable_and_replace: (bool, bool),
 ) -> PyResult<Vec<String>> {
+    let (skip_unreadable, replace) = skip_unreadable_and_replace;
     let options = ImportOptions::new().given(name, ImportOptions::name).keys(keys);
     let options = match storage.map(str::parse) {
         Some(Ok(encoding)) => options.quantize(encoding),
         _ => options.given(storage.map(parse).transpose()?, ImportOptions::convert_to),
     };
-    let (reading, options) = (reading.build()?, options.skip_unreadable(skip_unreadable));
+    let (reading, options) =
+        (reading.build()?, options.skip_unreadable(skip_unreadable).replace(replace));
     store.get().write(store.py(), |store| store.import_all(&sources, &reading, &options))
 }
 

@@ -8,7 +8,7 @@ use std::sync::{Mutex, PoisonError, TryLockError};
 
 use hostgather::{Error, GatherOptions, OwnedIds, Result};
 use pyo3::prelude::*;
-use pyo3::types::PyList;
+use pyo3::types::{PyList, PyString};
 
 pub use self::raw::Raw;
 use crate::array::Array;
@@ -135,7 +135,13 @@ impl IdMap {
         let rows = unsafe { rows.as_input() }?;
         Ok(match run(py, count, || map.to_ids(rows))? {
             OwnedIds::Integers(ids) => Bound::new(py, Array::from(ids))?.into_any(),
-            OwnedIds::Text(ids) => PyList::new(py, ids.iter())?.into_any(),
+            OwnedIds::Text(ids) => {
+                // `PyList::new` and `PyString::new` panic when memory runs out.
+                let list = PyList::empty(py);
+                ids.iter()
+                    .try_for_each(|id| list.append(PyString::from_bytes(py, id.as_bytes())?))?;
+                list.into_any()
+            }
         })
     }
 

@@ -8,7 +8,7 @@ use std::sync::{PoisonError, RwLock};
 use hostgather::{Device, FeatureStore, Result};
 use pyo3::prelude::*;
 
-use crate::call::{detached, dispose, interruptible, parse, sized};
+use crate::call::{detached, dispose, interruptible, sized};
 use crate::ids::IdMap;
 use crate::options::Options;
 use crate::table::Table;
@@ -121,12 +121,21 @@ impl Store {
         Ok((Table::new(table, true), revision))
     }
 
-    fn update(&self, py: Python<'_>, tables: Vec<(String, Bound<'_, Table>)>) -> PyResult<()> {
+    fn get_saved(&self, py: Python<'_>, name: &str) -> PyResult<Table> {
+        Ok(Table::new(self.read_at_length(py, |store| store.get_saved(name))?, true))
+    }
+
+    fn update(
+        &self,
+        py: Python<'_>,
+        tables: Vec<(String, Bound<'_, Table>)>,
+        removed: Vec<String>,
+    ) -> PyResult<()> {
         let in_use = tables.iter().map(|(_, table)| table.get().tensor(py));
         let in_use = in_use.collect::<PyResult<Vec<_>>>()?;
         let named: Vec<_> =
             tables.iter().zip(&in_use).map(|((name, _), table)| (name, &**table)).collect();
-        self.write(py, |store| store.update(&named))
+        self.write(py, |store| store.update_and_remove(&named, &removed))
     }
 
     fn append(
@@ -138,26 +147,12 @@ impl Store {
     ) -> PyResult<()> {
         let (rows, ids) = (rows.tensor(py)?, ids.map(|ids| ids.current(py)).transpose()?);
         self.write(py, |store| match ids {
-            Some(ids) => store.append(name, &rows.to(Device::CPU)?.with_id_map(ids)?),
+            Some(ids) => {
+                rows.synchronize()?;
+                store.append(name, &rows.to(Device::CPU)?.with_id_map(ids)?)
+            }
             None => store.append(name, &rows),
         })
-    }
-
-    fn import_(
-        &self,
-        py: Python<'_>,
-        name: &str,
-        sources: Vec<PathBuf>,
-        options: Options,
-        convert_to: Option<&str>,
-    ) -> PyResult<()> {
-        let options = options.build()?;
-        if let Some(Ok(encoding)) = convert_to.map(str::parse) {
-            return self
-                .write(py, |store| store.import_quantized(name, &sources, &options, encoding));
-        }
-        let convert_to = convert_to.map(parse).transpose()?;
-        self.write(py, |store| store.import(name, &sources, &options, convert_to))
     }
 
     fn remove(&self, py: Python<'_>, name: &str) -> PyResult<()> {
@@ -194,8 +189,16 @@ fn as_stored(py: Python<'_>, table: &Table) -> PyResult<Table> {
     Ok(Table::new(detached(py, || Ok(tensor.as_stored()))?, false))
 }
 
+/// Checks a table against its files' checksums, before all of its rows are copied.
+#[pyfunction]
+fn verify_checksums(py: Python<'_>, table: &Table) -> PyResult<()> {
+    let tensor = table.tensor(py)?;
+    sized(py, tensor.layout().nbytes(), || tensor.verify_checksums())
+}
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Store>()?;
     module.add_function(wrap_pyfunction!(as_stored, module)?)?;
+    module.add_function(wrap_pyfunction!(verify_checksums, module)?)?;
     module.add_function(wrap_pyfunction!(reserve, module)?)
 }

@@ -1,6 +1,6 @@
 //! A part of one file, mapped.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
@@ -10,6 +10,7 @@ use std::ptr::NonNull;
 
 use memmap2::{MmapOptions, MmapRaw};
 
+use super::Watch;
 use super::sparse::Holes;
 use crate::error::invalid;
 use crate::memory::access::FileId;
@@ -41,7 +42,7 @@ impl Mapping {
         offset: u64,
         len: usize,
         writable: bool,
-    ) -> Result<Self> {
+    ) -> Result<(Self, Option<Watch>)> {
         let failed = |error| Error::io("map the file", error);
         let metadata = file.metadata().map_err(failed)?;
         if offset.saturating_add(len as u64) > metadata.len() {
@@ -67,6 +68,15 @@ impl Mapping {
         };
         let (map, holes) =
             (map.map_err(failed)?, Holes::of(&file, &metadata, (offset, len), writable)?);
+        let watch = (len > 0 && !is_sealed(&file)).then(|| {
+            let link = || fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()));
+            let name = path.map_or_else(|| link().unwrap_or_default(), Path::to_owned);
+            let start = map.as_ptr().addr();
+            let mut watch = Watch::new(start..start + len, writable);
+            // The first canary dies when the file is saved over, and can be read without a fault.
+            watch.add(&name, &file, &[0, offset + len as u64 - 1]);
+            watch
+        });
         let file = match (writable, path) {
             (true, _) => MappedFile::Writable(file),
             (false, None) => MappedFile::ReadOnly(file),
@@ -74,7 +84,7 @@ impl Mapping {
                 MappedFile::Kept(KeptFile::for_table(path, file).map_err(failed)?)
             }
         };
-        Ok(Self { map, file, offset, file_id: (metadata.dev(), metadata.ino()), holes })
+        Ok((Self { map, file, offset, file_id: (metadata.dev(), metadata.ino()), holes }, watch))
     }
 
     pub(super) fn start(&self) -> NonNull<u8> {

@@ -21,7 +21,7 @@ use self::data_set::{DataSet, Member};
 use super::manifest::MANIFEST;
 use super::shards;
 use super::snapshot::Snapshot;
-use crate::error::list;
+use crate::error::{list, shown};
 use crate::format::{Container, ReadOptions};
 use crate::{Error, Result};
 
@@ -103,7 +103,7 @@ fn warn_of_tables_left_out(path: &Path, shards: &[PathBuf]) -> Result<()> {
     }
     if !left_out.is_empty() {
         let names = list(&Vec::from_iter(left_out));
-        log::warn!("{}: this leaves out {names}; open each by its own path", path.display());
+        log::warn!("{}: this leaves out {names}; open each by its own path", shown(path));
     }
     Ok(())
 }
@@ -116,7 +116,7 @@ fn loose_tables(path: &Path) -> Result<Vec<Member>> {
         if taken.insert(short.clone()) {
             return Member::file(short, file);
         }
-        log::warn!("{}: {short:?} is another file's table, and not {whole:?}", path.display());
+        log::warn!("{}: {short:?} is another file's table, and not {whole:?}", shown(path));
         Member::file(whole, file)
     };
     Ok(files(path, TABLE_ENDINGS, 0, &|_| false)?.into_iter().map(member).collect())

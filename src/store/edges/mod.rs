@@ -15,7 +15,7 @@ use self::reader::Reader;
 use self::spool::Spool;
 use super::directory::stem;
 use super::{FeatureStore, NewEntry};
-use crate::error::invalid;
+use crate::error::{invalid, shown};
 use crate::{Error, Result};
 
 /// The files of a folder that are imported, in this order.
@@ -92,6 +92,9 @@ impl FeatureStore {
             id_maps.iter().map(|(name, _)| (name, known.find(name).cloned())).collect();
         let nbytes = changes.iter().flat_map(|(_, entry)| entry).map(NewEntry::nbytes).sum();
         self.change(options.reading.read.progress.as_ref(), nbytes, &[], |draft| {
+            if options.names.is_empty() && !options.replace {
+                draft.check_unused(counts.iter().map(|(name, _)| name.as_str()))?;
+            }
             // Replacing a map that has grown since would spoil the edges that it numbers.
             let newest = draft.snapshot();
             match started_from.iter().find(|(name, entry)| newest.find(name) != entry.as_ref()) {
@@ -126,7 +129,7 @@ fn tables_of(
         match tables.iter_mut().find(|(table, _)| *table == name) {
             None => tables.push((name, vec![file])),
             Some((_, files)) if options.names.is_empty() => {
-                let (first, second) = (files[0].display(), file.display());
+                let (first, second) = (shown(&files[0]), shown(&file));
                 return Err(invalid!("{first} and {second} would both be named {name:?}"));
             }
             Some((_, files)) => files.push(file),

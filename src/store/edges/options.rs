@@ -19,6 +19,7 @@ pub struct EdgeOptions {
     pub(super) nodes: Option<String>,
     pub(super) targets: Option<String>,
     pub(super) text_ids: bool,
+    pub(super) replace: bool,
 }
 
 impl EdgeOptions {
@@ -56,6 +57,11 @@ impl EdgeOptions {
     /// does anyway, and one like "5.0" or "n/a" is otherwise an error.
     pub fn text_ids(self, text_ids: bool) -> Self {
         Self { text_ids, ..self }
+    }
+
+    /// Lets a table replace one of the same name, though that name comes from its file.
+    pub fn replace(self, replace: bool) -> Self {
+        Self { replace, ..self }
     }
 
     pub(super) fn check(&self) -> Result<()> {

@@ -4,18 +4,19 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use super::{Contents, FeatureStore};
-use crate::format::{ProgressFn, Source};
+use crate::format::ProgressFn;
 use crate::store::writer::{self, Change, Draft, NewEntry};
-use crate::store::{OpenOptions, convert, describe, quantize, shards};
-use crate::{DType, Encoding, Result, UnifiedTensor};
+use crate::store::{ImportOptions, OpenOptions};
+use crate::{DType, Result, UnifiedTensor};
 
 impl FeatureStore {
     /// Streams a table into the store in bounded memory, from one path or from shards as
     /// [`open_shards`](crate::open_shards) reads them. With `convert_to`, floats are rounded, and a
-    /// value that does not fit is an error.
+    /// value that does not fit is an error. It replaces any table of that name.
+    /// [`import_all`](Self::import_all) has more options, such as quantising.
     ///
     /// ```
-    /// use hostgather::{DType, Encoding, FeatureStore, OpenOptions};
+    /// use hostgather::{DType, FeatureStore, OpenOptions};
     ///
     /// # let folder = tempfile::tempdir().unwrap();
     /// # let path = folder.path();
@@ -23,9 +24,7 @@ impl FeatureStore {
     /// let mut store = FeatureStore::create(path.join("store"), &OpenOptions::new())?;
     /// hostgather::create_npy(&file, &[3, 8], DType::F64)?;
     /// store.import("half", &[&file], &OpenOptions::new(), Some(DType::F16))?;
-    /// store.import_quantized("int8", &[&file], &OpenOptions::new(), Encoding::Int8Rowwise)?;
     /// assert_eq!(store.get("half")?.dtype(), DType::F16);
-    /// assert_eq!(store.get("int8")?.info().encoding, Some(Encoding::Int8Rowwise));
     /// # Ok::<(), hostgather::Error>(())
     /// ```
     ///
@@ -40,39 +39,9 @@ impl FeatureStore {
         options: &OpenOptions,
         convert_to: Option<DType>,
     ) -> Result<()> {
-        self.import_as(name, sources, options, |rows| match convert_to {
-            Some(dtype) => convert::converted(rows, dtype),
-            None => Ok(rows),
-        })
-    }
-
-    /// Like [`import`](Self::import), quantising the rows on the way.
-    ///
-    /// See the example on [`import`](Self::import).
-    ///
-    /// # Errors
-    /// Those of [`import`](Self::import), with [`Format`](crate::Error::Format) for a value that is
-    /// complex, or is not finite as `float32`.
-    pub fn import_quantized(
-        &mut self,
-        name: &str,
-        sources: &[impl AsRef<Path>],
-        options: &OpenOptions,
-        encoding: Encoding,
-    ) -> Result<()> {
-        self.import_as(name, sources, options, |rows| quantize::quantized(rows, encoding))
-    }
-
-    fn import_as(
-        &mut self,
-        name: &str,
-        sources: &[impl AsRef<Path>],
-        options: &OpenOptions,
-        change: impl FnOnce(Source) -> Result<Source>,
-    ) -> Result<()> {
-        self.snapshot()?;
-        let rows = describe(&*shards::container_of(sources, &options.read)?, &options.read)?;
-        self.commit_reporting(&[(name.into(), Some(NewEntry::table(change(rows)?)))], options)
+        let named =
+            convert_to.into_iter().fold(ImportOptions::new().name(name), ImportOptions::convert_to);
+        self.import_all(sources, options, &named).map(drop)
     }
 
     /// Deletes an entry.
@@ -103,17 +72,9 @@ impl FeatureStore {
 
     /// Writes and removes entries of any kind, all or none.
     pub(crate) fn commit(&mut self, changes: &[Change]) -> Result<()> {
-        self.commit_reporting(changes, &self.options.clone())
-    }
-
-    pub(in crate::store) fn commit_reporting(
-        &mut self,
-        changes: &[Change],
-        options: &OpenOptions,
-    ) -> Result<()> {
         let entries = changes.iter().flat_map(|(_, entry)| entry);
         let nbytes = entries.map(NewEntry::nbytes).fold(0, u64::saturating_add);
-        self.change(options.read.progress.as_ref(), nbytes, &[], |draft| draft.apply(changes))
+        self.change(None, nbytes, &[], |draft| draft.apply(changes))
     }
 
     /// Publishes all that `edit` does, or nothing. It writes about `nbytes`, and saves the open

@@ -17,7 +17,7 @@ use self::door::Door;
 use self::rendezvous::{Meeting, meet};
 use self::socket::Socket;
 use super::{OpenOptions, residency};
-use crate::error::warn_of_fallback;
+use crate::error::{shown, warn_of_fallback};
 use crate::format::{Monitor, Source, Stamp};
 use crate::os::fork::ProcessBound;
 use crate::{Error, HostTensor, Result};
@@ -44,7 +44,7 @@ pub(super) fn open(source: &Source, options: &OpenOptions) -> Result<HostTensor>
             load()
         }),
         Meeting::Failed(reason) => {
-            let path = source.path.display();
+            let path = shown(&source.path);
             warn_of_fallback!("{path}: this process loads a copy of its own, since {reason}");
             HostTensor::attach(load()?, source.layout.clone(), None)
         }
@@ -63,6 +63,11 @@ fn find_others(source: &Source, options: &OpenOptions) -> Result<Meeting> {
     // A progress callback that opened the same table would wait for itself.
     if IS_LOADING.get() {
         return Ok(Meeting::Failed("it is opened while another table is being loaded".into()));
+    }
+    if socket::strangers_look_like_this_user() {
+        let reason = "it runs as the overflow user of a user namespace, as which every other \
+                      user appears too; map it to another user id";
+        return Ok(Meeting::Failed(reason.into()));
     }
     match name::of(source, &options.read) {
         Some(name) => meet(&name, &Monitor::new(options.read.progress.as_ref(), 0)),

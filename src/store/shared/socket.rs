@@ -1,6 +1,7 @@
 //! Unix sockets that a forked child does not inherit, so that they close when their process dies.
 #![allow(unsafe_code)]
 
+use std::fs;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -118,6 +119,19 @@ impl AsFd for Socket {
 
 pub(super) fn this_user() -> libc::uid_t {
     rustix::process::geteuid().as_raw()
+}
+
+/// A user namespace shows each user that it does not map as the overflow user, usually 65534. If it
+/// shows this process so too, [`Socket::peer_is_this_user`] would admit them all.
+pub(super) fn strangers_look_like_this_user() -> bool {
+    let overflow = fs::read_to_string("/proc/sys/kernel/overflowuid").ok();
+    let overflow = overflow.and_then(|user| user.trim().parse().ok()).unwrap_or(65534);
+    // A kernel that has no user namespaces has no such file.
+    let maps_everyone = || {
+        fs::read_to_string("/proc/self/uid_map")
+            .map_or(true, |map| map.split_whitespace().nth(2) == Some("4294967295"))
+    };
+    this_user() == overflow && !maps_everyone()
 }
 
 /// Waits until one of `sources` has something to read, or for `most`. It may return early.

@@ -1,17 +1,48 @@
 //! What a store needs to know of the tables that it saves and gives out.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use super::{Joining, Pieces, Stored};
 use crate::tensor::Encoding;
 use crate::{Device, Result, UnifiedTensor};
 
-/// Called with a handle as it is closed.
-pub(crate) type OnClose = Arc<dyn Fn(&UnifiedTensor) -> Result<()> + Send + Sync>;
+/// What the store that gave a table out wants to hear of it.
+pub(crate) trait Giver: Send + Sync {
+    /// This handle is being closed.
+    fn closing(&self, handle: &UnifiedTensor) -> Result<()>;
+    /// The table has been saved, in any store, as it was after this many writes.
+    fn saved(&self, writes: u64);
+}
+
+pub(crate) type OnClose = Arc<dyn Giver>;
 
 impl UnifiedTensor {
     pub(crate) fn on_close(self, on_close: OnClose) -> Self {
         Self { on_close: Some(on_close), ..self }
+    }
+
+    pub(crate) fn note_saved(&self, writes: u64) {
+        self.on_close.iter().for_each(|giver| giver.saved(writes));
+    }
+
+    /// The count of writes, which outlasts the table and does not keep it open.
+    pub(crate) fn write_counter(&self) -> Arc<AtomicU64> {
+        Arc::clone(&self.write_count)
+    }
+
+    /// Checks a table that was opened without being read against its files' checksums, once. Whoever
+    /// copies all of its rows calls this first.
+    ///
+    /// # Errors
+    /// [`Format`](crate::Error::Format) if a file is damaged.
+    #[doc(hidden)]
+    pub fn verify_checksums(&self) -> Result<()> {
+        match &self.stored {
+            Stored::Memory(table) => table.verify_checksum(),
+            Stored::Pieces(pieces) => pieces.mapped.verify_checksums(),
+            Stored::Disk(table) => table.verify_checksums(),
+        }
     }
 
     /// Whether both are [handles](Self::share) on one tensor.

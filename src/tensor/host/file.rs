@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::HostTensor;
+use crate::error::invalid;
 use crate::memory::{Backing, Buffer};
 use crate::tensor::{Layout, NO_ROW};
 use crate::{Error, Result};
@@ -14,8 +15,8 @@ use crate::{Error, Result};
 impl HostTensor {
     /// Maps the rows that `file` holds from `offset` on. If `writable`, writes reach the file.
     ///
-    /// Changes that other programs make to the file show in the table. As with any mapping, reading
-    /// a part that they have truncated away ends the process with `SIGBUS`.
+    /// Changes that other programs make to the file show in the table. Once they have truncated it,
+    /// as saving over it does, calls on the table give [`Error::Format`].
     ///
     /// ```
     /// use hostgather::{DType, HostTensor, Layout, UnifiedTensor};
@@ -45,16 +46,20 @@ impl HostTensor {
 
     /// Waits until the writes to a mapped file are on disk.
     ///
-    /// Other tables have no file to write to. One that was loaded from a file warns of that.
+    /// A table that never came from a file has nothing to wait for.
     ///
     /// See the example on [`map_file`](Self::map_file).
     ///
     /// # Errors
-    /// [`Error::Io`] if the file cannot be written.
+    /// [`Error::Io`] if the file cannot be written, and [`Error::Format`] if it has been saved over.
+    /// [`Error::InvalidArgument`] for a loaded copy of a file, since its writes cannot reach that.
     pub fn flush(&self) -> Result<()> {
         if let Some(remedy) = self.buffer.remedy_for_flush().filter(|_| self.is_writable()) {
-            log::warn!("flush saved nothing, since this table is a copy in memory; {remedy}");
+            return Err(invalid!(
+                "flush cannot save this table, which is a copy in memory; {remedy}"
+            ));
         }
+        self.buffer.check_intact()?;
         (self.buffer.flush()).map_err(|error| Error::io("flush the table to its file", error))
     }
 
@@ -83,12 +88,18 @@ impl HostTensor {
         rows.try_for_each(|row| self.reserve_range(row..row + 1))
     }
 
-    /// Takes the space that reading every row needs, where a file's holes need any for that.
-    pub(super) fn reserve_for_reading(&self) -> Result<()> {
-        match self.buffer.reads_take_space() {
-            true => self.reserve_range(0..self.layout.rows()),
-            false => Ok(()),
+    /// Must precede a read of every row. It takes the space that a file's holes need for that, and
+    /// checks the file's checksum.
+    pub(super) fn prepare_to_read_all(&self) -> Result<()> {
+        if self.buffer.reads_take_space() {
+            self.reserve_range(0..self.layout.rows())?;
         }
+        self.verify_checksum()
+    }
+
+    /// If the rows are most of a mapped file that has a checksum, checks that, once.
+    pub(crate) fn verify_checksum(&self) -> Result<()> {
+        self.buffer.verify(self.offset..self.offset + self.layout.extent())
     }
 
     /// Like `reserve_rows`, for a range of rows. Bindings call it before they write through a view.

@@ -13,7 +13,7 @@ pub(crate) struct Frozen<'a> {
 
 impl<'a> Frozen<'a> {
     pub(crate) fn new(tables: &'a [&'a HostTensor]) -> Result<Self> {
-        tables.iter().try_for_each(|table| table.reserve_for_reading())?;
+        tables.iter().try_for_each(|table| table.prepare_to_read_all())?;
         let spans: Vec<_> = tables.iter().map(|table| (table.span(), Access::Read)).collect();
         Ok(Self { tables, _reading: access::for_host(&spans)? })
     }
@@ -33,8 +33,11 @@ impl FrozenTable<'_> {
     }
 
     /// Fills `out` with the bytes of the rows from `at` on, not counting what lies between rows.
-    pub(crate) fn copy(self, at: usize, out: &mut [u8]) {
-        // SAFETY: this borrows the `Frozen`, whose guard covers the table.
-        unsafe { self.0.copy_bytes(at, out) }
+    pub(crate) fn copy(self, at: usize, out: &mut [u8]) -> Result<()> {
+        self.0.buffer.while_intact(|| {
+            // SAFETY: this borrows the `Frozen`, whose guard covers the table.
+            unsafe { self.0.copy_bytes(at, out) };
+            Ok(())
+        })
     }
 }

@@ -7,9 +7,10 @@
 
 use std::fs::File;
 use std::ops::Range;
+use std::path::PathBuf;
 
 use super::HostTensor;
-use crate::memory::Buffer;
+use crate::memory::{Buffer, RecordedSum};
 use crate::os::{stop, threads};
 use crate::tensor::{DType, Layout, NO_ROW};
 use crate::{Numa, Result};
@@ -26,26 +27,39 @@ pub(crate) struct MappedPieces {
     first_rows: Vec<u64>,
     /// The row of `windows` with which each piece starts.
     first_windows: Vec<u64>,
+    /// The byte of `windows` with which each file's rows start.
+    file_starts: Vec<usize>,
 }
 
 impl MappedPieces {
     /// `files` has, for each file in turn, the byte ranges that hold its rows. None is empty.
-    /// `open` gives a file by its index, so that only one is open at a time.
+    /// `open` gives a file by its index, so that only one is open at a time, with its path and any
+    /// checksum of its rows.
     pub(crate) fn map(
         layout: Layout,
         files: &[Vec<Range<u64>>],
-        open: impl FnMut(usize) -> Result<File>,
+        mut open: impl FnMut(usize) -> Result<(PathBuf, File, Option<RecordedSum>)>,
     ) -> Result<Self> {
         let hull = |pieces: &Vec<Range<u64>>| {
             let join = |a: Range<u64>, b: Range<u64>| a.start.min(b.start)..a.end.max(b.end);
             pieces.iter().cloned().reduce(join).expect("each file has a piece")
         };
         let parts: Vec<_> = files.iter().map(hull).collect();
-        let (buffer, places) = Buffer::map_side_by_side(&parts, open)?;
+        let mut sums = Vec::new();
+        let (buffer, file_starts) = Buffer::map_side_by_side(&parts, |index| {
+            let (path, file, sum) = open(index)?;
+            sums.extend(sum.map(|sum| (index, sum)));
+            Ok((path, file))
+        })?;
+        let bytes_of = |index: usize| {
+            let (start, part) = (file_starts[index], &parts[index]);
+            start..start + (part.end - part.start) as usize
+        };
+        buffer.record_checksums(sums.into_iter().map(|(at, sum)| (bytes_of(at), sum)).collect());
 
         let row_bytes = layout.row_bytes() as u64;
         let (mut first_rows, mut starts, mut rows) = (Vec::new(), Vec::new(), 0);
-        for ((pieces, part), place) in files.iter().zip(&parts).zip(places) {
+        for ((pieces, part), &place) in files.iter().zip(&parts).zip(&file_starts) {
             for piece in pieces {
                 first_rows.push(rows);
                 starts.push(place as u64 + piece.start - part.start);
@@ -57,15 +71,39 @@ impl MappedPieces {
         let step = 1 << starts.iter().fold(row_bytes, |bits, start| bits | start).trailing_zeros();
         let windows = layout.sliding_over(buffer.addresses().len(), step as usize)?;
         let first_windows = starts.iter().map(|start| start / step).collect();
-        Ok(Self { layout, windows: HostTensor::whole(buffer, windows), first_rows, first_windows })
+        let windows = HostTensor::whole(buffer, windows);
+        Ok(Self { layout, windows, first_rows, first_windows, file_starts })
     }
 
     pub(crate) fn layout(&self) -> &Layout {
         &self.layout
     }
 
-    /// Turns `rows` into rows of the table that is returned. [`NO_ROW`] stays as it is.
-    pub(crate) fn locate(&self, rows: &mut [u64]) -> &HostTensor {
+    /// Turns `rows` into rows of another table, and has `read` read those from it. [`NO_ROW`] stays
+    /// as it is.
+    pub(crate) fn read(
+        &self,
+        rows: &mut [u64],
+        read: impl FnOnce(&HostTensor, &[u64]) -> Result<()>,
+    ) -> Result<()> {
+        self.locate(rows);
+        let buffer = self.windows.buffer();
+        buffer.while_intact(|| read(&self.windows, rows))?;
+        let Some(watch) = buffer.watch().filter(|watch| watch.file_count() > rows.len()) else {
+            return buffer.check_intact();
+        };
+        rows.iter().filter(|&&row| row != NO_ROW).try_for_each(|&row| {
+            let byte = row as usize * self.windows.layout.row_stride();
+            watch.check_file(self.file_starts.partition_point(|&start| start <= byte) - 1)
+        })
+    }
+
+    /// Checks those of the files that have a checksum, once.
+    pub(crate) fn verify_checksums(&self) -> Result<()> {
+        self.windows.verify_checksum()
+    }
+
+    fn locate(&self, rows: &mut [u64]) {
         let windows_per_row = self.windows_per_row();
         threads::for_each_chunk(rows, ROWS_PER_TASK, |_, rows| {
             for row in rows.iter_mut().filter(|row| **row != NO_ROW) {
@@ -74,7 +112,6 @@ impl MappedPieces {
                     self.first_windows[piece] + (*row - self.first_rows[piece]) * windows_per_row;
             }
         });
-        &self.windows
     }
 
     fn windows_per_row(&self) -> u64 {
@@ -83,6 +120,7 @@ impl MappedPieces {
 
     /// A contiguous, writable copy in memory that the library allocates.
     pub(crate) fn copy(&self, numa: Numa) -> Result<HostTensor> {
+        self.verify_checksums()?;
         let (layout, step) = (&self.layout, self.windows.layout.row_stride());
         HostTensor::build(layout.shape(), layout.dtype(), numa, |mut rest| {
             let ends = self.first_rows[1..].iter().copied().chain([layout.rows() as u64]);
@@ -93,10 +131,11 @@ impl MappedPieces {
                 let starts = (window as usize * step..).step_by(COPY_BYTES);
                 for (out, start) in piece.chunks_mut(COPY_BYTES).zip(starts) {
                     stop::check()?;
-                    self.windows.view(start, Layout::new(&[out.len()], DType::U8)?)?.copy_into(out);
+                    let bytes = self.windows.view(start, Layout::new(&[out.len()], DType::U8)?)?;
+                    bytes.try_copy_into(out)?;
                 }
             }
-            Ok(())
+            self.windows.buffer().check_intact()
         })
     }
 }

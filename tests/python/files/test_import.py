@@ -26,8 +26,9 @@ def test_columns_that_make_no_one_table_each_make_their_own(hg, frame, path):
         hg.check(frame[name].to_numpy(), "store", "--key", name)
         found = hg.json("gather", "store", "--key", name, "--raw-ids", "item 007")
         assert found["rows"] == [frame[name][7]]
-    assert imported(hg, path, "--key", "n", "--key", "a") == ["n", "a"]
-    assert imported(hg, path, "--columns", "n,a") == ["a"]
+    assert 'already has "n"' in hg.run("import", path, "-o", "store", "--key", "n").stderr
+    assert imported(hg, path, "--key", "n", "--key", "a", "--replace") == ["n", "a"]
+    assert imported(hg, path, "--columns", "n,a", "--replace") == ["a"]
     assert imported(hg, path, "--key", "n", "--name", "count") == ["count"]
     for options, cause in [
         (["--name", "x"], "a key"),

@@ -50,7 +50,23 @@ def test_a_value_that_does_not_fit_changes_nothing(hg, value, name):
     np.save("a.npy", [[0, 1], [1, value]])
     done = hg.run("import", "a.npy", "-o", "store", "--as", name)
     assert "a.npy: row 1, column 1" in done.stderr and "does not fit" in done.stderr
-    assert sorted(os.listdir("store")) == ["hostgather.json", "hostgather.lock"]
+    assert os.listdir() == ["a.npy"], "the store that was made for it is gone"
+
+
+def test_a_saved_file_keeps_its_permissions(hg, x):
+    np.save("a.npy", x)
+    Path("out.npy").touch(0o600)
+    hg.json("gather", "a.npy", "--ids", "0", "-o", "out.npy")
+    assert Path("out.npy").stat().st_mode & 0o777 == 0o600 and np.load("out.npy").shape == (1, 6)
+
+
+def test_the_names_of_files_cannot_steer_the_terminal(hg):
+    os.mkdir("in\x1b[2J")
+    np.save("in\x1b[2J/x.npy", [1])
+    Path("in\x1b[2J/a\x1b[31m.csv").write_text("a,b\n1,x\n2\n")
+    for words in (["info"], ["import", "-o", "s"], ["import", "-o", "\x1b", "--skip-unreadable"]):
+        done = hg.run(*words, "in\x1b[2J")
+        assert "\\u{1b}" in done.stdout + done.stderr and "\x1b" not in done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("fault", ["FAULT_KILL_AT", "FAULT_FULL_AT"])
@@ -66,7 +82,7 @@ def test_a_writer_stopped_at_every_step(hg, x, fault, exists):
         if exists:
             hg.json("import", "old.npz", "-o", "store")
         faults = {**os.environ, "LD_PRELOAD": os.path.abspath("faults.so"), fault: str(step)}
-        if hg.run("import", "new.npz", "-o", "store", env=faults).returncode == 0:
+        if hg.run("import", "new.npz", "-o", "store", "--replace", env=faults).returncode == 0:
             break
         hg.json("import", "d.npy", "-o", "store")
         found = read_with_numpy()

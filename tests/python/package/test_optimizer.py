@@ -117,7 +117,7 @@ def test_the_state_of_a_file_is_in_files_and_training_goes_on_from_them(tmp_path
 
 def test_state_files_that_do_not_belong_to_the_table_are_refused(tmp_path, x):
     np.save(path := tmp_path / "emb.npy", x)
-    on_file(path)
+    train(on_file(path), batches(1))
     path.rename(tmp_path / "old.npy")
     for table, words in [(x, "an earlier file"), (x[:5], "another shape")]:
         np.save(path, table)

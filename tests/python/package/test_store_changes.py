@@ -82,7 +82,7 @@ def test_a_loaded_table_is_still_served_after_its_checkpoint(store):
     store = reopened(store, residency="load")
     table = store["x"]
     table[[0]] = 1
-    with pytest.warns(RuntimeWarning, match="flush saved nothing.*store"):
+    with pytest.raises(ValueError, match="flush cannot save.*store"):
         table.flush()
     store.update(x=table, copy=table)
     table[[1]] = 2

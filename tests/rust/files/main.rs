@@ -55,7 +55,8 @@ fn a_table_is_quantised_alike_in_memory_and_on_import_and_stays_so() {
         let small = table.quantize(int8).unwrap();
         let as_raw = options.clone().dtype(DType::F32).shape(&[rows as i64, elements as i64]);
         store.insert_table("inserted", &small).unwrap();
-        store.import_quantized("imported", &[&raw], &as_raw, int8).unwrap();
+        let quantized = hostgather::ImportOptions::new().name("imported").quantize(int8);
+        store.import_all(&[&raw], &as_raw, &quantized).unwrap();
         let own_path = [store.path().to_owned()];
         store.import("copied", &own_path, &options.clone().key("imported"), None).unwrap();
         for name in store.keys() {

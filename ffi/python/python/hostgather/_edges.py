@@ -21,6 +21,7 @@ class ImportingEdges:
         nodes: str | None = None,
         targets: str | None = None,
         text_ids: bool = False,
+        replace: bool = False,
         columns: Iterable[str | int] | None = None,
         header: bool | None = None,
         footer: bool | None = None,
@@ -41,6 +42,7 @@ class ImportingEdges:
             nodes: Another name for the nodes' map, or a table with raw ids whose rows they are.
             targets: The same for the targets, if they are of another kind than the sources.
             text_ids: Keep ids as text even if they are all plain integers.
+            replace: Replace tables that have the files' names. A dict's names always replace.
             columns: The source, perhaps the relation, and the target, by name or by number.
             header, footer, separator, quotes, skip_lines: As for `hostgather.open`.
 
@@ -61,4 +63,4 @@ class ImportingEdges:
             skip_lines=skip_lines,
         )
         maps = nodes, targets, bool(text_ids)
-        return _native.import_edges(self._native, paths, names, maps, reading)
+        return _native.import_edges(self._native, paths, names, maps, reading, replace)

@@ -44,7 +44,8 @@ class Importing:
         """Streams a file, or a list of shards, into the store in bounded memory.
 
         `convert_to` is a type or "int8-rowwise": floats are rounded, and a value that does not fit
-        is an error. The other options are those of `hostgather.open`. Ctrl-C changes nothing.
+        is an error, as is an integer, an id or a label that would be rounded. The other options are
+        those of `hostgather.open`. Ctrl-C changes nothing.
         """
         options = _options.for_opening(
             key=key,
@@ -63,7 +64,9 @@ class Importing:
             skip_empty_rows=skip_empty_rows,
         )
         paths, storage = _options.as_paths(source), _options.storage_name(convert_to)
-        self._native.import_(checked_name(name), paths, options, storage)
+        _native.import_all(
+            self._native, paths, options, checked_name(name), [], storage, (False, True)
+        )
 
     def import_all(
         self,
@@ -73,6 +76,7 @@ class Importing:
         name: str | None = None,
         convert_to: Any = None,
         skip_unreadable: bool = False,
+        replace: bool = False,
         **reading: Any,
     ) -> list[str]:
         """Streams every table of some files or folders into the store, all or none.
@@ -83,8 +87,10 @@ class Importing:
             source: A path or several. Arrow and Parquet files are the shards of one table.
             keys: Take only these tables or columns.
             name: Make one table of this name, of which any several sources are shards.
-            convert_to: As for `import_`.
+            convert_to: As for `import_`. Where all of a source's tables are taken, those of
+                integers, ids or labels keep their type.
             skip_unreadable: Leave out, with a warning, the tables that cannot be read.
+            replace: Replace tables of the same names. Otherwise only `name` replaces one.
             reading: The options of `import_` for reading a file, such as `id_column` and `fill`.
         """
         return _native.import_all(
@@ -94,5 +100,5 @@ class Importing:
             name,
             [keys] if isinstance(keys, str) else list(keys),
             _options.storage_name(convert_to),
-            skip_unreadable,
+            (skip_unreadable, replace),
         )

@@ -27,6 +27,7 @@ def by_value(source: Source, for_file: bool = True) -> tuple[Any, ...]:
     table = source.table()
     if source.encoding:
         return _by_encoded_rows(source)
+    _native.verify_checksums(table)
     ranges = _source.pieces_of(source.shape[0], source.row_bytes)
     if source.has_views:
         rows = as_bits(table.memory())

@@ -174,6 +174,11 @@ class FeatureStore(Importing, ImportingEdges, MutableMapping[str, UnifiedTensor]
             tables[name] = table
         return table
 
+    def _saved(self, name: str) -> UnifiedTensor:
+        """A read-only table as it was saved, checked against its checksums, and never the live one."""
+        saved = self._native.get_saved(checked_name(name))
+        return UnifiedTensor._over(Source(saved, NUMPY, "cpu"))
+
     def __setitem__(self, name: str, rows: Any) -> None:
         """Saves a copy of an array, from any framework and device, or of a table."""
         self.update({checked_name(name): rows})
@@ -188,12 +193,18 @@ class FeatureStore(Importing, ImportingEdges, MutableMapping[str, UnifiedTensor]
         Args:
             tables: A mapping from names to values, or pairs of them, as for `dict.update`.
             more: Further values, by keyword.
+
+        Raises:
+            ValueError: A name is that of a graph or an id map.
+            FormatError: A table comes from a file that fails its checksum.
         """
-        values = dict(tables, **more)
-        if not values:
-            return
-        native = self._native
-        native.update([(checked_name(name), _table_of(rows)) for name, rows in values.items()])
+        if values := dict(tables, **more):
+            self._replace(values, [])
+
+    def _replace(self, values: dict[str, Any], removed: Iterable[str]) -> None:
+        """Saves `values`, and in the same change deletes those of `removed` that exist."""
+        tables = [(checked_name(name), _table_of(rows)) for name, rows in values.items()]
+        self._native.update(tables, list(removed))
         taken = self._revisions_of([name for name in values if name in self._tables])
         for name, (revision, is_served) in taken.items():
             if is_served or values[name] is self._tables.get(name):
@@ -214,7 +225,7 @@ class FeatureStore(Importing, ImportingEdges, MutableMapping[str, UnifiedTensor]
         Raises:
             KeyError: There is no such table.
             TypeError: The rows have another type.
-            ValueError: They have another shape, or one of their ids is in use.
+            ValueError: They have another shape, unit of time or columns, or one of their ids is in use.
         """
         if isinstance(rows, list | tuple):
             rows = _in_type_of(self[name], rows)
@@ -247,7 +258,8 @@ class FeatureStore(Importing, ImportingEdges, MutableMapping[str, UnifiedTensor]
     ) -> dict[str, Any]:
         """The same rows of several tables, by name. For a device, the ids are ordered once.
 
-        The options are those of `UnifiedTensor.gather`.
+        The options are those of `UnifiedTensor.gather`. Tables that give one row different raw ids
+        are refused.
         """
         if isinstance(names, str):
             raise TypeError(f"names is a list of names, such as [{names!r}]")

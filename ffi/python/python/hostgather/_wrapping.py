@@ -91,6 +91,8 @@ def _can_be_read_in_pieces(input: Any) -> bool:
 
 def copy_of(input: Any, framework: Framework, numa: int | None) -> Table:
     """A contiguous copy that the library owns, made a piece at a time."""
+    if isinstance(source := getattr(input, "_source", None), Source):
+        _native.verify_checksums(source.table())
     if framework is NUMPY and not _can_be_read_in_pieces(input):
         input = as_array(input)
     if input.ndim == 0:

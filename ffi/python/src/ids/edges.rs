@@ -17,9 +17,14 @@ pub fn import_edges(
     names: Vec<String>,
     maps: (Option<String>, Option<String>, bool),
     reading: Options,
+    replace: bool,
 ) -> PyResult<Vec<String>> {
     let (nodes, targets, text_ids) = maps;
-    let options = EdgeOptions::new().reading(reading.build()?).names(names).text_ids(text_ids);
+    let options = EdgeOptions::new()
+        .reading(reading.build()?)
+        .names(names)
+        .text_ids(text_ids)
+        .replace(replace);
     let options = nodes.into_iter().fold(options, EdgeOptions::nodes);
     let options = targets.into_iter().fold(options, EdgeOptions::targets);
     let imported = store.write(py, |store| store.import_edges(&paths, &options))?;

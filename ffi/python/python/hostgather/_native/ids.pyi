@@ -39,4 +39,5 @@ def import_edges(
     names: list[str],
     maps: tuple[str | None, str | None, bool],
     reading: dict[str, Any],
+    replace: bool,
 ) -> list[str]: ...
