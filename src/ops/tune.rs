@@ -1,4 +1,4 @@
-//! Finding the fastest plan by trying them.
+//! Making at once the measurements that a job's calls would make, and trying other launches too.
 
 use std::time::Duration;
 
@@ -8,15 +8,20 @@ use crate::os::clock::median_time;
 use crate::os::stop;
 use crate::submit::GatherOptions;
 use crate::table::UnifiedTensor;
+use crate::table::device_state::DeviceState;
+use crate::table::route::chooser::Choice;
 use crate::{Result, Route};
 
 const TIME_FOR_A_PLAN: Duration = Duration::from_millis(30);
+/// Twice what it takes, unless the batch is too small to divide.
+const MOST_CALLS_TO_SETTLE: usize = 24;
 
 /// What [`UnifiedTensor::tune`] measured.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Tuning {
-    /// The fastest plan, which the table now uses.
+    /// The plan that the table now uses: the fastest, except that the CPU gets a share only if that
+    /// is faster by a fifth.
     pub plan: Plan,
     /// Every plan that was tried, in order, with the median time of a gather.
     pub trials: Vec<(Plan, Duration)>,
@@ -26,8 +31,9 @@ impl UnifiedTensor {
     /// Times plans for gathering `ids`, which should be a typical batch, and keeps the fastest for
     /// the device that the rows go to: that of `options`, else of the ids, else of the tensor.
     ///
-    /// It tries ordering, the number of multiprocessors, the loads in flight and the staged route,
-    /// one after another, within what `options` fix. The fastest on an idle GPU may take all of it;
+    /// It measures ordering and the [split route](Route::Split) as the default does, but for a batch of
+    /// any size and wherever the ids are. Then it tries the number of multiprocessors and the loads in
+    /// flight, all within what `options` fix. The fastest on an idle GPU may take all of it;
     /// to leave room for training, give [`max_sms`](GatherOptions::max_sms). Its gathers count in
     /// [`stats`](Self::stats).
     ///
@@ -62,48 +68,31 @@ impl UnifiedTensor {
             return Err(invalid!("tuning needs a typical batch of ids, not an empty one"));
         }
         let state = self.state_on(device)?;
-        let stream = options.stream.clone().unwrap_or(Stream::default_of(device));
-        let (fixed, options) = (
-            options.plan_within_budget(Plan::default())?,
-            options.clone().device(device).check(true),
-        );
-        let time = |plan: Plan| {
-            stop::check()?;
-            state.set_plan(plan);
-            median_time(TIME_FOR_A_PLAN, |_| {
-                self.gather_with(ids.clone(), &options).and_then(|_rows| stream.synchronize())
-            })
-        };
-
         let is_direct = state.mapped_for(Operation::Gather, options.route)?.is_some();
-        let (previous, mut trials) = (self.plan(device), Vec::new());
-        let mut search = || {
-            let start = fixed.or(Plan { staged: Some(!is_direct), ..Plan::default() });
-            trials.push((start, time(start)?));
-            for knob in knobs(fixed, options.route, state.context().supports(Operation::Order))
-                .iter()
-                .filter(|_| is_direct)
-            {
-                let best = fastest(&trials);
-                for plan in knob.iter().map(|setting| setting.or(best)) {
-                    trials.push((plan, time(plan)?));
-                }
-            }
-            Ok(fastest(&trials))
+        let fixed = options.plan_within_budget(Plan::default())?;
+        let fixed = Plan { route: options.route.or(fixed.route), ..fixed };
+        let options = options.clone().device(device).check(true).tuning();
+        let mut tuner = Tuner { table: self, state: &state, ids, options, trials: Vec::new() };
+
+        let previous = state.plan();
+        let outcome = match is_direct && fixed.route != Some(Route::Staged) {
+            true => tuner.search(fixed),
+            false => tuner.try_plan(Plan { route: Some(Route::Staged), ..fixed }),
         };
-        let outcome: Result<Plan> = search();
-        state.set_plan(*outcome.as_ref().unwrap_or(&previous));
-        outcome.map(|plan| Tuning { plan, trials })
+        state.set_plan(outcome.as_ref().map_or(previous, |&(plan, _)| plan));
+        outcome.map(|(plan, _)| Tuning { plan, trials: tuner.trials })
     }
 
-    /// The plan that gathers to `device` follow where their options say nothing.
+    /// The plan that gathers to `device` follow where their options say nothing, with what has been
+    /// measured for the last kind of batch where that plan says nothing either.
     pub fn plan(&self, device: Device) -> Plan {
         let states = self.states();
         let state = states.iter().find(|state| state.device() == device);
-        state.map_or(Plan::default(), |state| state.plan())
+        state.map_or(Plan::default(), |state| state.plan().or(state.measurements().chosen()))
     }
 
-    /// Sets that plan, such as to one that an earlier [`tune`](Self::tune) found.
+    /// Sets that plan, such as to one that an earlier [`tune`](Self::tune) found. What it leaves out
+    /// is measured afresh.
     ///
     /// # Errors
     /// If the device cannot be opened, as for [`new`](Self::new).
@@ -112,23 +101,74 @@ impl UnifiedTensor {
     }
 }
 
-/// For each knob that is free, the settings to try.
-fn knobs(fixed: Plan, route: Option<Route>, can_order: bool) -> [Vec<Plan>; 4] {
-    let auto = Plan::default();
-    let orders = [false, true].into_iter().filter(|_| can_order && fixed.order.is_none());
-    let sms = [4, 8, 16, 32, 64, 1024]
-        .into_iter()
-        .filter(|&sms| fixed.sms.is_none_or(|budget| sms < budget));
-    let loads = [1, 2, 4, 8].into_iter().filter(|_| fixed.loads.is_none());
-    let staged = (route.is_none() && fixed.staged.is_none()).then_some(true);
-    [
-        orders.map(|order| Plan { order: Some(order), ..auto }).collect(),
-        sms.map(|sms| Plan { sms: Some(sms), ..auto }).collect(),
-        loads.map(|loads| Plan { loads: Some(loads), ..auto }).collect(),
-        staged.into_iter().map(|staged| Plan { staged: Some(staged), ..auto }).collect(),
-    ]
+struct Tuner<'a> {
+    table: &'a UnifiedTensor,
+    state: &'a DeviceState,
+    ids: ArrayRef<'a>,
+    options: GatherOptions,
+    trials: Vec<Trial>,
 }
 
-fn fastest(trials: &[(Plan, Duration)]) -> Plan {
-    trials.iter().min_by_key(|(_, time)| time).expect("one plan has been tried").0
+type Trial = (Plan, Duration);
+
+impl Tuner<'_> {
+    /// Settles the route and the order, and then varies one setting after another of those that
+    /// `fixed` leaves free.
+    fn search(&mut self, fixed: Plan) -> Result<Trial> {
+        let auto = Plan::default();
+        let sms = [4, 8, 16, 32, 64, 1024]
+            .into_iter()
+            .filter(|&sms| fixed.sms.is_none_or(|most| sms < most));
+        let loads = [1, 2, 4, 8].into_iter().filter(|_| fixed.loads.is_none());
+        // A device that cannot split can still give the CPU all the rows.
+        let stages = fixed.route.is_none() && !self.is_timed_by_events();
+        let settings = (sms.map(|sms| Plan { sms: Some(sms), ..auto }))
+            .chain(loads.map(|loads| Plan { loads: Some(loads), ..auto }))
+            .chain(stages.then_some(Plan { route: Some(Route::Staged), ..auto }));
+
+        let mut best = self.try_plan(fixed)?;
+        for setting in settings {
+            let trial = self.try_plan(setting.or(best.0))?;
+            best = if trial.1 < best.1 { trial } else { best };
+        }
+        Ok(best)
+    }
+
+    fn is_timed_by_events(&self) -> bool {
+        self.state.context().accelerator().splitter().is_some()
+    }
+
+    /// Returns `plan` with the best of what it leaves to measurement.
+    fn try_plan(&mut self, plan: Plan) -> Result<Trial> {
+        let (state, count) = (self.state, self.ids.view.len() as f64);
+        let stream = self.options.stream.clone().unwrap_or(Stream::default_of(state.device()));
+        let gather = || {
+            stop::check()?;
+            self.table
+                .gather_with(self.ids.clone(), &self.options)
+                .and_then(|_rows| stream.synchronize())
+        };
+        state.set_plan(plan);
+        for _ in 0..MOST_CALLS_TO_SETTLE {
+            gather()?;
+            if state.measurements().latest(|_, chooser| chooser.is_settled()) != Some(false) {
+                break;
+            }
+        }
+        let measured = state.measurements().latest(|_, chooser| {
+            let as_trial = |(choice, seconds_an_id): (Choice, f64)| {
+                (choice.as_plan().or(plan), Duration::from_secs_f64(seconds_an_id * count))
+            };
+            self.trials.extend(chooser.times().map(as_trial));
+            chooser.times().find(|&(choice, _)| choice == chooser.best()).map(as_trial)
+        });
+        if let Some(best) = measured.flatten() {
+            return Ok(best);
+        }
+        // The staged route is not timed by events, nor is a back end that has none.
+        let plan = Plan { route: plan.route.or(Some(Route::Direct)), ..plan };
+        let trial = (plan, median_time(TIME_FOR_A_PLAN, |_| gather())?);
+        self.trials.push(trial);
+        Ok(trial)
+    }
 }

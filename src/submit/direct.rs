@@ -5,7 +5,7 @@ use std::ptr;
 use smallvec::SmallVec;
 
 use super::Submission;
-use super::kernel_arguments::{KernelArguments, KernelArray};
+use super::kernel_arguments::{Groupings, KernelArguments, KernelArray};
 use super::on_device::{Planned, raise_bad_ids};
 use crate::Result;
 use crate::backend::DevicePlace;
@@ -23,9 +23,16 @@ impl Planned<'_> {
         self.states.iter().map(|state| state.mapped().expect("the route is direct"))
     }
 
-    fn mapped_table(&self) -> &MappedTable {
+    pub(super) fn mapped_table(&self) -> &MappedTable {
         self.mapped().next().expect("a part has a table")
     }
+}
+
+/// What a launch gets before it takes its guard.
+pub(super) struct Prepared {
+    joiner: Option<&'static dyn Joiner>,
+    groupings: Groupings,
+    scratch: Option<DeviceMemory>,
 }
 
 impl Submission<'_> {
@@ -37,14 +44,9 @@ impl Submission<'_> {
         queue: &Queue<'_>,
         outputs: &[DevicePlace<'_>],
     ) -> Result<bool> {
-        // Joined parts need their descriptors uploaded, which a graph cannot hold.
-        let joiner = queue.context().accelerator().joiner();
-        let joiner = joiner.filter(|_| parts.len() > 1 && !queue.is_capturing());
-
         // Memory comes before the guard, since getting it may wait.
-        let arguments = self.arguments_on_device(parts, queue)?;
-        let groupings = self.group_ids(parts, &arguments.ids, queue)?;
-        let scratch = take_scratch(parts, joiner, queue)?;
+        let arguments = self.arguments_on_device(parts, self.ids.view.len(), queue)?;
+        let prepared = self.prepare_launch(parts, &arguments, queue)?;
 
         let tables = distinct(parts.iter().flat_map(|planned| planned.mapped()));
         let guard = order_after_conflicts(queue, &tables, self.access())?;
@@ -52,25 +54,55 @@ impl Submission<'_> {
         if self.access() == Access::Write && !tables.iter().all(is_writable) {
             return Ok(false);
         }
+        // SAFETY: the guard is held, the stream waits for conflicting work, and written tables are writable.
+        let launched = unsafe { self.queue_kernels(parts, &arguments, &prepared, queue, outputs) };
+        drop(guard);
+        launched?.map_or(Ok(()), |fence| self.check_if_asked(parts, &fence, queue)).map(|()| true)
+    }
+
+    /// Gets the memory that the kernels need, and queues the groupings.
+    pub(super) fn prepare_launch(
+        &self,
+        parts: &[&Planned<'_>],
+        arguments: &KernelArguments<'_>,
+        queue: &Queue<'_>,
+    ) -> Result<Prepared> {
+        // Joined parts need their descriptors uploaded, which a graph cannot hold.
+        let joiner = queue.context().accelerator().joiner();
+        let joiner = joiner.filter(|_| parts.len() > 1 && !queue.is_capturing());
+        let groupings = self.group_ids(parts, &arguments.ids, queue)?;
+        Ok(Prepared { joiner, groupings, scratch: take_scratch(parts, joiner, queue)? })
+    }
+
+    /// Returns a fence that is among the tables' pending work, unless `queue` is capturing.
+    ///
+    /// # Safety
+    /// The caller holds a guard on the tables, the stream waits for conflicting work, and written
+    /// tables are writable. The arguments and `prepared` were made for these parts.
+    pub(super) unsafe fn queue_kernels(
+        &self,
+        parts: &[&Planned<'_>],
+        arguments: &KernelArguments<'_>,
+        &Prepared { joiner, ref groupings, ref scratch }: &Prepared,
+        queue: &Queue<'_>,
+        outputs: &[DevicePlace<'_>],
+    ) -> Result<Option<Fence>> {
+        let tables = || parts.iter().flat_map(|planned| planned.mapped());
         let mut reserved = reserve(parts, queue)?;
-        let mut memories: SmallVec<[_; 8]> =
-            arguments.inputs.iter().chain([&arguments.ids]).map(KernelArray::memory).collect();
+        let mut memories = arguments.memories_with(outputs)?;
         memories.extend(groupings.memories().chain([scratch.as_ref()]));
-        for output in outputs {
-            memories.push(output.memory()?);
-        }
         let mut described = SmallVec::<[DevicePart<'_>; 1]>::with_capacity(parts.len());
         for planned in parts {
             let (part, grouping) = (planned.part, groupings.of(planned));
             let operands = DeviceOperands {
                 out: part.rows.on_device(outputs)?.map(|out| out.rows),
                 scratch: scratch.as_ref().map(DeviceMemory::address),
-                ..self.device_operands(planned, &arguments, grouping, &mut reserved, queue)?
+                ..self.device_operands(planned, arguments, grouping, &mut reserved, queue)?
             };
             described.push(DevicePart { work: &part.work, positions: part.ids.clone(), operands });
         }
         // SAFETY:
-        // - The guard is held, the stream waits for conflicting work, and written tables are writable.
+        // - This function's own conditions.
         // - The sizes are checked as `Submission` says, and the scratch is as large as was asked.
         // - The memory outlives the work. `fenced` keeps our own arrays from reuse, and a table waits
         //   for its pending work before it goes. Other arrays, and those in a graph, are covered by
@@ -79,29 +111,36 @@ impl Submission<'_> {
 
         if queue.is_capturing() {
             // The tables, their caches and their records now stay where they are until `close`.
-            for table in &tables {
+            for table in tables() {
                 table.mapping().freeze();
                 table.pending().set_captured(true);
             }
-            return launch().map(|()| true);
+            return launch().map(|()| None);
         }
         let mut launched = queue.fenced(&memories, launch);
         if let Ok(fence) = &launched {
-            tables.iter().for_each(|table| table.pending().add(fence, self.access()));
+            tables().for_each(|table| table.pending().add(fence, self.access()));
         }
         drop(reserved);
         if self.access() == Access::Write {
             launched = self.note_write(parts, &arguments.ids, queue, launched);
         }
-        drop(guard);
+        launched.map(Some)
+    }
 
-        let launched = launched?;
+    /// Waits for `launched` and raises its bad id, if the options ask for that.
+    pub(super) fn check_if_asked(
+        &self,
+        parts: &[&Planned<'_>],
+        launched: &Fence,
+        queue: &Queue<'_>,
+    ) -> Result<()> {
         // Ids from the host have been checked already.
         if self.options.check && self.arrays_read().any(|array| array.device() == self.device) {
             launched.wait()?;
             raise_bad_ids(parts.iter().copied(), queue)?;
         }
-        Ok(true)
+        Ok(())
     }
 
     /// All but the output and the scratch. The caller holds the guard.
@@ -133,6 +172,7 @@ impl Submission<'_> {
             fault: reserved.fault_record(queue, part.feature)?,
             cache: reserved.cache,
             grouping: grouping.map(DeviceMemory::address),
+            brought: None,
             counters,
             plan: planned.plan,
         })
@@ -172,7 +212,9 @@ impl Submission<'_> {
 }
 
 /// The tables once each, in the order of their addresses.
-fn distinct<'a>(tables: impl Iterator<Item = &'a MappedTable>) -> SmallVec<[&'a MappedTable; 3]> {
+pub(super) fn distinct<'a>(
+    tables: impl Iterator<Item = &'a MappedTable>,
+) -> SmallVec<[&'a MappedTable; 3]> {
     let mut tables: SmallVec<[_; 3]> = tables.collect();
     tables.sort_unstable_by_key(|&table| ptr::from_ref(table));
     tables.dedup_by_key(|table| ptr::from_ref(*table));
@@ -236,7 +278,7 @@ unsafe fn launch_parts(
 }
 
 /// Takes one guard on all the tables, and makes `queue` wait for the device work that conflicts.
-fn order_after_conflicts(
+pub(super) fn order_after_conflicts(
     queue: &Queue<'_>,
     tables: &[&MappedTable],
     access: Access,

@@ -9,7 +9,7 @@ use crate::backend::bags::Offsets;
 use crate::backend::interface::{DeviceAddress, DeviceIds, MOST_GROUPED_IDS};
 use crate::backend::runtime::{DeviceMemory, KernelIds, Queue};
 use crate::backend::work::{Inputs, Work};
-use crate::backend::{ArrayRef, OnHost};
+use crate::backend::{ArrayRef, DevicePlace, OnHost};
 
 /// An array that a kernel can read.
 pub(super) enum KernelArray<'a> {
@@ -39,18 +39,30 @@ pub(super) struct KernelArguments<'a> {
     pub inputs: Inputs<KernelArray<'a>>,
 }
 
-/// Groupings of all the ids, each with the number of rows of the tables that it serves.
+impl KernelArguments<'_> {
+    /// The memories of these and of the outputs, for [`Queue::fenced`].
+    pub(super) fn memories_with<'a>(
+        &'a self,
+        outputs: &[DevicePlace<'a>],
+    ) -> Result<SmallVec<[Option<&'a DeviceMemory>; 8]>> {
+        let own = self.inputs.iter().chain([&self.ids]).map(|array| Ok(array.memory()));
+        own.chain(outputs.iter().map(|output| output.memory())).collect()
+    }
+}
+
+/// Groupings of the first so many ids, for tables of so many rows.
 #[derive(Default)]
-pub(super) struct Groupings(SmallVec<[(usize, DeviceMemory); 1]>);
+pub(super) struct Groupings(SmallVec<[((usize, usize), DeviceMemory); 1]>);
 
 impl Groupings {
-    fn for_rows(&self, table_rows: usize) -> Option<&DeviceMemory> {
-        self.0.iter().find(|(rows, _)| *rows == table_rows).map(|(_, memory)| memory)
+    fn fitting(&self, part: &Part<'_>) -> Option<&DeviceMemory> {
+        let sizes = (part.ids.len(), part.table.len());
+        self.0.iter().find(|(known, _)| *known == sizes).map(|(_, memory)| memory)
     }
 
     /// A table reuses the grouping that another asked for, unless its plan forbids ordering.
     pub(super) fn of(&self, Planned { part, plan, .. }: &Planned<'_>) -> Option<&DeviceMemory> {
-        self.for_rows(part.table.len()).filter(|_| plan.order != Some(false))
+        self.fitting(part).filter(|_| plan.order != Some(false))
     }
 
     pub(super) fn memories(&self) -> impl Iterator<Item = Option<&DeviceMemory>> {
@@ -59,11 +71,12 @@ impl Groupings {
 }
 
 impl Submission<'_> {
-    /// Uploads those that are not on the device. Ids and offsets that pass the host are checked
-    /// there, since a kernel could only report a bad one later.
+    /// Uploads those that are not on the device; of the ids, only the first `needed_ids`. Ids and
+    /// offsets that pass the host are checked there, since a kernel could only report a bad one later.
     pub(super) fn arguments_on_device(
         &self,
         parts: &[&Planned<'_>],
+        needed_ids: usize,
         queue: &Queue<'_>,
     ) -> Result<KernelArguments<'_>> {
         let from_host = |array| -> Result<_> {
@@ -80,11 +93,11 @@ impl Submission<'_> {
             self.ids.view.check_aligned("ids")?;
         }
         Ok(KernelArguments {
-            ids: on_device(queue, self.ids, &ids)?,
+            ids: on_device(queue, self.ids, &ids, needed_ids * self.ids.view.dtype.size())?,
             inputs: self
                 .inputs
                 .zip(&inputs)
-                .try_map(|&(array, copy)| on_device(queue, array, copy))?,
+                .try_map(|&(array, copy)| on_device(queue, array, copy, array.view.extent))?,
         })
     }
 
@@ -115,6 +128,14 @@ impl Submission<'_> {
         KernelIds { raw, memory: ids.memory() }
     }
 
+    /// Parts with ids of their own are not ordered, as each would need launches of its own.
+    pub(super) fn can_order(&self) -> bool {
+        let count = self.ids.view.len();
+        let takes_all =
+            |part: &Part<'_>| matches!(part.work, Work::Gather(_)) && part.ids.len() == count;
+        count <= MOST_GROUPED_IDS && self.parts.iter().all(takes_all)
+    }
+
     /// Queues the groupings that gathers should read through.
     ///
     /// A gather gives the same rows without one, so it goes on unordered when the device is full.
@@ -124,20 +145,16 @@ impl Submission<'_> {
         ids: &KernelArray<'_>,
         queue: &Queue<'_>,
     ) -> Result<Groupings> {
-        let (mut groupings, count) = (Groupings::default(), self.ids.view.len());
-        // Under capture, a grouping's memory would have to live as long as the graph. And parts with
-        // ids of their own would need launches of their own.
-        let is_allowed = !queue.is_capturing()
-            && count <= MOST_GROUPED_IDS
-            && self.parts.iter().all(|part| matches!(part.work, Work::Gather(_)))
-            && self.parts.iter().all(|part| part.ids.len() == count);
+        let mut groupings = Groupings::default();
+        // Under capture, a grouping's memory would have to live as long as the graph.
+        let is_allowed = self.can_order() && !queue.is_capturing();
         let Some(grouper) = queue.context().accelerator().grouper().filter(|_| is_allowed) else {
             return Ok(groupings);
         };
         for &&Planned { part, plan, .. } in parts {
-            let table = part.table.stored.layout();
-            if groupings.for_rows(table.rows()).is_none()
-                && plan.order.unwrap_or_else(|| grouper.pays_off(table, count))
+            let (table, count) = (part.table.stored.layout(), part.ids.len());
+            if plan.order == Some(true)
+                && groupings.fitting(part).is_none()
                 && let Some(memory) =
                     DeviceMemory::take_if_spare(queue, grouper.grouping_bytes(count))?
             {
@@ -148,7 +165,7 @@ impl Submission<'_> {
                     grouper.group(&ids.raw, table.rows(), memory.address(), plan, queue.raw())
                 };
                 queue.fenced(&[ids.memory, Some(&memory)], group)?;
-                groupings.0.push((table.rows(), memory));
+                groupings.0.push(((count, table.rows()), memory));
             }
         }
         Ok(groupings)
@@ -160,6 +177,7 @@ fn on_device<'a>(
     queue: &Queue<'_>,
     array: &ArrayRef<'a>,
     copy: &Option<OnHost<'_>>,
+    needed_bytes: usize,
 ) -> Result<KernelArray<'a>> {
     let Some(copy) = copy else {
         let place = array.view.place.on_device().expect("it has no copy");
@@ -168,5 +186,5 @@ fn on_device<'a>(
     // SAFETY: `copy` borrows or owns the whole extent for the whole call. The bytes are only copied,
     // and the kernel checks ids and offsets again.
     let bytes = unsafe { std::slice::from_raw_parts(copy.start(), array.view.extent) };
-    queue.upload_new(bytes).map(KernelArray::Uploaded)
+    queue.upload_new(&bytes[..needed_bytes]).map(KernelArray::Uploaded)
 }

@@ -3,6 +3,7 @@
 //! ```text
 //! arguments --check--> Submission --route::choose--> cpu:    one job of the CPU's threads
 //!                      a list of parts               direct: one launch, under one guard and one fence
+//!                                                    split:  that launch, beside the CPU on a share of the rows
 //!                                                    staged: the CPU, then a copy
 //! ```
 //!
@@ -18,6 +19,8 @@ mod kernel_arguments;
 mod on_device;
 mod options;
 mod part;
+mod planner;
+mod split;
 mod staged;
 
 use smallvec::SmallVec;

@@ -17,12 +17,21 @@ use crate::table::device_state::{DeviceState, settle_route};
 use crate::table::route::{Capture, Demand};
 
 /// A part, with what its tables keep for the device and what has been decided for it.
+#[derive(Clone)]
 pub(super) struct Planned<'a> {
     pub part: &'a Part<'a>,
     /// In the order of [`Part::tables`].
     pub states: SmallVec<[Arc<DeviceState>; 3]>,
     pub plan: Plan,
     route: Route,
+}
+
+impl Planned<'_> {
+    /// For a part of this part, whose kernel is one of so many that run at once.
+    pub(super) fn cut_to<'a>(&self, part: &'a Part<'a>, kernels: u32) -> Planned<'a> {
+        let plan = self.plan.with_sms_shared_by(kernels);
+        Planned { part, states: self.states.clone(), plan, route: self.route }
+    }
 }
 
 /// A part's output in device memory.
@@ -93,7 +102,7 @@ impl Submission<'_> {
 
     fn choose_routes(&self, parts: &mut [Planned<'_>], capture: Capture) -> Result<()> {
         for Planned { part, states, plan, route } in &mut *parts {
-            let prefers_staged = plan.staged == Some(true) && self.access() == Access::Read;
+            let prefers_staged = plan.route == Some(Route::Staged) && self.access() == Access::Read;
             let demand = Demand { capture, prefers_staged, ..self.demand(part) };
             *route = settle_route(states, &demand, || self.obstacle(part, states))?;
             // A kernel would have no byte to read, but ids must still be checked and empty bags zeroed.
@@ -119,7 +128,7 @@ impl Submission<'_> {
             }
             let direct = parts.iter().filter(|planned| planned.route == Route::Direct);
             let direct: SmallVec<[_; 1]> = direct.collect();
-            if direct.is_empty() || self.launch(&direct, queue, outputs)? {
+            if direct.is_empty() || self.plan_and_launch(&direct, queue, outputs)? {
                 break;
             }
             // Another table's pin made ours read-only between the choice and the launch.

@@ -23,6 +23,8 @@ pub struct GatherOptions {
     pub(crate) stream: Option<Stream>,
     pub(crate) check: bool,
     pub(crate) never_waits: bool,
+    /// Whether to measure a call whatever its size, and wherever its ids are.
+    pub(super) is_tuning: bool,
     max_sms: Option<u32>,
     plan: Plan,
 }
@@ -95,6 +97,10 @@ impl GatherOptions {
             }
             (device, wanted) => Ok(device.or(wanted).unwrap_or(ids.device())),
         }
+    }
+
+    pub(crate) fn tuning(self) -> Self {
+        Self { is_tuning: true, ..self }
     }
 
     pub(crate) fn plan_within_budget(&self, tables: Plan) -> Result<Plan> {

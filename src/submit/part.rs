@@ -9,6 +9,7 @@ use crate::backend::work::{InputAt, Inputs, Work};
 use crate::table::UnifiedTensor;
 
 /// Some work on one table, for a range of the ids and a slice of the output.
+#[derive(Clone)]
 pub(crate) struct Part<'a> {
     pub work: Work,
     pub table: &'a UnifiedTensor,
@@ -53,6 +54,17 @@ impl<'a> Part<'a> {
         rows: RowSlice,
     ) -> Self {
         Self { work, table, state: &[], ids: 0..ids.view.len(), rows, feature: None }
+    }
+
+    /// The read that makes only the first `count` rows of this one's output.
+    pub(super) fn first_rows(&self, count: usize) -> Self {
+        let part = Self { rows: RowSlice { count, ..self.rows }, ..self.clone() };
+        match self.work {
+            Work::Pool(conversion, bags) => {
+                Self { work: Work::Pool(conversion, bags.only(0..count)), ..part }
+            }
+            _ => Self { ids: self.ids.start..self.ids.start + count, ..part },
+        }
     }
 
     /// The table, and then its state.

@@ -48,8 +48,7 @@ impl Submission<'_> {
         out: DeviceOutput<'_>,
     ) -> Result<()> {
         part.table.stored.for_each_run(ids, |run, ids, first| {
-            let start = out.rows.start.plus(first * out.rows.row_stride);
-            let rows = DeviceRows { start, rows: ids.len(), ..out.rows };
+            let rows = out.rows.slice(first..first + ids.len());
             let _guard = access::for_host(&[(run.span(), Access::Read)])?;
             // SAFETY: the run is guarded. `upload` lends a chunk with room for the piece, and cuts
             // a row only at multiples of the chunk size, which are between elements.

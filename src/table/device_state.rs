@@ -1,12 +1,14 @@
 //! What one table keeps for one device: its mapping or the reason for having none, and its plan.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
 use super::mapped::MappedTable;
+use super::route::measurements::Measurements;
 use super::route::{self, Choice, Demand, MappingStatus};
+use super::stats::CpuReads;
 use super::stored::Stored;
 use super::{MappingInfo, Route, Stats};
 use crate::Result;
@@ -30,10 +32,10 @@ pub(crate) struct DeviceState {
     /// What the device has been asked for and could not do, although it reads the table in place.
     declined: Mutex<Vec<Operation>>,
     plan: Mutex<Plan>,
+    measurements: Measurements,
     /// The copies of staged results. They have done with the table, but not with their output.
     staged: InFlight,
-    staged_rows: AtomicU64,
-    staged_bytes: AtomicU64,
+    cpu_reads: Arc<CpuReads>,
     table: Stored,
     context: Arc<Context>,
 }
@@ -91,9 +93,9 @@ impl DeviceState {
             has_warned: AtomicBool::new(false),
             declined: Mutex::default(),
             plan: Mutex::default(),
+            measurements: Measurements::default(),
             staged: InFlight::default(),
-            staged_rows: AtomicU64::new(0),
-            staged_bytes: AtomicU64::new(0),
+            cpu_reads: Arc::default(),
             table,
             context: registry::context(device)?,
         })
@@ -117,6 +119,15 @@ impl DeviceState {
 
     pub(crate) fn set_plan(&self, plan: Plan) {
         *self.plan.lock() = plan;
+        self.measurements.forget();
+    }
+
+    pub(crate) fn measurements(&self) -> &Measurements {
+        &self.measurements
+    }
+
+    pub(crate) fn cpu_reads(&self) -> &Arc<CpuReads> {
+        &self.cpu_reads
     }
 
     /// The mapping, if it has been made.
@@ -216,8 +227,7 @@ impl DeviceState {
 
     pub(crate) fn add_staged(&self, copied: &Fence, ids: usize, bytes: usize) {
         self.staged.add(copied);
-        self.staged_rows.fetch_add(ids as u64, Ordering::Relaxed);
-        self.staged_bytes.fetch_add(bytes as u64, Ordering::Relaxed);
+        self.cpu_reads.count(ids, bytes);
     }
 
     /// Waits for all the work that the table has queued here, and gives back the memory that was
@@ -230,13 +240,10 @@ impl DeviceState {
     }
 
     pub(crate) fn count(&self, stats: &mut Stats, reset: bool) -> Result<()> {
-        let read = |count: &AtomicU64| match reset {
-            true => count.swap(0, Ordering::Relaxed),
-            false => count.load(Ordering::Relaxed),
-        };
-        stats.rows += read(&self.staged_rows);
-        stats.link_bytes += read(&self.staged_bytes);
-        self.mapped().map_or(Ok(()), |mapped| mapped.count(stats, reset))
+        // This waits for the host functions too.
+        self.mapped().map_or(Ok(()), |mapped| mapped.count(stats, reset))?;
+        self.cpu_reads.add_to(stats, reset);
+        Ok(())
     }
 
     /// `None` until the device has been asked to map the table.

@@ -12,7 +12,7 @@ use crate::Result;
 use crate::backend::interface::{
     DeviceAddress, DeviceCache, DeviceTable, FaultSlot, Mapping, Refusal, StreamKey,
 };
-use crate::backend::runtime::{Context, Faults, Queue};
+use crate::backend::runtime::{Context, Faults, LateErrors, Queue};
 use crate::error::invalid;
 use crate::memory::access::{self, Access};
 use crate::os::messages::{self, warning};
@@ -160,6 +160,10 @@ impl MappedTable {
     /// Waits, on the caller's word that no graph will read the table again.
     pub(crate) fn end_replays(&self) -> Result<()> {
         self.wait().map(|()| self.pending.set_captured(false))
+    }
+
+    pub(crate) fn late_errors(&self, queue: &Queue<'_>) -> LateErrors {
+        self.resources().faults.lock().late_errors(queue.key())
     }
 
     pub(crate) fn raise_on(&self, queue: &Queue<'_>) -> Result<()> {

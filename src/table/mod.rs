@@ -4,13 +4,13 @@ mod cache;
 pub(crate) mod device_cache;
 pub(crate) mod device_state;
 mod encoded;
-mod hot_rows;
+pub(crate) mod hot_rows;
 mod id_maps;
 mod info;
 pub(crate) mod mapped;
 pub(crate) mod pending;
 pub(crate) mod route;
-mod stats;
+pub(crate) mod stats;
 mod stored;
 
 use std::fmt;

@@ -1,24 +1,13 @@
 //! Choosing how rows travel.
 
-use std::fmt;
-use std::str::FromStr;
+pub(crate) mod chooser;
+pub(crate) mod measurements;
 
+pub use crate::backend::Route;
 use crate::backend::{Device, Operation};
 use crate::error::invalid;
 use crate::memory::access::Access;
 use crate::{Error, Result};
-
-/// How rows get from the table to where they are wanted. Every route gives the same bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Route {
-    /// The CPU gathers them, for the host.
-    Cpu,
-    /// A kernel on the device reads the pinned table in place.
-    Direct,
-    /// The CPU gathers them into pinned chunks, and each is copied while the next is gathered.
-    Staged,
-}
 
 /// What a call asks for.
 #[derive(Clone, Copy)]
@@ -73,11 +62,12 @@ pub(crate) enum Choice {
     MapFirst,
 }
 
-/// The one place where a route is chosen.
+/// The one place where a route is chosen. The split route counts as the direct one here, since it
+/// needs the same mapping. How much of it the CPU then takes is the planner's question.
 #[inline]
 pub(crate) fn choose(demand: &Demand, mapping: &MappingStatus) -> Result<Choice> {
     use MappingStatus::{Empty, Mapped, Refused, Unable, Untried};
-    use Route::{Cpu, Direct, Staged};
+    use Route::{Cpu, Direct, Split, Staged};
     let Demand { device, operation, access, route, .. } = *demand;
     let impossible = |route| Err(invalid!("the {route} route cannot put rows on {device}"));
     let not_direct = |reason| Err(Error::NoDirectRoute { device: device.to_string(), reason });
@@ -88,15 +78,15 @@ pub(crate) fn choose(demand: &Demand, mapping: &MappingStatus) -> Result<Choice>
             (Access::Write, Some(Direct)) => {
                 Err(invalid!("the direct route writes rows that are on a device"))
             }
-            (Access::Read, Some(route @ (Direct | Staged))) => impossible(route),
+            (Access::Read, Some(route @ (Direct | Split | Staged))) => impossible(route),
             _ => Ok(Choice::Take(Cpu)),
         };
     }
     let by_the_cpu = if access == Access::Read { Staged } else { Cpu };
     match (demand.capture, route, mapping) {
         (Capture::Impossible(what), _, _) => not_in_a_graph(what),
-        (Capture::Possible, None | Some(Direct), Mapped) => Ok(Choice::Take(Direct)),
-        (Capture::Possible, None | Some(Direct), Empty | Untried | Refused(_)) => {
+        (Capture::Possible, None | Some(Direct | Split), Mapped) => Ok(Choice::Take(Direct)),
+        (Capture::Possible, None | Some(Direct | Split), Empty | Untried | Refused(_)) => {
             not_in_a_graph("a gather from a table that is not mapped for the device")
         }
         (Capture::Possible, _, _) => not_in_a_graph("a gather by the CPU"),
@@ -106,32 +96,9 @@ pub(crate) fn choose(demand: &Demand, mapping: &MappingStatus) -> Result<Choice>
         (_, None, _) if demand.prefers_staged => Ok(Choice::Take(by_the_cpu)),
         (_, _, Untried) => Ok(Choice::MapFirst),
         (_, _, Mapped) => Ok(Choice::Take(Direct)),
-        (_, None, Refused(_) | Unable(_)) => Ok(Choice::FallBack(by_the_cpu)),
+        (_, None | Some(Split), Refused(_) | Unable(_)) => Ok(Choice::FallBack(by_the_cpu)),
         (_, Some(Direct), Refused(reason)) => not_direct(reason.clone()),
         (_, Some(Direct), Unable(why)) => not_direct(format!("it cannot do {operation}, as {why}")),
-    }
-}
-
-impl FromStr for Route {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        match text {
-            "cpu" => Ok(Self::Cpu),
-            "direct" => Ok(Self::Direct),
-            "staged" => Ok(Self::Staged),
-            _ => Err(invalid!("route must be \"cpu\", \"direct\" or \"staged\", not {text:?}")),
-        }
-    }
-}
-
-impl fmt::Display for Route {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Cpu => "cpu",
-            Self::Direct => "direct",
-            Self::Staged => "staged",
-        })
     }
 }
 
@@ -168,6 +135,9 @@ mod tests {
         let refused = choose(&direct, &Refused("why".into())).unwrap_err();
         assert_eq!(refused.to_string(), "cuda:0 cannot use the table in place: why");
         assert_eq!(choose(&direct, &Empty).unwrap(), Take(Staged));
+        let split = Demand { prefers_staged: true, ..on(Device::cuda(0), Some(Split)) };
+        assert_eq!(choose(&split, &Mapped).unwrap(), Take(Direct));
+        assert_eq!(choose(&split, &Refused("no".into())).unwrap(), FallBack(Staged));
     }
 
     #[test]

@@ -1,6 +1,8 @@
 //! Counting what gathers have moved.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::UnifiedTensor;
 use crate::backend::Stream;
@@ -18,6 +20,8 @@ pub struct Stats {
     pub merged_rows: u64,
     /// Of the others, those that a cache served.
     pub cache_hits: u64,
+    /// Of the remaining rows, those that the CPU read, on the split and staged routes.
+    pub cpu_rows: u64,
     /// The size of the remaining rows, in the form in which they crossed the link. It leaves out
     /// the link's own overhead and the filling of caches, and counts an id that names no row as if
     /// it did.
@@ -57,6 +61,53 @@ impl UnifiedTensor {
         let mut stats = Stats::default();
         self.states().iter().try_for_each(|state| state.count(&mut stats, reset))?;
         Ok(stats)
+    }
+}
+
+/// What the CPU has read of one table for one device. Host functions add to it, so it has no lock.
+pub(crate) struct CpuReads {
+    /// Ids that no kernel has seen, and the bytes that were sent for them.
+    own_rows: AtomicU64,
+    own_bytes: AtomicU64,
+    /// Rows that a kernel also counts, as though it had read them across the link itself.
+    brought_rows: AtomicU64,
+    /// The bits of an `f64`.
+    miss_rate: AtomicU64,
+}
+
+impl Default for CpuReads {
+    fn default() -> Self {
+        let (own_rows, own_bytes, brought_rows) = Default::default();
+        Self { own_rows, own_bytes, brought_rows, miss_rate: 1f64.to_bits().into() }
+    }
+}
+
+impl CpuReads {
+    pub(crate) fn count(&self, ids: usize, sent_bytes: usize) {
+        self.own_rows.fetch_add(ids as u64, Relaxed);
+        self.own_bytes.fetch_add(sent_bytes as u64, Relaxed);
+    }
+
+    pub(crate) fn count_brought(&self, rows: usize) {
+        self.brought_rows.fetch_add(rows as u64, Relaxed);
+    }
+
+    /// The part of the last ids that it looked up that the device's cache lacked.
+    pub(crate) fn miss_rate(&self) -> f64 {
+        f64::from_bits(self.miss_rate.load(Relaxed))
+    }
+
+    pub(crate) fn set_miss_rate(&self, rate: f64) {
+        self.miss_rate.store(rate.to_bits(), Relaxed);
+    }
+
+    pub(super) fn add_to(&self, stats: &mut Stats, reset: bool) {
+        let read =
+            |count: &AtomicU64| if reset { count.swap(0, Relaxed) } else { count.load(Relaxed) };
+        let own_rows = read(&self.own_rows);
+        stats.rows += own_rows;
+        stats.cpu_rows += own_rows + read(&self.brought_rows);
+        stats.link_bytes += read(&self.own_bytes);
     }
 }
 

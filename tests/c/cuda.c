@@ -25,6 +25,15 @@ int main(void) {
     CHECK(HOLDS(pinned, 2, 12, 0, 0, 0, 10));
     FAILS(hg_table_synchronize(table), HG_ID_OUT_OF_RANGE, "id 7 at position 1");
 
+    /* The CPU takes the last two, in the stream's order, and finds the bad id. */
+    options.route = HG_ROUTE_SPLIT;
+    OK(hg_table_set_plan(table, "cuda:1", "cpu_share=0.7"));
+    OK(hg_table_gather(table, &ids, &out, &options));
+    FAILS(hg_table_synchronize(table), HG_ID_OUT_OF_RANGE, "id 7 at position 1");
+    hg_stats stats = {.size = sizeof stats};
+    OK(hg_table_stats(table, 0, &stats));
+    CHECK(stats.rows == 6 && stats.cpu_rows == 2);
+
     /* Those rows go back, to rows 2, 1 and 0. */
     hg_write_options write = {.size = sizeof write, .stream = stream, .route = HG_ROUTE_DIRECT};
     write.bounds = HG_BOUNDS_REMAINDER, out.bytes = 40;

@@ -1,5 +1,7 @@
 """What only a GPU can show: reads across the link, the cache, and the cost of queueing a call."""
 
+import dataclasses
+import statistics
 import time
 from typing import Any
 from unittest import SkipTest
@@ -11,16 +13,46 @@ import hostgather as hg
 
 from ..baselines import STYLES, baseline
 from ..bench import Bench
-from ..case import Call, Race, case
+from ..case import Call, Race, as_is, case
 from ..driver import Driver
 from ..inputs import GIB, power_law_edges
 from ..machine import memory_bytes
 from ..report import duration
 
 IDS, WIDTH, LARGE_GIB = 200_000, 128, 8
+SETTLING_CALLS = 36
+# How we are called: whether the ids stay on the host, and the route.
+WAYS = {
+    "the direct route": (False, "direct"),
+    "the default, with ids on the host": (True, None),
+    "the split route, with ids on the GPU": (False, "split"),
+}
+SHARED_WAYS = list(WAYS)[1:]
 
 
-def beside_baselines(bench: Bench, gib: float, row_bytes: int, count: int) -> Race:
+def cache_a_fifth(bench: Bench, feats: hg.UnifiedTensor, count: int, hits: float) -> Any:
+    """Caches every fifth row, and returns inputs in which that part of the ids names one."""
+    is_hot = np.zeros(len(feats), np.uint8)
+    is_hot[::5] = 1
+    budget = int(is_hot.sum()) * 4 * WIDTH + len(feats) // 4 + 64
+    assert feats.cache(budget, scores=is_hot) == is_hot.sum()
+    bench.cleanup.callback(feats.cache, 0)
+
+    def draw() -> torch.Tensor:
+        misses = (torch.rand(count) >= hits) * torch.randint(1, 5, (count,))
+        return torch.randint(len(feats) // 5, (count,)) * 5 + misses
+
+    return draw
+
+
+def beside_baselines(
+    bench: Bench,
+    gib: float,
+    row_bytes: int,
+    count: int,
+    way: str = "the direct route",
+    hits: float = 0,
+) -> Race:
     if not bench.is_tiny and gib * GIB > 0.7 * memory_bytes("MemTotal", "/proc/meminfo"):
         raise SkipTest(f"a table of {gib} GiB does not fit in memory")
     # Pinning takes long, so the tables of every width are views of one.
@@ -40,11 +72,22 @@ def beside_baselines(bench: Bench, gib: float, row_bytes: int, count: int) -> Ra
     peers["`index_select`, then a copy"] = Call(
         through_the_host, read=lambda _: driver.download(np.empty_like(pinned), out)
     )
+    inputs = cache_a_fifth(bench, feats, count, hits) if hits else bench.ids(len(table), count)
+    ids_stay_on_host, route = WAYS[way]
+    # Beside torch's ids, the rows would be torch's, which has no device on the simulator.
+    on_host = as_is if bench.torch_has_device else torch.Tensor.numpy
+    ours = Call(
+        lambda ids: feats.gather(ids, device=bench.device, route=route),
+        on_host if ids_stay_on_host else bench.place,
+    )
+    for _ in range(bench.size(SETTLING_CALLS, 1)):
+        ours.run(ours.prepare(inputs()))
+        bench.wait()
     return Race(
-        ours=lambda ids: feats.gather(ids, route="direct"),
+        ours=ours,
         peers=peers,
         ceilings={"a pinned copy": Call(lambda _: driver.upload(out, pinned))},
-        inputs=lambda: torch.from_numpy(bench.random.integers(len(table), size=count)),
+        inputs=inputs,
         nbytes=pinned.nbytes,
     )
 
@@ -55,6 +98,82 @@ def baselines(bench: Bench, gib: float, row_bytes: int, ids: int) -> Race:
     return beside_baselines(bench, gib, row_bytes, ids)
 
 
+@case(gib=[64], way=SHARED_WAYS, row_bytes=[47, 188, 400, 512], runs_on="gpu")
+def shared(bench: Bench, gib: float, way: str, row_bytes: int) -> Race:
+    """200,000 rows of {row_bytes} bytes from {gib} GiB by {way}"""
+    return beside_baselines(bench, gib, row_bytes, IDS, way)
+
+
+@case(gib=[64], way=SHARED_WAYS, row_bytes=[47, 512], runs_on="gpu")
+def shared_in_a_step(bench: Bench, gib: float, way: str, row_bytes: int) -> Race:
+    """A step that multiplies, gathers those rows of {row_bytes} bytes by {way}, and multiplies"""
+    race, side = beside_baselines(bench, gib, row_bytes, IDS, way), bench.size(4096, 8)
+    device = bench.device if bench.torch_has_device else "cpu"
+    matrix = torch.randn(side, side, dtype=torch.bfloat16, device=device)
+
+    def in_a_step(call: Any) -> Call:
+        def step(ids: Any) -> Any:
+            matrix @ matrix @ matrix
+            rows = call.run(ids)
+            matrix @ matrix @ matrix
+            return rows
+
+        return Call(step, call.prepare, call.read)
+
+    return dataclasses.replace(
+        race,
+        ours=in_a_step(race.ours),
+        peers={name: in_a_step(call) for name, call in race.peers.items()},
+        ceilings={name: in_a_step(call) for name, call in race.ceilings.items()},
+        nbytes=0,
+    )
+
+
+@case(gib=[64], way=SHARED_WAYS, runs_on="gpu")
+def shared_with_a_cache(bench: Bench, gib: float, way: str) -> Race:
+    """Rows of 512 bytes by {way}, with a fifth of {gib} GiB cached and 80% of the ids in it"""
+    return beside_baselines(bench, gib, 4 * WIDTH, IDS, way, hits=0.8)
+
+
+@case(full_size=[False], row_bytes=[47, 188, 400, 512], runs_on="gpu")
+def filling(bench: Bench, full_size: bool, row_bytes: int) -> str:
+    """Filling the pinned ring with rows of {row_bytes} bytes from 2 GiB, over `index_select(out=)`"""
+    # A batch that fits the ring never waits for a copy, and the simulator copies nothing until then.
+    # So the call's own time is the CPU's on the simulator too, given `--set full_size=1`.
+    bench.cleanup.callback(setattr, bench, "is_tiny", bench.is_tiny)
+    bench.is_tiny = bench.is_tiny and not full_size
+    feats, tensor = bench.table(row_bytes, "uint8", gib=2)
+    feats.set_plan("cpu_share=1")
+    bench.cleanup.callback(feats.set_plan, "auto")
+    draw = bench.ids(len(feats), min(IDS, (28 << 20) // row_bytes))
+    ids = draw()
+    out, rows = tensor[ids], bench.place(tensor[ids] * 0)
+    calls = [
+        lambda ids: torch.index_select(tensor, 0, ids, out=out),
+        lambda ids: feats.gather(ids.numpy(), out=rows),
+    ]
+    calls[1](ids)
+    assert torch.equal(
+        torch.from_dlpack(rows.copy_to("cpu")) if bench.is_simulated else rows.cpu(), out
+    )
+
+    def seconds(call: Any) -> float:
+        ids = draw()
+        bench.wait()
+        bench.do_framework_work()
+        started = time.perf_counter()
+        call(ids)
+        return time.perf_counter() - started
+
+    turns = [[seconds(call) for call in calls] for _ in range(bench.size(25, 1))]
+    theirs, ours = map(statistics.median, zip(*turns, strict=True))
+    return (
+        "not timed"
+        if bench.is_tiny
+        else f"{theirs / ours:.2f} ({out.nbytes / ours / 1e9:.1f} GB/s)"
+    )
+
+
 @case(row_bytes=[47, 188, 400, 1536, 2408], runs_on="gpu")
 def requests(bench: Bench, row_bytes: int) -> str:
     """128-byte lines (32-byte sectors) asked of the host for a row of {row_bytes} bytes"""
@@ -62,8 +181,8 @@ def requests(bench: Bench, row_bytes: int) -> str:
         return "only the simulator counts them"
     race, counts = beside_baselines(bench, 1, row_bytes, IDS), []
     kernels: dict[str, Any] = {style.name: race.peers[style.name] for style in STYLES}
-    ids, ours = race.inputs(), Call(race.ours, bench.place)  # type: ignore[arg-type]
-    for name, call in {"hostgather": ours, **kernels}.items():
+    ids = race.inputs()
+    for name, call in {"hostgather": race.ours, **kernels}.items():
         argument = call.prepare(ids)
         bench.wait()
         before = bench.driver.host_requests()
@@ -98,17 +217,8 @@ def plans(bench: Bench, plan: str) -> Race:
 @case(hits=[0.8, 1], runs_on="gpu")
 def cache(bench: Bench, hits: float) -> Race:
     """The same unordered, with a fifth of the rows cached and {hits:.0%} of the ids in them"""
-    feats, count = bench.table(WIDTH, gib=LARGE_GIB)[0], bench.size(IDS)
-    is_hot = (np.arange(len(feats)) % 5 == 0).astype(np.uint8)
-    budget = int(is_hot.sum()) * 4 * WIDTH + len(feats) // 4 + 64
-    assert feats.cache(budget, scores=is_hot) == is_hot.sum()
-    bench.cleanup.callback(feats.cache, 0)
-
-    def draw() -> torch.Tensor:
-        misses = (torch.rand(count) >= hits) * torch.randint(1, 5, (count,))
-        return torch.randint(len(feats) // 5, (count,)) * 5 + misses
-
-    return with_plan(bench, "order=off", draw)
+    feats = bench.table(WIDTH, gib=LARGE_GIB)[0]
+    return with_plan(bench, "order=off", cache_a_fifth(bench, feats, bench.size(IDS), hits))
 
 
 @case(algorithm=["sgd", "rowwise-adagrad", "adagrad", "adam"], runs_on="gpu")

@@ -495,6 +495,8 @@ typedef struct hg_stats {
     uint64_t cache_hits;
     // The size of the remaining rows, in the form in which they crossed the link.
     uint64_t link_bytes;
+    // Of the rows, those that the CPU read, on the split and staged routes.
+    uint64_t cpu_rows;
 } hg_stats;
 
 // By node type: the seeds, then the other nodes in order of hop.
@@ -594,6 +596,9 @@ typedef struct hg_stats {
 
 // The CPU gathers into pinned chunks, which are copied to the device.
 #define HG_ROUTE_STAGED 3
+
+// The CPU gathers a share of the rows while the device reads the rest in place.
+#define HG_ROUTE_SPLIT 4
 
 // Whichever suits the file, the memory and the device.
 #define HG_RESIDENCY_AUTO 0

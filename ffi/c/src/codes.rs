@@ -73,12 +73,15 @@ pub const HG_ROUTE_CPU: hg_route = 1;
 pub const HG_ROUTE_DIRECT: hg_route = 2;
 /// The CPU gathers into pinned chunks, which are copied to the device.
 pub const HG_ROUTE_STAGED: hg_route = 3;
+/// The CPU gathers a share of the rows while the device reads the rest in place.
+pub const HG_ROUTE_SPLIT: hg_route = 4;
 
 const ROUTES: &[(hg_route, Option<Route>)] = &[
     (HG_ROUTE_AUTO, None),
     (HG_ROUTE_CPU, Some(Route::Cpu)),
     (HG_ROUTE_DIRECT, Some(Route::Direct)),
     (HG_ROUTE_STAGED, Some(Route::Staged)),
+    (HG_ROUTE_SPLIT, Some(Route::Split)),
 ];
 
 /// Where the rows of a file live once it is open.

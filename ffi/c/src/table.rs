@@ -84,6 +84,8 @@ pub struct hg_stats {
     pub cache_hits: u64,
     /// The size of the remaining rows, in the form in which they crossed the link.
     pub link_bytes: u64,
+    /// Of the rows, those that the CPU read, on the split and staged routes.
+    pub cpu_rows: u64,
 }
 
 // SAFETY: it starts with its size, has no padding, and holds only numbers and pointers.
@@ -153,8 +155,9 @@ pub unsafe extern "C" fn hg_table_stats(
         let tensor = &borrow(table, "table")?.tensor;
         fill(stats, || {
             let counts = if reset == 0 { tensor.stats() } else { tensor.reset_stats() }?;
-            let hostgather::Stats { rows, merged_rows, cache_hits, link_bytes, .. } = counts;
-            Ok(hg_stats { size: 0, rows, merged_rows, cache_hits, link_bytes })
+            let hostgather::Stats { rows, merged_rows, cache_hits, link_bytes, cpu_rows, .. } =
+                counts;
+            Ok(hg_stats { size: 0, rows, merged_rows, cache_hits, link_bytes, cpu_rows })
         })
     })
 }

@@ -45,6 +45,7 @@ pub fn stats<'py>(
         stats.rows += part.rows;
         stats.merged_rows += part.merged_rows;
         stats.cache_hits += part.cache_hits;
+        stats.cpu_rows += part.cpu_rows;
         stats.link_bytes += part.link_bytes;
     }
     let entries = PyDict::new(py);
@@ -52,6 +53,7 @@ pub fn stats<'py>(
     entries.set_item("merged_rows", stats.merged_rows)?;
     entries.set_item("cache_hits", stats.cache_hits)?;
     entries.set_item("hit_rate", stats.hit_rate())?;
+    entries.set_item("cpu_rows", stats.cpu_rows)?;
     entries.set_item("link_bytes", stats.link_bytes)?;
     Ok(entries)
 }

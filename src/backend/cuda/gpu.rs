@@ -9,14 +9,16 @@ use parking_lot::Mutex;
 
 use super::context::PrimaryContext;
 use super::driver::{Driver, Failure, Outcome, code, handle};
+use super::events::Events;
 use super::facts::Facts;
 use super::launch::{self, GroupingLayout, Kernels, Launcher};
 use super::pins::Pin;
-use super::plan::{WIDEST_ROW, gains_from_order};
+use super::plan::WIDEST_ROW;
 use super::registration::device_address;
+use super::splitter::GpuSplitter;
 use crate::backend::interface::{
     Accelerator, DeviceAddress, DeviceCache, DeviceIds, DeviceOperands, DevicePart, DeviceRows,
-    DeviceTable, Grouper, Joiner, Mapping, RawEvent, RawStream, Refusal, StreamKey,
+    DeviceTable, Grouper, Joiner, Mapping, RawEvent, RawStream, Refusal, Splitter, StreamKey,
 };
 use crate::backend::work::Work;
 use crate::backend::{Operation, Plan};
@@ -25,7 +27,6 @@ use crate::{Error, Result};
 
 const LEGACY_STREAM: RawStream = 1;
 const PER_THREAD_STREAM: RawStream = 2;
-const MOST_SPARE_EVENTS: usize = 1024;
 
 pub(super) struct Gpu {
     facts: Facts,
@@ -34,7 +35,8 @@ pub(super) struct Gpu {
     kernels: OnceLock<Kernels>,
     /// Held while they are loaded, which can take seconds.
     loading: Mutex<()>,
-    spare_events: Mutex<Vec<RawEvent>>,
+    events: Events,
+    splitter: GpuSplitter,
 }
 
 impl Gpu {
@@ -46,7 +48,8 @@ impl Gpu {
             context,
             kernels: OnceLock::new(),
             loading: Mutex::default(),
-            spare_events: Mutex::default(),
+            events: Events::new(context, CUevent_flags::CU_EVENT_DISABLE_TIMING),
+            splitter: GpuSplitter::new(context),
         })
     }
 
@@ -70,22 +73,6 @@ impl Gpu {
             // SAFETY: the kernels' context is current, and the stream is one of its own.
             launches(&unsafe { Launcher::new(cuda, kernels, &self.facts, handle(stream)) })
         })?)
-    }
-
-    /// An unused event, once `record` has given it work to stand for.
-    fn new_event(
-        &self,
-        record: impl FnOnce(&Driver, sys::CUevent) -> Outcome,
-    ) -> Outcome<RawEvent> {
-        let mut event: sys::CUevent = handle(self.spare_events.lock().pop().unwrap_or(0));
-        if event.is_null() {
-            let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-            // SAFETY: the out-pointer is valid.
-            self.context.queue(|cuda| unsafe { cuda.cuEventCreate(&mut event, flags) })?;
-        }
-        let (recorded, event) =
-            (self.context.queue(|cuda| record(cuda, event)), event.expose_provenance());
-        recorded.map(|()| event).inspect_err(|_| self.spare_events.lock().push(event))
     }
 
     fn shortage(&self, failure: Failure, needed: usize, of: &str) -> Error {
@@ -226,13 +213,13 @@ impl Accelerator for Gpu {
 
     unsafe fn record(&self, stream: RawStream) -> Result<RawEvent> {
         // SAFETY: the trait requires a live stream, and the event is ours and unused.
-        Ok(self.new_event(|cuda, event| unsafe { cuda.cuEventRecord(event, handle(stream)) })?)
+        Ok(self.events.take(|cuda, event| unsafe { cuda.cuEventRecord(event, handle(stream)) })?)
     }
 
     fn record_every_stream(&self) -> Result<Option<RawEvent>> {
         let context = self.context.handle();
         // SAFETY: the context is retained, and the event is one of its own, and unused.
-        match self.new_event(|cuda, event| unsafe { cuda.cuCtxRecordEvent(context, event) }) {
+        match self.events.take(|cuda, event| unsafe { cuda.cuCtxRecordEvent(context, event) }) {
             Err(Failure { code: code::NOT_SUPPORTED, .. }) => Ok(None),
             event => Ok(Some(event?)),
         }
@@ -259,14 +246,8 @@ impl Accelerator for Gpu {
     }
 
     unsafe fn release_event(&self, event: RawEvent) {
-        let mut spare = self.spare_events.lock();
-        // Recording it again does not change what the streams that wait on it wait for.
-        if spare.len() < MOST_SPARE_EVENTS {
-            return spare.push(event);
-        }
-        drop(spare);
         // SAFETY: the trait requires a live event that is not used again.
-        self.context.release(|cuda| unsafe { cuda.cuEventDestroy_v2(handle(event)) });
+        unsafe { self.events.release(event) }
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -313,6 +294,10 @@ impl Accelerator for Gpu {
         Some(self)
     }
 
+    fn splitter(&self) -> Option<&dyn Splitter> {
+        Some(&self.splitter)
+    }
+
     unsafe fn fill_cache(
         &self,
         table: DeviceTable<'_>,
@@ -342,10 +327,6 @@ impl Joiner for Gpu {
 }
 
 impl Grouper for Gpu {
-    fn pays_off(&self, table: &Layout, ids: usize) -> bool {
-        gains_from_order(table.extent() as u64, table.row_bytes() as u64, ids as u64)
-    }
-
     fn grouping_bytes(&self, ids: usize) -> usize {
         GroupingLayout::for_ids(ids).bytes()
     }

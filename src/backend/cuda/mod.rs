@@ -3,6 +3,7 @@
 mod context;
 mod declare;
 mod driver;
+mod events;
 mod facts;
 mod gpu;
 mod launch;
@@ -11,6 +12,7 @@ mod pins;
 mod plan;
 mod private_pins;
 mod registration;
+mod splitter;
 
 pub use private_pins::pinned_private_bytes;
 

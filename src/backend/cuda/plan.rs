@@ -63,29 +63,6 @@ pub(super) fn default_sms(sms: u32, behind_pcie: bool) -> u32 {
     if behind_pcie { (sms / 4).max(8).min(sms) } else { sms }
 }
 
-/// Whether ordering a batch should save at least twice what it costs. `tune` measures instead.
-///
-/// The constants are fitted to an H100 on PCIe 5, whose translation cache holds some 8,192 pages of
-/// 64 KiB whatever the size of the host's pages.
-pub(super) fn gains_from_order(table_bytes: u64, row_bytes: u64, ids: u64) -> bool {
-    const PAGE_BYTES: f64 = 65_536.0;
-    const CACHED_PAGES: f64 = 8192.0;
-    const MISS_NS: f64 = 25.0;
-    /// Cheaper, since neighbouring pages share the upper levels of the page table.
-    const ORDERED_MISS_NS: f64 = 14.0;
-    const LINK_BYTES_PER_NS: f64 = 50.0;
-    const LEAST_ROW_NS: f64 = 2.0;
-    const LAUNCHES_NS: f64 = 25_000.0;
-    const GROUPING_NS_PER_ID: f64 = 0.3;
-
-    let (pages, ids) = (table_bytes as f64 / PAGE_BYTES, ids as f64);
-    let unordered = MISS_NS * (1.0 - CACHED_PAGES / pages);
-    // In order, each page that the batch touches misses once.
-    let ordered = ORDERED_MISS_NS * pages * -(-ids / pages).exp_m1() / ids;
-    let transfer = (row_bytes as f64 / LINK_BYTES_PER_NS).max(LEAST_ROW_NS);
-    (unordered - ordered.max(transfer)) * ids > 2.0 * (LAUNCHES_NS + GROUPING_NS_PER_ID * ids)
-}
-
 impl Launch {
     /// For at least one id, whose row may be in any of `rows`, on at most `sms` multiprocessors.
     pub(super) fn new(rows: &[Rows], ids: u64, sms: u32, plan: Plan) -> Self {
@@ -169,15 +146,6 @@ mod tests {
                 }
             }
         }
-    }
-
-    #[test]
-    fn only_large_batches_of_narrow_rows_from_large_tables_are_ordered() {
-        assert!(gains_from_order(2 << 30, 512, 200_000));
-        assert!(gains_from_order(64 << 30, 188, 20_000));
-        assert!(!gains_from_order(64 << 30, 188, 1000));
-        assert!(!gains_from_order(400 << 20, 188, 1_000_000));
-        assert!(!gains_from_order(400 << 30, 4096, 1_000_000));
     }
 
     #[test]

@@ -8,12 +8,14 @@
 //! - Memory that queued work names stays valid until that work has run.
 
 mod operands;
+mod splitter;
 
 use std::fmt;
 use std::ops::Range;
 use std::ptr::NonNull;
 
 pub(crate) use self::operands::*;
+pub(crate) use self::splitter::Splitter;
 use super::work::{Inputs, Work};
 use super::{DeviceInfo, Operation, Plan};
 use crate::error::invalid;
@@ -192,6 +194,11 @@ pub(crate) trait Accelerator: Send + Sync {
         None
     }
 
+    /// For a device that can take [`Route::Split`](super::Route::Split).
+    fn splitter(&self) -> Option<&dyn Splitter> {
+        None
+    }
+
     /// For [`Operation::Cache`]: queues the copying of the cached rows among `ids`, or of all cached
     /// rows, from the table to the cache. Bad ids are passed over.
     ///
@@ -228,9 +235,6 @@ pub(crate) trait Joiner {
 
 /// Makes groupings: a batch's ids with the repeats merged, roughly in the table's order.
 pub(crate) trait Grouper {
-    /// Whether a grouping of this many ids is likely to save a gather more than it costs.
-    fn pays_off(&self, table: &Layout, ids: usize) -> bool;
-
     fn grouping_bytes(&self, ids: usize) -> usize;
 
     /// Queues the grouping of `ids`. It serves gathers from any table of `table_rows` rows.

@@ -37,6 +37,12 @@ pub(crate) struct DeviceRows {
     pub row_stride: usize,
 }
 
+impl DeviceRows {
+    pub(crate) fn slice(self, rows: Range<usize>) -> Self {
+        Self { start: self.start.plus(rows.start * self.row_stride), rows: rows.len(), ..self }
+    }
+}
+
 /// A grouping counts positions in 32 bits, with room for a table of twice as many slots.
 pub(crate) const MOST_GROUPED_IDS: usize = 1 << 30;
 
@@ -124,6 +130,10 @@ pub(crate) struct DeviceOperands<'a> {
     pub cache: Option<DeviceCache>,
     /// From [`Grouper::group`](super::Grouper::group), for these ids.
     pub grouping: Option<DeviceAddress>,
+    /// For a gather on a device with a [`Splitter`](super::Splitter): rows of the table that the CPU
+    /// has brought, laid out as a cache's are and aligned to 16 bytes. The ids that follow the table's
+    /// last row name them, under [`Bounds::Zero`].
+    pub brought: Option<DeviceRows>,
     /// Three `u64` to add to: the ids, the cache's hits, and the repeats that were merged. Given
     /// only to a back end that orders or caches.
     pub counters: Option<DeviceAddress>,

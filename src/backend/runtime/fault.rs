@@ -5,6 +5,8 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use crossbeam::queue::ArrayQueue;
+
 use super::{InFlight, Pinned};
 use crate::backend::interface::{Accelerator, BAD_OFFSET, FaultRecord, FaultSlot, StreamKey};
 use crate::os::messages::{UNSEEN, send};
@@ -12,6 +14,17 @@ use crate::{Error, Result};
 
 const RECORDS_PER_PAGE: usize = 4096 / size_of::<FaultRecord>();
 const NO_FAULT: u64 = u64::MAX;
+
+/// Where the host functions of one stream leave their first error. It takes no lock. They cannot use
+/// the kernels' record, since a device's atomics do not exclude the host's.
+#[derive(Clone)]
+pub(crate) struct LateErrors(Arc<ArrayQueue<Error>>);
+
+impl LateErrors {
+    pub(crate) fn report(&self, error: Error) {
+        _ = self.0.push(error);
+    }
+}
 
 /// One table's records on one device.
 ///
@@ -26,12 +39,13 @@ pub(crate) struct Faults {
     users: Vec<StreamKey>,
     /// For each record, the feature that an error names.
     features: Vec<Option<Arc<str>>>,
+    late: Vec<(StreamKey, LateErrors)>,
 }
 
 impl Faults {
     pub(crate) fn new(accelerator: &'static dyn Accelerator, table_rows: usize) -> Result<Self> {
-        let (pages, users, features) = Default::default();
-        let mut faults = Self { accelerator, table_rows, pages, users, features };
+        let (pages, users, features, late) = Default::default();
+        let mut faults = Self { accelerator, table_rows, pages, users, features, late };
         faults.add_page()?;
         Ok(faults)
     }
@@ -55,6 +69,10 @@ impl Faults {
     fn is_set(&self, index: usize) -> bool {
         // SAFETY: the record is live and aligned. Volatile, because a device may be writing it.
         unsafe { (&raw const (*self.record(index).as_ptr()).position).read_volatile() != NO_FAULT }
+    }
+
+    fn first_set(&self, wanted: impl Fn(StreamKey) -> bool) -> Option<usize> {
+        (0..self.users.len()).find(|&index| wanted(self.users[index]) && self.is_set(index))
     }
 
     /// The record for a kernel that is about to be queued on `stream`.
@@ -101,6 +119,17 @@ impl Faults {
         Ok(self.users.len() - 1)
     }
 
+    /// For host functions that are about to be queued beside `stream`.
+    pub(crate) fn late_errors(&mut self, stream: StreamKey) -> LateErrors {
+        self.late.retain(|(_, LateErrors(late))| Arc::strong_count(late) > 1 || !late.is_empty());
+        let known = self.late.iter().position(|&(user, _)| user == stream);
+        let index = known.unwrap_or_else(|| {
+            self.late.push((stream, LateErrors(Arc::new(ArrayQueue::new(1)))));
+            self.late.len() - 1
+        });
+        self.late[index].1.clone()
+    }
+
     /// Raises, once, the first fault that has shown on the streams that `wanted` picks.
     /// Without one it does not wait.
     pub(crate) fn raise(
@@ -108,16 +137,20 @@ impl Faults {
         wanted: impl Fn(StreamKey) -> bool,
         in_flight: &InFlight,
     ) -> Result<()> {
-        let mut users = self.users.iter().copied().enumerate();
-        let Some((index, user)) = users.find(|&(index, user)| wanted(user) && self.is_set(index))
-        else {
-            return Ok(());
-        };
+        let late = self.late.iter().find(|(user, late)| wanted(*user) && !late.0.is_empty());
+        let set = self.first_set(&wanted).map(|index| self.users[index]);
+        let Some(user) = set.or(late.map(|&(user, _)| user)) else { return Ok(()) };
         // The kernel may still be finding lower positions.
         match user.is_capture() {
             true => self.accelerator.synchronize()?,
             false => in_flight.wait_for(|stream| stream == user)?,
         }
+        let late =
+            self.late.iter().find(|(stream, _)| *stream == user).and_then(|(_, late)| late.0.pop());
+        // Of a split call, the kernel has the lower positions.
+        let Some(index) = self.first_set(|stream| stream == user) else {
+            return late.map_or(Ok(()), Err);
+        };
         let record = self.record(index).as_ptr();
         // SAFETY: the record is live and aligned, its kernels have run, and `&mut self` keeps new
         // ones from being queued. `Stream::from_raw` has the caller keep a graph's replays away.
@@ -139,7 +172,7 @@ impl Faults {
     pub(crate) fn log_unseen(&mut self, in_flight: &InFlight) {
         // A finaliser must not drain the device, as raising a graph's fault would.
         self.users.fill(StreamKey::Default);
-        for _ in 0..self.users.len() {
+        for _ in 0..self.users.len() + self.late.len() {
             if let Err(error) = self.raise(|_| true, in_flight) {
                 send(log::Level::Warn, UNSEEN, format!("{error}, and nothing checked for it"));
             }

@@ -123,6 +123,27 @@ impl Fence {
         Ok(())
     }
 
+    /// Makes later work on `stream` run after it.
+    ///
+    /// # Safety
+    /// `stream` must be a live stream of `context`, and `key` its key. The device must be able to
+    /// wait for this event.
+    pub(super) unsafe fn precede(
+        &self,
+        context: &Context,
+        (stream, key): (RawStream, StreamKey),
+    ) -> Result<()> {
+        let follower = Some((context.device, key));
+        if self.is_known_passed() || *self.0.follower.lock() == follower {
+            return Ok(());
+        }
+        // SAFETY: the stream is live and can wait for the event, which `self` keeps alive.
+        unsafe { context.accelerator.run_after(stream, self.0.raw) }?;
+        // Each capture on a stream has the same key, but is another graph.
+        *self.0.follower.lock() = follower.filter(|_| !key.is_capture());
+        Ok(())
+    }
+
     /// Waits where there is nobody to give an error to.
     pub(super) fn settle(&self) {
         if let Err(error) = self.wait() {
@@ -168,7 +189,7 @@ impl InFlight {
     }
 
     /// Whether the work on the streams that `wanted` picks has run. Never waits.
-    pub(super) fn has_passed(&self, wanted: impl Fn(StreamKey) -> bool) -> bool {
+    pub(crate) fn has_passed(&self, wanted: impl Fn(StreamKey) -> bool) -> bool {
         self.fences(wanted).iter().all(Fence::has_passed)
     }
 
@@ -199,19 +220,10 @@ impl InFlight {
     pub(super) unsafe fn precede(
         &self,
         context: &Context,
-        (stream, key): (RawStream, StreamKey),
+        stream: (RawStream, StreamKey),
         wanted: impl Fn(StreamKey) -> bool,
     ) -> Result<()> {
-        let follower = Some((context.device, key));
-        for fence in self.fences(wanted) {
-            if fence.is_known_passed() || *fence.0.follower.lock() == follower {
-                continue;
-            }
-            // SAFETY: the stream is live and can wait for the event, which `fence` keeps alive.
-            unsafe { context.accelerator.run_after(stream, fence.0.raw) }?;
-            // Each capture on a stream has the same key, but is another graph.
-            *fence.0.follower.lock() = follower.filter(|_| !key.is_capture());
-        }
-        Ok(())
+        // SAFETY: the same conditions.
+        self.fences(wanted).iter().try_for_each(|fence| unsafe { fence.precede(context, stream) })
     }
 }

@@ -3,29 +3,35 @@
 //!
 //! A forked child never reaches these types, so they are free to use parking_lot.
 
+mod branch;
 #[cfg(feature = "cli")]
 pub(crate) mod ceiling;
 mod device_memory;
 mod device_pool;
 mod fault;
 mod fence;
+mod host_functions;
 mod kernel_ids;
 mod pinned;
 mod queue;
 mod ring;
+mod timestamp;
 
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+pub(crate) use branch::Branch;
 pub(crate) use device_memory::DeviceMemory;
 pub(crate) use device_pool::run_in_background;
-pub(crate) use fault::Faults;
+pub(crate) use fault::{Faults, LateErrors};
 pub(crate) use fence::{Fence, InFlight};
 pub(crate) use kernel_ids::KernelIds;
 use parking_lot::Mutex;
 use pinned::Pinned;
 pub(crate) use queue::{Piece, Queue};
+pub(crate) use timestamp::Timestamp;
 
+use self::branch::SideStreams;
 use self::device_pool::DevicePool;
 use self::ring::Ring;
 use super::interface::Accelerator;
@@ -38,6 +44,8 @@ pub(crate) struct Context {
     accelerator: &'static dyn Accelerator,
     pool: DevicePool,
     ring: Mutex<Option<Arc<Ring>>>,
+    /// Those that no call is using, with the last to be used at the end.
+    side_streams: Mutex<Vec<SideStreams>>,
 }
 
 impl Context {
@@ -46,7 +54,8 @@ impl Context {
         accelerator: &'static dyn Accelerator,
         memory_bytes: usize,
     ) -> Self {
-        Self { device, accelerator, pool: DevicePool::new(memory_bytes), ring: Mutex::new(None) }
+        let (ring, side_streams) = Default::default();
+        Self { device, accelerator, pool: DevicePool::new(memory_bytes), ring, side_streams }
     }
 
     pub(crate) fn device(&self) -> Device {

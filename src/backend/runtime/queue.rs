@@ -12,9 +12,9 @@ use crate::{Error, Result};
 /// A stream that is known to be live and to belong to the context, for the length of one call.
 #[derive(Clone, Copy)]
 pub(crate) struct Queue<'a> {
-    context: &'a Arc<Context>,
-    stream: RawStream,
-    key: StreamKey,
+    pub(super) context: &'a Arc<Context>,
+    pub(super) stream: RawStream,
+    pub(super) key: StreamKey,
 }
 
 /// The part of an upload that one chunk of pinned memory carries.
@@ -72,6 +72,12 @@ impl<'a> Queue<'a> {
         let is_elsewhere = |stream| device != own || stream != self.key;
         // SAFETY: a queue's stream is live, and the events are of a device that it can wait for.
         unsafe { work.precede(self.context, (self.stream, self.key), is_elsewhere) }
+    }
+
+    /// Makes later work wait for a fence of the same device.
+    pub(super) fn run_after_fence(&self, fence: &Fence) -> Result<()> {
+        // SAFETY: a queue's stream is live, and can wait for its own device's events.
+        unsafe { fence.precede(self.context, (self.stream, self.key)) }
     }
 
     /// Makes later work wait for what other streams have queued on `memory`.

@@ -93,7 +93,13 @@ pub(super) fn all_routes(
     if workload.table.info().mappings.iter().any(|mapping| mapping.route == Route::Direct) {
         let direct =
             Contender { route: Route::Direct, ids_on: device, rows_on: device, plan: None };
-        contenders.extend([Contender { ids_on: Device::CPU, ..direct }, direct]);
+        for route in [Route::Split, Route::Direct] {
+            contenders.extend([Device::CPU, device].map(|ids_on| Contender {
+                route,
+                ids_on,
+                ..direct
+            }));
+        }
         for plan in SWEPT_PLANS.iter().filter(|_| sweep) {
             contenders.push(Contender { plan: Some(plan.parse()?), ..direct });
         }

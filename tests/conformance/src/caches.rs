@@ -1,15 +1,13 @@
 //! The hot-row cache gives the same bytes, and stays true across writes.
 
-use hostgather::{
-    Bounds, Device, GatherOptions, Operation, Route, Stream, UnifiedTensor, WriteOptions,
-};
+use hostgather::{Bounds, Device, GatherOptions, Operation, Stream, UnifiedTensor, WriteOptions};
 
 use crate::devices::{able_to, accelerators, can};
 use crate::oracle::{Case, Path, table_at};
 use crate::support::{assert_refused, bytes_of, counting_table, on};
 
 fn direct_paths() -> Vec<Path> {
-    let caches = |path: &Path| path.route == Route::Direct && can(path.rows_on, Operation::Cache);
+    let caches = |path: &Path| path.has_kernel() && can(path.rows_on, Operation::Cache);
     Path::all().into_iter().filter(caches).collect()
 }
 

@@ -1,9 +1,7 @@
 //! Offsets past 4 GiB, and results larger than a cache or the staging ring. The large tables and
 //! outputs are sparse, so they cost little.
 
-use hostgather::{
-    Array, ArrayMut, ArrayRef, DType, Device, Error, HostTensor, Route, UnifiedTensor,
-};
+use hostgather::{Array, ArrayMut, ArrayRef, DType, Device, Error, HostTensor, UnifiedTensor};
 
 use crate::devices::leave_out;
 use crate::oracle::{Case, Path, table_at};
@@ -73,9 +71,7 @@ pub(crate) fn results_that_stream_and_go_round_the_ring() {
     let table = table_at(4, 500, 2408, 0);
     let case = Case { out_offset: 8, ..Case::of((0..17_000).map(|i| i * 131 % 500)) };
     // The simulator would take long over a kernel of this size, which has no such thresholds.
-    for path in
-        Path::all().iter().filter(|path| path.route != Route::Direct && path.ids_on.is_cpu())
-    {
+    for path in Path::all().iter().filter(|path| !path.has_kernel() && path.ids_on.is_cpu()) {
         case.check(&table, path);
     }
 }

@@ -30,6 +30,7 @@ mod pooling;
 mod properties;
 mod several;
 mod shapes;
+mod shares;
 mod steps;
 #[doc(hidden)]
 pub mod support;
@@ -111,6 +112,10 @@ macro_rules! with_cases {
                 rows_follow_their_ids_by_default,
                 empty_ids_and_empty_tables,
                 many_ids_and_one_repeated_id,
+            }
+            shares {
+                any_share_gathers_with_a_cache_or_without_and_names_the_first_bad_id,
+                any_share_of_several_tables_converts_and_pools,
             }
             steps {
                 every_algorithm_follows_its_formula,

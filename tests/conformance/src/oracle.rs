@@ -34,18 +34,22 @@ impl Path {
                 path(cpu, gpu, Route::Direct),
                 path(gpu, gpu, Route::Staged),
                 path(cpu, gpu, Route::Staged),
+                path(gpu, gpu, Route::Split),
+                path(cpu, gpu, Route::Split),
                 path(gpu, cpu, Route::Cpu),
             ]);
         }
         if let [first, second, ..] = gpus[..] {
             paths.extend([path(second, second, Route::Direct), path(first, second, Route::Direct)]);
         }
-        paths.retain(|path| path.route != Route::Direct || can(path.rows_on, Operation::Gather));
+        paths.retain(|path| !path.has_kernel() || can(path.rows_on, Operation::Gather));
         paths
     }
 
     pub fn options(&self) -> GatherOptions {
-        GatherOptions::new().device(self.rows_on).route(self.route).check(true)
+        let plan = if self.route == Route::Split { "cpu_share=0.5" } else { "auto" };
+        let options = GatherOptions::new().device(self.rows_on).route(self.route).check(true);
+        options.plan(plan.parse().unwrap())
     }
 
     /// A device that lacks `operation` must fall back, and so is not held to the direct route.
@@ -56,9 +60,13 @@ impl Path {
         }
     }
 
-    /// Whether a kernel, and not the host, is the first to look at the ids.
+    /// Whether the ids are first looked at by queued work, and not by the call.
     pub fn checks_on_device(&self) -> bool {
-        self.route == Route::Direct && self.ids_on == self.rows_on
+        self.has_kernel() && self.ids_on == self.rows_on
+    }
+
+    pub fn has_kernel(&self) -> bool {
+        matches!(self.route, Route::Direct | Route::Split)
     }
 }
 

@@ -166,7 +166,8 @@ pub(crate) fn pooling_reads_the_cache() {
             assert_eq!(table.cache(path.rows_on, 4 * 4 * elements + 20, None).unwrap(), 4);
             check(&table, &BagCase::of(0..9, &[0, 2, 9], Pooling::Sum), DType::F32, &[path]);
             let stats = table.stats().unwrap();
-            assert_eq!((stats.rows, stats.cache_hits), (9, 4));
+            // The CPU pools its bags from the table alone.
+            assert_eq!((stats.rows, stats.cache_hits), (9, 4.min(9 - stats.cpu_rows)));
         }
     }
 }

@@ -37,7 +37,7 @@ def hard_values(dtype):
 
 @pytest.mark.parametrize("to", FLOATS, ids=str)
 @pytest.mark.parametrize("stored", [*FLOATS, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
-@pytest.mark.parametrize("route", ["cpu", "direct", "staged"])
+@pytest.mark.parametrize("route", ["cpu", "direct", "split", "staged"])
 def test_conversion_is_torchs_bit_for_bit(request, route, stored, to):
     bits = hard_values(stored).view(BITS[stored.itemsize])
     table = torch.cat([bits, bits[: -len(bits) % WIDTH]]).view(stored).view(-1, WIDTH)

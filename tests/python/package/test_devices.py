@@ -30,7 +30,7 @@ def test_rows_go_where_the_ids_are(cuda, x, kind, ids):
 
 def test_options_and_columns(cuda, x):
     feats, ids = hg.UnifiedTensor(x, "cuda:0"), cuda.array([4, 2])
-    for route in ("direct", "staged"):
+    for route in ("direct", "split", "staged"):
         assert_array_equal(cuda.read(feats.gather([4, 2], device="cuda:1", route=route)), x[[4, 2]])
     assert_array_equal(feats.gather(ids, device="cpu"), x[[4, 2]])
     assert_array_equal(cuda.read(feats.gather(ids, device="cuda:1", max_sms=1)), x[[4, 2]])
@@ -40,6 +40,22 @@ def test_options_and_columns(cuda, x):
     out = cuda.array(np.zeros((2, 7), np.float32))
     assert feats.gather(ids, out=out) is out
     assert_array_equal(cuda.read(out), x[[4, 2]])
+
+
+def test_the_cpu_takes_its_share_of_device_ids_and_of_their_bags(cuda, x):
+    feats, ids = hg.UnifiedTensor(x, "cuda:0"), [4, 2, 9, 7]
+    feats.set_plan("cpu_share=0.75")
+    assert feats.plan() == "route=split,cpu_share=0.75"
+    assert_array_equal(cuda.read(feats[cuda.array(ids)]), x[ids])
+    assert feats.stats(reset=True)["cpu_rows"] == 3
+    feats.set_plan("auto")
+    sums = feats.gather_pooled(cuda.array(ids), cuda.array([0, 3]), route="split")
+    assert_array_equal(cuda.read(sums), feats.gather_pooled(ids, [0, 3]))
+    assert feats.stats()["cpu_rows"] == 1
+    with pytest.raises(IndexError, match="id 99 at position 1"):
+        feats.gather(cuda.array([0, 99]), route="split", check=True)
+    with pytest.raises(ValueError, match="cpu_share must be from 0 to 1"):
+        feats.set_plan("route=split,cpu_share=50")
 
 
 def test_the_last_wrapper_unpins(cuda, x):

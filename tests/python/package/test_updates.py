@@ -87,7 +87,14 @@ def test_the_cache_serves_the_highest_scores(cuda, x):
     (mapping,) = feats.info()["mappings"]
     assert 0 < cached == mapping["cached_rows"] < 50 and mapping["cache_bytes"] <= 500
     assert_array_equal(cuda.read(feats[cuda.array([49, 48, 47, 0])]), x[[49, 48, 47, 0]])
-    counts = {"rows": 4, "merged_rows": 0, "cache_hits": 3, "hit_rate": 0.75, "link_bytes": 32}
+    counts = {
+        "rows": 4,
+        "merged_rows": 0,
+        "cache_hits": 3,
+        "hit_rate": 0.75,
+        "cpu_rows": 0,
+        "link_bytes": 32,
+    }
     assert feats.stats(reset=True) == counts
     feats[cuda.array([0]), :2]
     assert feats.stats()["link_bytes"] == 8

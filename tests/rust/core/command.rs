@@ -60,8 +60,8 @@ fn bench_measures_every_route_beside_its_ceiling() {
     let report = json(&["bench", "--table-mib", "1", "--row-bytes", "188", "--batch", "50"]);
     let results = report["workloads"][0]["results"].as_array().unwrap();
     let routes: Vec<_> = results.iter().map(|result| result["route"].as_str().unwrap()).collect();
-    let all = ["memcpy", "cpu", "pinned copy", "staged", "direct", "direct"];
-    assert_eq!(routes, all[..if gpus().is_empty() { 2 } else { 6 }]);
+    let all = ["memcpy", "cpu", "pinned copy", "staged", "split", "split", "direct", "direct"];
+    assert_eq!(routes, all[..if gpus().is_empty() { 2 } else { 8 }]);
     assert!(results.iter().all(|result| result["bytes_per_second"].as_f64().unwrap() > 0.0));
 }
 

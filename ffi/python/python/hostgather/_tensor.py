@@ -113,7 +113,8 @@ class UnifiedTensor:
             dtype: Another float type for the rows, converted in the same pass as torch does.
             bounds: "raise" takes -N to N-1, "strict" takes 0 to N-1, "zero" gives zeros for an id
                 outside 0 to N-1, and "remainder" takes each id modulo N.
-            route: Demands "cpu", "direct" or "staged". With "direct" a fall-back is an error.
+            route: Demands "cpu", "direct", "split" or "staged". With "direct" a fall-back is an
+                error. With "split" the CPU gathers a share of the rows beside the kernel.
             max_sms: The most multiprocessors that the kernel may occupy.
             stream: A stream or its handle, in place of the framework's current one. It first waits
                 for the current one.
@@ -320,8 +321,8 @@ class UnifiedTensor:
     def stats(self, *, reset: bool = False) -> dict[str, Any]:
         """What gathers have brought to devices. It waits for them, and `reset` starts again at zero.
 
-        The keys are `rows`, `merged_rows` (repeats that were read once), `cache_hits`, `hit_rate`
-        and `link_bytes`.
+        The keys are `rows`, `merged_rows` (repeats that were read once), `cache_hits`, `hit_rate`,
+        `cpu_rows` (those that the CPU read) and `link_bytes`.
         """
         self._source.table()
         return _native.stats(self._source.natives(), bool(reset))
@@ -360,7 +361,10 @@ class UnifiedTensor:
         return {"plan": plan, "trials": [{"plan": p, "seconds": seconds} for p, seconds in trials]}
 
     def plan(self, *, device: Any = None) -> str:
-        """How gathers to `device`, by default the table's, are run: text for `set_plan`."""
+        """How gathers to `device`, by default the table's, are run: text for `set_plan`.
+
+        It includes what has been measured for the last kind of batch.
+        """
         return _native.plan(self._source.table(), self._device_or_own(device))
 
     def set_plan(self, plan: str, *, device: Any = None) -> None:

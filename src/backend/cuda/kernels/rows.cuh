@@ -27,7 +27,8 @@ struct Rows {
     u32 lanes_log2;
     u32 windows;       // enough for the row that starts furthest into its first window
     u32 window_align;  // 16 or 128
-    u32 padding;
+    u32 brought_count;
+    u64 brought;  // rows that the CPU has brought to the device, as a cache holds them
     Cache cache;
     Grouping grouping;  // null pointers if the ids are taken as they come
     u64* counters;      // rows asked for, cache hits, and repeats that were merged; or null
@@ -97,6 +98,14 @@ DEVICE void locate(const Rows& r, const u64 (&item)[N], u64 items, const bool (&
         }
     }
     if (r.cache.index) prefer_cached(r, row, tallied, tally, source);
+    if (r.brought_count) {
+        // The ids after the table's last row name those.
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+            u64 place = row[i] - r.ids.table_rows;
+            if (target[i] && place < r.brought_count) source[i] = r.brought + place * r.row_bytes;
+        }
+    }
 }
 
 // Ends a gather of `asked` ids, of which `items` were read. Every lane of the warp must call this together.

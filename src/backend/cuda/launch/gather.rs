@@ -60,9 +60,11 @@ impl ConvertParams {
 }
 
 fn describe(on: &Launcher<'_>, operands: &DeviceOperands<'_>) -> (RowParams, Launch) {
-    let DeviceOperands { ids, cache, grouping, plan, .. } = *operands;
+    let DeviceOperands { ids, cache, grouping, brought, plan, .. } = *operands;
     let (table, out) = (Rows::from(operands.tables[0]), Rows::from(operands.output()));
-    let mut launch = Launch::new(&table.with_cached(cache), out.count, on.sms(plan), plan);
+    let ([table, cached], brought) = (table.with_cached(cache), brought.map(Rows::from));
+    let mut launch =
+        Launch::new(&[table, cached, brought.unwrap_or(table)], out.count, on.sms(plan), plan);
     // Hits in a cache want every read in flight that they can get.
     if grouping.is_some() && cache.is_none() && plan.loads.is_none() && on.facts.is_behind_pcie() {
         launch.keep_reads_close();
@@ -72,6 +74,8 @@ fn describe(on: &Launcher<'_>, operands: &DeviceOperands<'_>) -> (RowParams, Lau
         cache: cache.map(Into::into).unwrap_or_default(),
         grouping: grouping.map(|at| GroupingLayout::for_ids(ids.count).at(at)).unwrap_or_default(),
         counters: operands.counters.map_or(0, DeviceAddress::pointer),
+        brought_count: brought.map_or(0, |rows| rows.count as u32),
+        brought: brought.map_or(0, |rows| rows.start),
         ..RowParams::new(id_params, table, out, &launch)
     };
     (rows, launch)

@@ -57,12 +57,16 @@ fn whole_life() -> hostgather::Result<()> {
         table.gather_with(&ids, &options)?,
         table.gather_with(&[19], &options)?,
         table.gather_with(&ids, &options.clone().route(Route::Staged))?,
+        table.gather_with(&[19], &options.clone().plan("cpu_share=1".parse()?))?,
     ];
     table.cache(GPU, 1000, None)?;
     table.write(&[19], &[1u32; 3])?;
     table.index_add(&ids, &results[0])?;
+    let twice = Array::copy_of(&[19, 19], GPU)?;
+    let split = table.gather_with(&twice, &options.clone().route(Route::Split))?;
     let sum = table.gather_with(&ids, &options.plan("order=on".parse()?))?;
     assert_eq!(sum.to_vec::<u32>()?, [20; 3]);
+    assert_eq!(split.to_vec::<u32>()?, [20; 6]);
     for rows in results {
         assert_eq!(rows.to_vec::<u32>()?, [19; 3]);
     }

@@ -184,7 +184,7 @@ fn tuning_keeps_the_fastest_plan_within_the_budget_and_a_plan_can_be_set_again()
         let fastest = tuning.trials.iter().min_by_key(|(_, time)| time).unwrap().0;
         assert_eq!((tuning.plan, table.plan(gpu)), (fastest, fastest));
         let tried: Vec<_> = tuning.trials.iter().map(|(plan, _)| plan.to_string()).collect();
-        for setting in ["route=staged", "order=on", "order=off", "sms=4", "loads=8"] {
+        for setting in ["route=split", "order=on", "order=off", "sms=4", "loads=8"] {
             assert!(tried.iter().any(|plan| plan.contains(setting)), "{setting} in {tried:?}");
         }
         assert!(

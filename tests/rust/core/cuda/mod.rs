@@ -6,6 +6,7 @@ mod failures;
 mod link_bytes;
 mod pins;
 mod soak;
+mod split;
 mod streams;
 mod traffic;
 mod training;

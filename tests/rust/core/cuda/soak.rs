@@ -57,6 +57,7 @@ impl Worker<'_> {
                 let options = GatherOptions::new().device(gpu).stream(&stream);
                 let options = match kind {
                     7 => GatherOptions::new().device(Device::CPU),
+                    10 => options.route(Route::Split),
                     8 => options.route(Route::Staged),
                     9 => options.plan("order=on,sms=1".parse()?),
                     _ => options,

@@ -4,6 +4,7 @@ use hostgather::{
     Array, Device, GatherOptions, HostTensor, Route, Stream, UnifiedTensor, WriteOptions,
 };
 
+use crate::support::sim::simulated;
 use crate::support::{counting_table, gpus, on};
 
 const ROWS: usize = 24;
@@ -54,7 +55,7 @@ impl<'a> Program<'a> {
         let reading = GatherOptions::new().device(gpu).stream(stream);
         let writing = WriteOptions::new().stream(stream);
         let expected = rows.iter().flat_map(|&row| [self.model[row]; WIDTH]).collect();
-        let result = match self.random.u8(..12) {
+        let result = match self.random.u8(..15) {
             kind @ 0..=4 => {
                 let adds = kind < 2;
                 match kind {
@@ -75,6 +76,9 @@ impl<'a> Program<'a> {
                 let mut out = values;
                 table.gather_into(late_ids, &mut out, &reading).map(|()| out)
             }
+            9 => table.gather_with(&ids, &reading.route(Route::Split)),
+            10 => table.gather_with(late_ids, &reading.route(Route::Split)),
+            11 => table.gather_with(late_ids, &reading.plan("cpu_share=1".parse().unwrap())),
             _ => table.gather_with(late_ids, &reading),
         };
         // The others go back to the pool under their work.
@@ -82,6 +86,11 @@ impl<'a> Program<'a> {
             self.unchecked.push((result.unwrap(), expected));
         }
     }
+}
+
+#[test]
+fn calls_take_effect_in_order_when_host_functions_run_as_early_as_they_may() {
+    simulated("eager_callbacks=1", calls_on_any_streams_views_and_gpus_take_effect_in_order);
 }
 
 #[test]
