@@ -55,6 +55,7 @@ pub use loader::{
 pub use memory::{Backing, Numa};
 pub use ops::Tuning;
 pub use ops::bags::Bags;
+pub use ops::collection::{Collection, CollectionTable};
 pub use optim::{Algorithm, Hyperparameters, Optimizer};
 #[doc(hidden)]
 pub use os::stop::{supervise, with_time_limit};

@@ -84,6 +84,18 @@ impl<'a> Bags<'a> {
         Ok((BagLayout { first: 0, count, total: count, even_length, mode, padding_row }, shape))
     }
 
+    /// Checks bags whose modes are their tables', and which have no one table to be padded in.
+    pub(super) fn check_for_collection(&self) -> Result<BagLayout> {
+        match (self.mode, self.padding_idx) {
+            (Pooling::Sum, None) => self.check(0).map(|(layout, _)| layout),
+            _ => Err(invalid!("a collection's bags take no mode and no padding_idx")),
+        }
+    }
+
+    pub(super) fn has_weights(&self) -> bool {
+        self.weights.is_some()
+    }
+
     /// The shape in which the bags lie and, if there are no offsets, how many ids each has.
     fn division(&self) -> Result<(Shape, Option<usize>)> {
         let ids = &self.ids.view.shape[..];

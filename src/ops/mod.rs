@@ -2,6 +2,7 @@
 
 mod arguments;
 pub(crate) mod bags;
+pub(crate) mod collection;
 mod gather;
 mod lookup;
 mod pool;

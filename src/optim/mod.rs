@@ -1,5 +1,6 @@
 //! Training a table in place: optimisers that touch only the rows that a step names.
 
+mod collection;
 mod files;
 mod hyperparameters;
 mod optimizer;

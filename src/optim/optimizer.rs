@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use super::Hyperparameters;
 use super::files::{self, StateFiles, StepsFile};
 use crate::backend::ArrayRef;
-use crate::backend::rule::Algorithm;
+use crate::backend::rule::{Algorithm, Rule};
 use crate::error::invalid;
 use crate::memory::access::{self, overlap};
 use crate::ops::bags::Bags;
@@ -221,16 +221,41 @@ impl Optimizer {
         gradients: impl Into<ArrayRef<'b>>,
         options: &WriteOptions,
     ) -> Result<()> {
-        // Counted beforehand, so that steps on several threads get numbers of their own.
-        let step = self.steps.fetch_add(1, Relaxed).wrapping_add(1);
-        let rule = self.hyperparameters().rule(self.algorithm, step);
-        let gradients = gradients.into();
+        let (rule, gradients) = (self.count_step(), gradients.into());
         self.recording(|| self.table.step(rule, &self.state, bags, &gradients, options))
-            .inspect_err(|_| _ = self.steps.fetch_sub(1, Relaxed))
+            .inspect_err(|_| self.uncount_step())
+    }
+
+    /// The next step's rule. It is counted beforehand, so that steps on several threads get numbers
+    /// of their own.
+    pub(super) fn count_step(&self) -> Rule {
+        let step = self.steps.fetch_add(1, Relaxed).wrapping_add(1);
+        self.hyperparameters().rule(self.algorithm, step)
+    }
+
+    /// For a step that has failed.
+    pub(super) fn uncount_step(&self) {
+        self.steps.fetch_sub(1, Relaxed);
+    }
+
+    pub(super) fn state_tables(&self) -> &[UnifiedTensor] {
+        &self.state
+    }
+
+    pub(super) fn is_in_files(&self) -> bool {
+        self.steps_file.is_some()
+    }
+
+    /// Whether `table` has the very rows that this trains.
+    pub(super) fn trains(&self, table: &UnifiedTensor) -> bool {
+        let rows = |table: &UnifiedTensor| table.host().ok().map(|host| host.as_ptr());
+        table.is_writable()
+            && table.layout() == self.table.layout()
+            && rows(table) == rows(&self.table)
     }
 
     /// Runs `step`. If the table is a file, a kill before the step has ended leaves a sign of that.
-    fn recording(&self, step: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub(super) fn recording(&self, step: impl FnOnce() -> Result<()>) -> Result<()> {
         let Some(file) = &self.steps_file else { return step() };
         file.during_step(|| {
             step()?;

@@ -84,6 +84,11 @@ impl UnifiedTensor {
         rows.filter(|&row| hot_rows::is_cached(&index, row)).count()
     }
 
+    /// The budget that caches every row. `None` as for [`cache_cost`](Self::cache_cost).
+    pub(crate) fn whole_cache_bytes(&self) -> Option<usize> {
+        self.cache_cost().map(|(overhead, row_bytes)| overhead + self.len() * row_bytes)
+    }
+
     /// The bytes that a cache takes before its first row, and for each row. `None` if the table
     /// always reaches devices through the CPU.
     pub(crate) fn cache_cost(&self) -> Option<(usize, usize)> {

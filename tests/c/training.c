@@ -383,6 +383,38 @@ static void link_loaders(const char *device) {
     OK(hg_table_close(table));
 }
 
+static void collections(const char *device) {
+    hg_table *users = counting_table(2, device), *items = counting_table(4, device);
+    hg_collection_table tables[] = {
+        {.size = sizeof *tables, .table = users, .features = (const char *[]){"user"}, .feature_count = 1},
+        {.size = sizeof *tables, .table = items, .features = (const char *[]){"seen"}, .feature_count = 1, .mode = "mean"},
+    };
+    hg_collection *collection;
+    OK(hg_collection_new(tables, 2, (const char *[]){"seen", "user"}, 2, &collection));
+    OK(hg_collection_cache(collection, device, 64));
+
+    hg_view ids = on(device, INTS(1, 3, 0)), out = on(device, FLOATS(0, 0, 0, 0));
+    hg_bags bags = {.size = sizeof bags, .ids = &ids, .offsets = INTS(0, 2)};
+    OK(hg_collection_gather_pooled(collection, &bags, &out, NULL));
+    CHECK(equals(&out, FLOATS(0, 10, 2, 12)));
+
+    hg_optimizer *sgd;
+    OK(hg_optimizer_new(items, "sgd", &(hg_hyperparameters){.size = sizeof(hg_hyperparameters), .lr = 1}, &sgd));
+    const hg_optimizer *optimizers[] = {NULL, sgd};
+    const size_t per_key[] = {2, 1};
+    OK(hg_collection_step_pooled(collection, optimizers, &bags, &out, NULL));
+    OK(hg_collection_step(collection, optimizers, &ids, per_key, 2, FLOATS(9, 9, 0, 0, 1, 1), NULL));
+    hg_view *rows = FLOATS(0, 0, 0, 0, 0, 0);
+    OK(hg_collection_gather(collection, &ids, per_key, 2, rows, NULL));
+    CHECK(equals(rows, FLOATS(0, 10, 0, 5, 1, 6)));
+    CHECK(hg_collection_gather(collection, INTS(1, 3, 2), per_key, 2, rows, NULL) == HG_ID_OUT_OF_RANGE);
+    CHECK(strstr(hg_last_error(), "\"user\""));
+
+    hg_array_free(ids.array), hg_array_free(out.array), hg_optimizer_free(sgd), hg_collection_free(collection);
+    OK(hg_table_close(users));
+    OK(hg_table_close(items));
+}
+
 static void ignore(void *context, hg_log_level level, const char *message) {
     (void)context, (void)level, (void)message;
 }
@@ -400,6 +432,7 @@ int main(int argc, char **argv) {
         const char *device = i == 1 ? "cpu" : argv[i];
         gathers(device);
         optimizers(device);
+        collections(device);
         plain_loaders(device);
         link_loaders(device);
     }

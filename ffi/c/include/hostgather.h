@@ -25,7 +25,7 @@
 struct DLManagedTensorVersioned;
 
 // The level of this header. It rises when something is added; nothing is ever taken away.
-#define HG_ABI_VERSION 2
+#define HG_ABI_VERSION 3
 
 // A contiguous array on the host or on a device. The library orders its own uses of it across
 // streams. Several threads may read it at once; one that fills or frees it must be alone.
@@ -33,6 +33,14 @@ typedef struct hg_array hg_array;
 
 // The arrays of one batch. Calls that take it as const may run on several threads at once.
 typedef struct hg_batch hg_batch;
+
+// Many tables that are looked up, or trained, in one call: one job on the CPU, and on a GPU as many
+// launches as for one table.
+//
+// A batch has its ids key by key. Each table serves the keys that it names as its features, and a
+// result has the tables' features in order. Any number of threads may make any calls on it at once,
+// but for hg_collection_free.
+typedef struct hg_collection hg_collection;
 
 // The batches of one epoch, in order. One thread at a time may use it.
 typedef struct hg_epoch hg_epoch;
@@ -105,6 +113,70 @@ typedef struct hg_view {
 
 // Which array of a batch. Those that are indices are HG_INT64.
 typedef uint32_t hg_batch_part;
+
+// One of a collection's tables.
+typedef struct hg_collection_table {
+    size_t size;
+    const struct hg_table *table;
+    // The names of the features whose ids it serves.
+    const char *const *features;
+    size_t feature_count;
+    // "sum" or "mean". NULL is "sum".
+    const char *mode;
+} hg_collection_table;
+
+// Ids in bags, as torch's embedding_bag takes them.
+typedef struct hg_bags {
+    size_t size;
+    // One axis if there are offsets. Otherwise the last of two or more axes is the bag.
+    const struct hg_view *ids;
+    // Where each bag starts among the ids, or NULL.
+    const struct hg_view *offsets;
+    // A factor for each id, for "sum", or NULL.
+    const struct hg_view *weights;
+    // "sum", "mean" or "max". NULL is "sum". An empty bag gives zeros.
+    const char *mode;
+    // If not NULL, an id that is left out of its bag.
+    const int64_t *padding_idx;
+    // Not 0 if the last offset is the end of the last bag.
+    uint64_t include_last_offset;
+} hg_bags;
+
+// What an id outside a table of N rows means.
+typedef uint32_t hg_bounds;
+
+// How rows travel. Every route gives the same bytes.
+typedef uint32_t hg_route;
+
+// How to gather.
+typedef struct hg_gather_options {
+    size_t size;
+    // A stream of the output's device or, if that is the host, of the ids'. NULL is the default one.
+    void *stream;
+    // Converts to this type in the same pass: among the floats, and to them from float8.
+    hg_dtype dtype;
+    hg_bounds bounds;
+    // With HG_ROUTE_DIRECT, what would be a fall-back is an error.
+    hg_route route;
+    // Not 0 to wait for a kernel that was given device ids, so that this call reports a bad one.
+    uint32_t check;
+    // The most multiprocessors that the kernel may occupy. 0 leaves it to the library.
+    uint64_t max_sms;
+    // A plan as text, such as "sms=16,loads=4", or NULL.
+    const char *plan;
+} hg_gather_options;
+
+// How to write.
+typedef struct hg_write_options {
+    size_t size;
+    // A stream of the rows' device or, if that is the host, of the ids'. NULL is the default one.
+    void *stream;
+    hg_bounds bounds;
+    // With HG_ROUTE_DIRECT the rows' device must write them, and with HG_ROUTE_CPU the CPU does.
+    hg_route route;
+    // Not 0 to wait for a kernel that was given device ids, so that this call reports a bad one.
+    uint64_t check;
+} hg_write_options;
 
 // A device that is present. The strings are static.
 typedef struct hg_device_info {
@@ -331,30 +403,6 @@ typedef uint32_t hg_log_level;
 // and under the library's locks, so it must not call the library.
 typedef void (*hg_log_callback)(void *context, hg_log_level level, const char *message);
 
-// What an id outside a table of N rows means.
-typedef uint32_t hg_bounds;
-
-// How rows travel. Every route gives the same bytes.
-typedef uint32_t hg_route;
-
-// How to gather.
-typedef struct hg_gather_options {
-    size_t size;
-    // A stream of the output's device or, if that is the host, of the ids'. NULL is the default one.
-    void *stream;
-    // Converts to this type in the same pass: among the floats, and to them from float8.
-    hg_dtype dtype;
-    hg_bounds bounds;
-    // With HG_ROUTE_DIRECT, what would be a fall-back is an error.
-    hg_route route;
-    // Not 0 to wait for a kernel that was given device ids, so that this call reports a bad one.
-    uint32_t check;
-    // The most multiprocessors that the kernel may occupy. 0 leaves it to the library.
-    uint64_t max_sms;
-    // A plan as text, such as "sms=16,loads=4", or NULL.
-    const char *plan;
-} hg_gather_options;
-
 // How to wrap memory.
 typedef struct hg_wrap_options {
     size_t size;
@@ -383,35 +431,6 @@ typedef struct hg_hyperparameters {
     // Decides how float16 and bfloat16 rows are rounded.
     uint64_t seed;
 } hg_hyperparameters;
-
-// How to write.
-typedef struct hg_write_options {
-    size_t size;
-    // A stream of the rows' device or, if that is the host, of the ids'. NULL is the default one.
-    void *stream;
-    hg_bounds bounds;
-    // With HG_ROUTE_DIRECT the rows' device must write them, and with HG_ROUTE_CPU the CPU does.
-    hg_route route;
-    // Not 0 to wait for a kernel that was given device ids, so that this call reports a bad one.
-    uint64_t check;
-} hg_write_options;
-
-// Ids in bags, as torch's embedding_bag takes them.
-typedef struct hg_bags {
-    size_t size;
-    // One axis if there are offsets. Otherwise the last of two or more axes is the bag.
-    const struct hg_view *ids;
-    // Where each bag starts among the ids, or NULL.
-    const struct hg_view *offsets;
-    // A factor for each id, for "sum", or NULL.
-    const struct hg_view *weights;
-    // "sum", "mean" or "max". NULL is "sum". An empty bag gives zeros.
-    const char *mode;
-    // If not NULL, an id that is left out of its bag.
-    const int64_t *padding_idx;
-    // Not 0 if the last offset is the end of the last bag.
-    uint64_t include_last_offset;
-} hg_bags;
 
 // How far an optimiser has come.
 typedef struct hg_optimizer_info {
@@ -737,6 +756,63 @@ hg_status hg_batch_take(struct hg_batch *batch,
 
 // Frees a batch, even one that queued work still uses. NULL is allowed.
 void hg_batch_free(struct hg_batch *batch);
+
+// Makes a collection of `count` tables, which it keeps open. Free it with hg_collection_free.
+//
+// `keys` are a batch's `key_count` keys in order, of which those that no table names are passed
+// over. NULL means the features' names, in the order in which they first appear.
+hg_status hg_collection_new(const struct hg_collection_table *tables,
+                            size_t count,
+                            const char *const *keys,
+                            size_t key_count,
+                            struct hg_collection **collection);
+
+// Pools every feature's bags. `bags` has as many for each key, key after key, and no mode or padding.
+//
+// `out` has a row for each bag of a key, with the features side by side. It is float32 unless the
+// options name another type. A bad id's message names its feature.
+hg_status hg_collection_gather_pooled(const struct hg_collection *collection,
+                                      const struct hg_bags *bags,
+                                      const struct hg_view *out,
+                                      const struct hg_gather_options *options);
+
+// Gathers every feature's rows into one axis of `out`: the first feature's, then the second's.
+//
+// `ids` has each key's ids in turn, and `ids_per_key` says how many each of the `key_count` keys has.
+hg_status hg_collection_gather(const struct hg_collection *collection,
+                               const struct hg_view *ids,
+                               const size_t *ids_per_key,
+                               size_t key_count,
+                               const struct hg_view *out,
+                               const struct hg_gather_options *options);
+
+// Takes a step of every table's optimiser, given the gradient of hg_collection_gather_pooled.
+//
+// `optimizers` has an entry for each table: NULL for one that is frozen. The gradients of features
+// that share a table are summed first. After a bad id or offset, no table has changed.
+hg_status hg_collection_step_pooled(const struct hg_collection *collection,
+                                    const struct hg_optimizer *const *optimizers,
+                                    const struct hg_bags *bags,
+                                    const struct hg_view *gradients,
+                                    const struct hg_write_options *options);
+
+// Like hg_collection_step_pooled, given the gradient of hg_collection_gather.
+hg_status hg_collection_step(const struct hg_collection *collection,
+                             const struct hg_optimizer *const *optimizers,
+                             const struct hg_view *ids,
+                             const size_t *ids_per_key,
+                             size_t key_count,
+                             const struct hg_view *gradients,
+                             const struct hg_write_options *options);
+
+// Shares `nbytes` of a device's memory among the tables' caches. Tables are cached whole from the
+// smallest up, while they fit, and the others share the rest equally.
+hg_status hg_collection_cache(const struct hg_collection *collection,
+                              const char *device_name,
+                              size_t nbytes);
+
+// Frees a collection. NULL is allowed.
+void hg_collection_free(struct hg_collection *collection);
 
 // Counts the host and every accelerator that is present. This loads the drivers.
 hg_status hg_device_count(size_t *count);

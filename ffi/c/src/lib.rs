@@ -8,6 +8,7 @@ mod arguments;
 mod array;
 mod batch;
 mod codes;
+mod collection;
 mod device;
 mod dlpack;
 mod graph;
@@ -32,7 +33,7 @@ mod view;
 use std::ffi::c_char;
 
 /// The level of this header. It rises when something is added; nothing is ever taken away.
-pub const HG_ABI_VERSION: u32 = 2;
+pub const HG_ABI_VERSION: u32 = 3;
 
 /// The level of the library. It serves programs whose HG_ABI_VERSION is at most this.
 #[unsafe(no_mangle)]

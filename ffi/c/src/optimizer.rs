@@ -16,7 +16,7 @@ use crate::view::{self, hg_view};
 /// Trains a table in place. A step reads and writes only the rows that it names, and their state.
 ///
 /// Any number of threads may make any calls on it at once, but for hg_optimizer_free.
-pub struct hg_optimizer(Optimizer);
+pub struct hg_optimizer(pub(crate) Optimizer);
 
 /// An optimiser's settings.
 #[repr(C)]

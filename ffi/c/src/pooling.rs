@@ -40,6 +40,20 @@ pub(crate) struct Bagged<'a> {
 }
 
 impl hg_bags {
+    /// Like [`convert`](Self::convert), for a call that borrows `out` to write it.
+    pub(crate) unsafe fn convert_beside<'a>(&self, out: &hg_view) -> Outcome<Bagged<'a>> {
+        // SAFETY: each pointer is null or what the header says.
+        unsafe {
+            for input in [self.ids, self.offsets, self.weights].into_iter().filter(|v| !v.is_null())
+            {
+                if !out.array.is_null() && hg_view::read(input, "bags")?.array == out.array {
+                    return Err(Failure::invalid("out overlaps the bags"));
+                }
+            }
+            self.convert()
+        }
+    }
+
     /// # Safety
     /// The struct must be what the header says, for as long as the result is used.
     pub(crate) unsafe fn convert<'a>(&self) -> Outcome<Bagged<'a>> {
@@ -81,12 +95,7 @@ pub unsafe extern "C" fn hg_table_gather_pooled(
     call(|| unsafe {
         let tensor = &borrow(table, "table")?.tensor;
         let (bags, out) = (read_required(bags, "bags")?, hg_view::read(out, "out")?);
-        for input in [bags.ids, bags.offsets, bags.weights].into_iter().filter(|v| !v.is_null()) {
-            if !out.array.is_null() && hg_view::read(input, "bags")?.array == out.array {
-                return Err(Failure::invalid("out overlaps the bags"));
-            }
-        }
-        let Bagged { bags, device: ids, shape } = bags.convert()?;
+        let Bagged { bags, device: ids, shape } = bags.convert_beside(&out)?;
         let (out, device) = out.output(&shape, tensor)?;
         let options = read(options, "options")?.convert([device, ids])?;
         Ok(tensor.gather_pooled_into(&bags, out, &options)?)

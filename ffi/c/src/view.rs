@@ -132,7 +132,15 @@ impl hg_view {
         ids: &[usize],
         table: &UnifiedTensor,
     ) -> Outcome<(ArrayMut<'a>, Device)> {
-        let result = ids.iter().chain(&table.shape()[1..]).copied().collect();
+        // SAFETY: the same condition.
+        unsafe { self.output_of_shape(ids.iter().chain(&table.shape()[1..]).copied().collect()) }
+    }
+
+    /// The view as an output, whose shape is `result` unless it states one.
+    pub(crate) unsafe fn output_of_shape<'a>(
+        &self,
+        result: Shape,
+    ) -> Outcome<(ArrayMut<'a>, Device)> {
         // SAFETY: the array is live, or the memory has `bytes`, within which `check` keeps the view.
         unsafe {
             if let Some(hg_array { array, .. }) = self.array.as_mut() {

@@ -9,6 +9,7 @@ mod array;
 mod arrow;
 mod bags;
 mod call;
+mod collection;
 mod create;
 mod dlpack;
 mod entry;
@@ -57,6 +58,7 @@ mod _native {
         call::collect_warnings();
         crate::exit::register();
         crate::arrow::register(module)?;
+        module.add_class::<crate::collection::Collection>()?;
         crate::create::register(module)?;
         crate::graph::register(module)?;
         crate::ids::register(module)?;

@@ -45,9 +45,15 @@ impl From<Settings> for Hyperparameters {
 }
 
 #[pyclass(frozen, module = "hostgather._native")]
-struct Optimizer {
+pub struct Optimizer {
     core: ManuallyDrop<hostgather::Optimizer>,
     table: Py<Table>,
+}
+
+impl Optimizer {
+    pub fn core(&self) -> &hostgather::Optimizer {
+        &self.core
+    }
 }
 
 impl Drop for Optimizer {

@@ -19,6 +19,7 @@ mod arguments;
 mod bags;
 mod bounds;
 mod caches;
+mod collections;
 mod conversions;
 mod devices;
 mod floats;
@@ -63,6 +64,12 @@ macro_rules! with_cases {
                 the_best_rows_are_cached_and_only_refresh_sees_a_write_behind_the_librarys_back,
                 writes_from_anywhere_through_any_view_keep_every_cache_true,
                 bad_scores_are_refused_and_the_host_has_no_cache,
+            }
+            collections {
+                a_collection_pools_and_trains_as_its_tables_do_alone,
+                a_collection_gathers_and_trains_without_pooling,
+                a_bad_id_names_its_feature_and_changes_no_table,
+                collections_and_batches_that_make_no_sense_are_refused,
             }
             conversions {
                 every_narrow_bit_pattern_converts,

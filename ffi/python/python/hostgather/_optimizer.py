@@ -1,5 +1,6 @@
 """Training a table in place, with no framework."""
 
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -101,8 +102,13 @@ class Optimizer:
             self._state = {name: _checked(state[name], f"state[{name!r}]") for name in names}
             self._bind(0)
 
+    @functools.cached_property
+    def _sources(self) -> list[Source]:
+        """Those of the table and of its state."""
+        return [table._source for table in (self._table, *self._state.values())]
+
     def _natives(self) -> list[_native.Table]:
-        return [table._source.table() for table in (self._table, *self._state.values())]
+        return [source.table() for source in self._sources]
 
     def _bind(self, steps: int) -> None:
         table, *state = natives = self._natives()
@@ -198,8 +204,7 @@ class Optimizer:
         outside_graph(self._step, ids, grads, pooling, options)
 
     def _step(self, *arguments: Any) -> None:
-        sources = [table._source for table in (self._table, *self._state.values())]
-        self._current().step(sources, *arguments)
+        self._current().step(self._sources, *arguments)
 
     def flush(self) -> None:
         """Waits for queued steps and, if the table is a file, until it and its state are on disk."""

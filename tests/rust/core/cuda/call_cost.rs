@@ -1,8 +1,8 @@
 //! What a call in steady state asks of the driver: few calls, and no wait.
 
 use hostgather::{
-    Array, ArrayMut, ArrayRef, DType, GatherOptions, HostTensor, Stream, UnifiedTensor,
-    WriteOptions,
+    Algorithm, Array, ArrayMut, ArrayRef, Bags, Collection, CollectionTable, DType, GatherOptions,
+    HostTensor, Hyperparameters, Optimizer, Stream, UnifiedTensor, WriteOptions,
 };
 
 use super::GPU;
@@ -67,6 +67,39 @@ fn a_gather_of_several_tables_is_one_launch_whatever_their_number() {
             ["cuLaunchKernel", "cuEventRecord"].map(|name| calls.by_name[name])
         });
         assert_eq!((few, many), ([1, 2], [1, 2]));
+    });
+}
+
+#[test]
+fn a_collections_driver_calls_do_not_grow_with_its_tables_and_none_waits() {
+    simulated("check_leaks=0", || {
+        driver::make_current(GPU);
+        let [few, many] = [2, 40].map(|count: usize| {
+            let zeros = |index| HostTensor::zeros(&[5, 1 + index], DType::F32).unwrap().into();
+            let tables: Vec<UnifiedTensor> = (0..count).map(zeros).collect();
+            let member =
+                |(index, table): (usize, _)| CollectionTable::new(table, [index.to_string()]);
+            let collection = Collection::new(tables.iter().enumerate().map(member)).unwrap();
+            assert_eq!(collection.cache(GPU, 1 << 20).unwrap(), vec![5; count]);
+            let adagrad =
+                |table| Optimizer::new(table, Algorithm::Adagrad, Hyperparameters::new(1.));
+            let optimizers: Vec<_> = tables.iter().map(|table| adagrad(table).unwrap()).collect();
+            let optimizers: Vec<_> = optimizers.iter().map(Some).collect();
+            let (ids, offsets) =
+                (on(GPU, &vec![3; count]), on(GPU, &(0..count).collect::<Vec<_>>()));
+            let bags = Bags::new(&ids).offsets(&offsets);
+            let step = || {
+                let rows = collection.gather_pooled(&bags, &GatherOptions::new()).unwrap();
+                collection.step_pooled(&optimizers, &bags, &rows, &WriteOptions::new()).unwrap();
+            };
+            (0..3).for_each(|_| step());
+            let waits = counter("blocking_calls");
+            let calls = calls_during(step);
+            assert_eq!(counter("blocking_calls"), waits);
+            assert_eq!(tables[1].stats().unwrap().cache_hits, 4);
+            (calls.by_name["cuLaunchKernel"], calls.total())
+        });
+        assert!(few.0 == 9 && many.0 == 9 && many.1 <= few.1 + 4, "{few:?} {many:?}");
     });
 }
 

@@ -1,3 +1,4 @@
+from .collection import *
 from .create import *
 from .entry import *
 from .graph import *

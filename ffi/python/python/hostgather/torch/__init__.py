@@ -6,6 +6,9 @@ optimizer = hostgather.torch.optim.RowwiseAdagrad(embedding.parameters(), lr=0.1
 
 from . import optim
 from ._checkpoint import load, save
+from ._collections import EmbeddingBagCollection, EmbeddingCollection
+from ._configs import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
+from ._jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from ._modules import Embedding, EmbeddingBag
 from ._shard import exclude_from_ddp, shard
 from ._stand_in import StandIn, as_tensor
@@ -14,8 +17,17 @@ from ._stand_in import StandIn, as_tensor
 _TableTensor = StandIn
 
 __all__ = [
+    "DataType",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "EmbeddingBagConfig",
+    "EmbeddingCollection",
+    "EmbeddingConfig",
+    "JaggedTensor",
+    "KeyedJaggedTensor",
+    "KeyedTensor",
+    "PoolingType",
     "as_tensor",
     "exclude_from_ddp",
     "load",

@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.autograd import Variable
 
-from ._gradient import Contribution, Gradient
+from ._gradient import Gradient, Pending
 
 if TYPE_CHECKING:
     from ._weight import Weight
 
 
-class _SetAside(list[Contribution]):
+class _SetAside(list[Pending]):
     """A list that can be held weakly."""
 
 
@@ -32,7 +32,7 @@ _set_aside: weakref.WeakValueDictionary[tuple[int, int], _SetAside] = weakref.We
 _are_wanted = False
 
 
-def set_aside(weight: Weight, contribution: Contribution) -> None:
+def set_aside(weight: Weight, contribution: Pending) -> None:
     """Keeps a compiled lookup's gradient until this backward pass reaches the weight's anchor."""
     key = _key_of(weight)
     if (contributions := _set_aside.get(key)) is None:

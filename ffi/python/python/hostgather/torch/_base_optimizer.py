@@ -85,13 +85,20 @@ class BaseOptimizer(torch.optim.Optimizer):
                 _check(group)
             for weight in tables:
                 if (gradient := _steps.pending(weight)) is not None:
-                    gradient = gradient.scaled(-1) if group.get("maximize") else gradient
+                    gradient = gradient.plain().scaled(-1) if group.get("maximize") else gradient
                     steps.append(TableStep(weight, self._configured(weight, group), gradient))
         if dense:
             self._step_dense(dense, self.state)
         for weight, _, _ in _steps.apply(steps):
             self.state[weight]["step"] += 1
         return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As torch's."""
+        for group in self.param_groups if set_to_none else ():
+            for weight in tables_of(group):
+                weight._handle.deferred.clear()
+        super().zero_grad(set_to_none)
 
     @functools.cached_property
     def _for_dense(self) -> torch.optim.Optimizer:

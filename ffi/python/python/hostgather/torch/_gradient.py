@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, final
+from typing import Any, NamedTuple, Protocol, final
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +25,12 @@ _ONE_BY_ONE = {
     _aten._foreach_zero_: _aten.zero_,
     _aten._foreach_mul_: _aten.mul_,
 }
+
+
+class Pending(Protocol):
+    """A `Contribution`, or something that can make one when it is asked to."""
+
+    def plain(self) -> Contribution: ...
 
 
 class Contribution(NamedTuple):
@@ -69,6 +75,9 @@ class Contribution(NamedTuple):
             return cls(ids[:0], rows)
         return cls(ids, rows, edges[:-1], weights)
 
+    def plain(self) -> Contribution:
+        return self
+
     def scaled(self, factor: float | torch.Tensor) -> Contribution:
         if isinstance(factor, torch.Tensor):
             factor = factor.reshape(()).to(self.rows.device)
@@ -94,8 +103,9 @@ class Contribution(NamedTuple):
         )
 
 
-def join(contributions: list[Contribution], table: Table) -> Contribution:
+def join(pending: Sequence[Pending], table: Table) -> Contribution:
     """All of them as one, since an optimiser must see the whole sum for each row at once."""
+    contributions = [part.plain() for part in pending]
     if not contributions:
         rows = torch.empty(0, table.shape[1], dtype=_sum_type(table), device="cpu")
         return Contribution(rows.new_empty(0, dtype=torch.int64), rows)
@@ -121,11 +131,11 @@ def join(contributions: list[Contribution], table: Table) -> Contribution:
 
 
 def for_owners(
-    tables: Sequence[ShardedTensor], gradients: Sequence[Contribution]
+    tables: Sequence[ShardedTensor], gradients: Sequence[Pending]
 ) -> tuple[list[Request], list[torch.Tensor]]:
     """This rank's part of the mean of all ranks' gradients, as `deliver` takes it."""
     ranks = tables[0]._ranks
-    requests, rows = requests_for(tables, [gradient.ids for gradient in gradients]), []
+    requests, rows = requests_for(tables, [gradient.plain().ids for gradient in gradients]), []
     for request in requests:
         table = tables[request.members[0]]
         ids, *rest = join([gradients[member] for member in request.members], table)
@@ -144,7 +154,7 @@ class Gradient(torch.Tensor):
     """
 
     _table: Table
-    _contributions: list[Contribution]
+    _contributions: list[Pending]
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -152,7 +162,7 @@ class Gradient(torch.Tensor):
     def __new__(
         cls,
         table: Table,
-        contributions: list[Contribution],
+        contributions: list[Pending],
         device: torch.device,
         dtype: torch.dtype,
     ) -> Gradient:
@@ -229,9 +239,9 @@ class Gradient(torch.Tensor):
         elif operation in (_aten.add, _aten.add_) and self._is_like(other) and not options:
             result = own + other._contributions
         elif operation in (_aten.mul, _aten.mul_) and _is_number(other):
-            result = [part.scaled(other) for part in own]
+            result = [part.plain().scaled(other) for part in own]
         elif operation in (_aten.div, _aten.div_) and _is_number(other) and not options:
-            result = [part.scaled(1 / other) for part in own]
+            result = [part.plain().scaled(1 / other) for part in own]
         else:
             return None
         if not operation.__name__.endswith("_"):
@@ -240,7 +250,7 @@ class Gradient(torch.Tensor):
         return self
 
     def _like(
-        self, contributions: list[Contribution], device: Any = None, dtype: Any = None
+        self, contributions: list[Pending], device: Any = None, dtype: Any = None
     ) -> Gradient:
         with torch.inference_mode(self.is_inference()):
             return Gradient(self._table, contributions, device or self.device, dtype or self.dtype)
@@ -255,7 +265,7 @@ class Gradient(torch.Tensor):
         return self._like(list(self._contributions))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        ids = sum(len(part.ids) for part in self._contributions)
+        ids = sum(len(part.plain().ids) for part in self._contributions)
         return f"<gradient of a table of shape {tuple(self.shape)}, for {ids} ids>"
 
 

@@ -11,7 +11,8 @@ from ..distributed import ShardedTensor
 from ..distributed._ranks import Call
 from ..distributed._tensor import by_ranks, updating
 from . import _views
-from ._gradient import Contribution, Gradient, for_owners, join
+from ._gradient import Contribution, Gradient, Pending, for_owners, join
+from ._joint import JointGradient, Share
 from ._lookup import local_part
 from ._weight import Weight
 
@@ -21,21 +22,25 @@ class TableStep(NamedTuple):
 
     weight: Weight
     optimizer: Optimizer
-    gradient: Contribution
+    gradient: Pending
 
 
-def pending(weight: Weight) -> Contribution | None:
+def pending(weight: Weight) -> Pending | None:
     """The gradient that a step would apply to the weight, or None if it would be left out."""
-    table, gradient = weight._table, weight.grad
-    if gradient is None:
-        return None
-    if type(gradient) is Gradient:
-        own = join(gradient._contributions, table)
-    elif gradient.is_sparse and gradient.sparse_dim() == 1:
-        gradient = gradient.coalesce()
-        own = Contribution(gradient.indices()[0], gradient.values())
-    else:
-        raise RuntimeError("the gradient of a hostgather table must be sparse in its rows alone")
+    table, parts = weight._table, weight.only_deferred()
+    if parts is None:
+        if (gradient := weight.grad) is None:
+            return None
+        if type(gradient) is Gradient:
+            parts = gradient._contributions
+        elif gradient.is_sparse and gradient.sparse_dim() == 1:
+            gradient = gradient.coalesce()
+            parts = [Contribution(gradient.indices()[0], gradient.values())]
+        else:
+            raise RuntimeError(
+                "the gradient of a hostgather table must be sparse in its rows alone"
+            )
+    own = parts[0] if len(parts) == 1 else join(parts, table)
     if _views.inherited and (reason := _views.why_read_only(local_part(table))):
         raise RuntimeError(reason)
     if weight._is_under_ddp:
@@ -67,9 +72,21 @@ def apply(steps: list[TableStep]) -> list[TableStep]:
 
 
 def _apply_here(steps: list[TableStep]) -> None:
-    for _, optimizer, (ids, rows, offsets, weights) in steps:
+    """Tables whose gradients came from one lookup of a collection take their step in one call."""
+    together: dict[JointGradient, list[Optimizer | None]] = {}
+    for weight, optimizer, gradient in steps:
+        if type(gradient) is Share:
+            whole, index = gradient
+            if whole.joint.tables[index] is weight._table:
+                if whole not in together:
+                    together[whole] = [None] * len(whole.joint.tables)
+                together[whole][index] = optimizer
+                continue
+        ids, rows, offsets, weights = gradient.plain()
         bags: Any = {} if offsets is None else {"offsets": offsets, "weights": weights}
         optimizer.step(ids, rows, bounds="zero", **bags)
+    for whole, optimizers in together.items():
+        whole.apply(optimizers)
 
 
 def refuse_replicas(weight: Weight) -> None:

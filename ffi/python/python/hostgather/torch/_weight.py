@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, final
 
 import torch
@@ -17,7 +17,7 @@ from .._tensor import UnifiedTensor
 from .._torch_rows import as_table
 from ..distributed import ShardedTensor
 from . import _anchor, _keys, _lookup, _read_only, _sharded_view, _views
-from ._gradient import Contribution, Gradient
+from ._gradient import Contribution, Gradient, Pending
 from ._lookup import Lookup, Table, dtype_of, local_part, needs_gradient
 from ._read_only import Copied, ReadOnly
 from ._sharded_view import ShardedView
@@ -57,6 +57,8 @@ class Handle:
     anchor: torch.Tensor | None = None
     """Takes the weight's place as an input. `_anchor.py` says how."""
     holds: int = 0
+    deferred: list[Pending] = field(default_factory=list)
+    """Gradients that belong in `.grad`, and are put there when somebody looks."""
 
 
 @final
@@ -207,6 +209,11 @@ class Weight(StandIn):
     def grad(self) -> Any:
         """A sharded table's is never None, or one rank could skip a collective that clips it."""
         with torch._C.DisableTorchFunctionSubclass():
+            if deferred := self._handle.deferred:
+                more = Gradient(self._table, list(deferred), self.device, self.dtype)
+                deferred.clear()
+                known = _GRAD.__get__(self)
+                _GRAD.__set__(self, more if known is None else known + more)
             if self._handle.is_sharded and _GRAD.__get__(self) is None and self.requires_grad:
                 _GRAD.__set__(self, Gradient(self._table, [], self.device, self.dtype))
             return _GRAD.__get__(self)
@@ -215,6 +222,26 @@ class Weight(StandIn):
     def grad(self, gradient: Any) -> None:
         with torch._C.DisableTorchFunctionSubclass():
             _GRAD.__set__(self, gradient)
+        self._handle.deferred.clear()
+
+    def defer(self, gradient: Pending) -> bool:
+        """Takes a gradient without autograd, unless that would show, and returns whether it did.
+
+        Autograd spends longer on one weight's gradient than a small step spends on all its tables.
+        The caller has turned `__torch_function__` off.
+        """
+        is_watched = self._backward_hooks or self._post_accumulate_grad_hooks
+        if is_watched or _GRAD.__get__(self) is not None or not self.requires_grad:
+            return False
+        self._handle.deferred.append(gradient)
+        return True
+
+    def only_deferred(self) -> list[Pending] | None:
+        """The deferred gradients, if there are some and no other."""
+        if not (deferred := self._handle.deferred):
+            return None
+        with torch._C.DisableTorchFunctionSubclass():
+            return deferred if _GRAD.__get__(self) is None else None
 
     def __getitem__(self, key: Any) -> torch.Tensor:
         if _keys.is_ids(key):

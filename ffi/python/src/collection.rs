@@ -1,0 +1,223 @@
+//! A model's tables, looked up and trained in one call.
+#![allow(unsafe_code)]
+
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, Mutex};
+
+use hostgather::binding::Shape;
+use hostgather::{CollectionTable, Device, Layout, Pooling};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use crate::argument::Argument;
+use crate::bags::Bags;
+use crate::call::{detached, dispose, exception, parse};
+use crate::entry::finish_write;
+use crate::lent::lock;
+use crate::request::{CallOptions, Reading};
+use crate::source::{Open, Source};
+use crate::table::Table;
+use crate::training::Optimizer;
+
+/// The crate's collection, for batches with one order of keys.
+#[pyclass(frozen, module = "hostgather._native")]
+pub struct Collection {
+    members: Vec<Member>,
+    keys: Option<Vec<String>>,
+    latest: Mutex<Option<Arc<Built>>>,
+}
+
+struct Member {
+    source: Py<Source>,
+    features: Vec<String>,
+    mode: Pooling,
+}
+
+/// The collection of the tables that the sources had at some time. A source gets another table when
+/// the tensor that it wraps moves.
+struct Built {
+    core: ManuallyDrop<hostgather::Collection>,
+    tables: Vec<Py<Table>>,
+}
+
+impl Drop for Built {
+    fn drop(&mut self) {
+        // SAFETY: it is not used again.
+        dispose(unsafe { ManuallyDrop::take(&mut self.core) });
+    }
+}
+
+/// The sources' tables during one call, and their collection.
+struct Opened<'py> {
+    built: Arc<Built>,
+    tables: Vec<Open<'py>>,
+}
+
+impl Opened<'_> {
+    /// Keeps the call's arrays alive, and gives the cost of its ids.
+    fn first(&self) -> &Table {
+        self.tables[0].table.get()
+    }
+}
+
+fn shape_and_type(layout: hostgather::Result<Layout>) -> PyResult<(Shape, hostgather::DType)> {
+    layout.map(|layout| (Shape::from_slice(layout.shape()), layout.dtype())).map_err(exception)
+}
+
+impl Collection {
+    fn open<'py>(&self, py: Python<'py>, device: Device) -> PyResult<Opened<'py>> {
+        let mut tables = Vec::with_capacity(self.members.len());
+        for member in &self.members {
+            tables.push(Source::open(member.source.bind(py), device)?);
+        }
+        let is_current = |built: &Arc<Built>| {
+            built.tables.iter().zip(&tables).all(|(old, now)| old.is(&now.table))
+        };
+        let latest = lock(py, &self.latest).clone();
+        if let Some(built) = latest.filter(is_current) {
+            return Ok(Opened { built, tables });
+        }
+        let member = |(member, open): (&Member, &Open<'_>)| {
+            CollectionTable::new(&open.tensor, &member.features).mode(member.mode)
+        };
+        let core = hostgather::Collection::new(self.members.iter().zip(&tables).map(member))
+            .and_then(|core| {
+                self.keys.as_ref().map_or(Ok(core.clone()), |keys| core.with_keys(keys))
+            });
+        let built = Arc::new(Built {
+            core: ManuallyDrop::new(core.map_err(exception)?),
+            tables: tables.iter().map(|open| open.table.clone().unbind()).collect(),
+        });
+        // The old one is not freed under the lock, since that can run Python code.
+        let _old = lock(py, &self.latest).replace(Arc::clone(&built));
+        Ok(Opened { built, tables })
+    }
+
+    fn settle<'py>(
+        &self,
+        ids: &Argument<'py>,
+        options: Option<&Bound<'py, PyTuple>>,
+    ) -> PyResult<(Reading<'py>, &Bound<'py, Source>)> {
+        let first = self.members[0].source.bind(ids.object.py());
+        Ok((Reading::settle(Source::home(first)?, ids, None, CallOptions::read(options)?)?, first))
+    }
+}
+
+#[pymethods]
+impl Collection {
+    /// Each of `tables` is a source, its features and its mode.
+    #[new]
+    fn new(
+        py: Python<'_>,
+        tables: Vec<(Py<Source>, Vec<String>, String)>,
+        keys: Option<Vec<String>>,
+    ) -> PyResult<Self> {
+        let member = |(source, features, mode): (_, _, String)| {
+            Ok(Member { source, features, mode: parse(&mode)? })
+        };
+        let members = tables.into_iter().map(member).collect::<PyResult<_>>()?;
+        let collection = Self { members, keys, latest: Mutex::default() };
+        collection.open(py, Device::CPU)?;
+        Ok(collection)
+    }
+
+    #[pyo3(signature = (ids, pooling, options = None, /))]
+    fn gather_pooled<'py>(
+        &self,
+        ids: &Bound<'py, PyAny>,
+        pooling: &Bound<'py, PyTuple>,
+        options: Option<&Bound<'py, PyTuple>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, ids) = (ids.py(), Argument::integers(ids)?);
+        let (reading, source) = self.settle(&ids, options)?;
+        let (bags, opened) =
+            (Bags::read(&reading.lane, ids, pooling)?, self.open(py, reading.lane.device)?);
+        let (core, (options, stream)) = (&*opened.built.core, reading.options(&bags.ids));
+        // SAFETY: they are all lent below.
+        let input = unsafe { bags.as_input() }?;
+        let output =
+            reading.output(None, || shape_and_type(core.pooled_layout(&input, &options)))?;
+        // SAFETY: so is this.
+        let out = output.memory.as_ref().map(|out| unsafe { out.as_output() }).transpose()?;
+        let (lent, cost) =
+            (bags.arrays().chain(&output.memory), opened.first().cost(bags.ids.count()));
+        let made = opened.first().loans.lend(py, stream, lent, cost, || match out {
+            Some(out) => core.gather_pooled_into(&input, out, &options).map(|()| None),
+            None => core.gather_pooled(&input, &options).map(Some),
+        })?;
+        reading.deliver(source, output, made)
+    }
+
+    #[pyo3(signature = (ids, ids_per_key, options = None, /))]
+    fn gather<'py>(
+        &self,
+        ids: &Bound<'py, PyAny>,
+        ids_per_key: Vec<usize>,
+        options: Option<&Bound<'py, PyTuple>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, ids) = (ids.py(), Argument::integers(ids)?);
+        let (reading, source) = self.settle(&ids, options)?;
+        let (ids, opened) = (reading.lane.input(ids)?, self.open(py, reading.lane.device)?);
+        let (core, (options, stream)) = (&*opened.built.core, reading.options(&ids));
+        // SAFETY: they are lent below.
+        let input = unsafe { ids.as_input() }?;
+        let output = reading.output(None, || {
+            shape_and_type(core.gathered_layout(&input, &ids_per_key, &options))
+        })?;
+        // SAFETY: so is this.
+        let out = output.memory.as_ref().map(|out| unsafe { out.as_output() }).transpose()?;
+        let (lent, cost) =
+            ([&ids].into_iter().chain(&output.memory), opened.first().cost(ids.count()));
+        let made = opened.first().loans.lend(py, stream, lent, cost, || match out {
+            Some(out) => core.gather_into(input, &ids_per_key, out, &options).map(|()| None),
+            None => core.gather(input, &ids_per_key, &options).map(Some),
+        })?;
+        reading.deliver(source, output, made)
+    }
+
+    /// `written` are the sources of the trained tables and of their state. With no `ids_per_key`, the
+    /// gradients are of a pooled result.
+    fn step<'py>(
+        &self,
+        optimizers: Vec<Option<Bound<'py, Optimizer>>>,
+        written: Vec<Bound<'py, Source>>,
+        ids: &Bound<'py, PyAny>,
+        pooling: &Bound<'py, PyTuple>,
+        ids_per_key: Option<Vec<usize>>,
+        gradients: &Bound<'py, PyAny>,
+    ) -> PyResult<()> {
+        let (py, options) = (ids.py(), CallOptions::default());
+        let (ids, gradients) = (Argument::integers(ids)?, Argument::floats(gradients)?);
+        let lane = options.lane_to_write(&ids, &gradients)?;
+        let (bags, gradients) = (Bags::read(&lane, ids, pooling)?, lane.input(gradients)?);
+        if ids_per_key.is_some() && bags.mode.is_some() {
+            return Err(PyValueError::new_err("a step takes offsets or ids_per_key, not both"));
+        }
+        let open = written.iter().map(|source| Source::open(source, lane.device));
+        let (open, opened) = (open.collect::<PyResult<Vec<_>>>()?, self.open(py, lane.device)?);
+        let optimizers: Vec<_> =
+            optimizers.iter().map(|each| each.as_ref().map(|each| each.get().core())).collect();
+        let (core, stream) = (&*opened.built.core, lane.stream(gradients.device, bags.ids.device));
+        let (options, lent) =
+            (options.to_write(stream.as_ref()), bags.arrays().chain([&gradients]));
+        // SAFETY: they are all lent below.
+        let (input, ids, rows) =
+            unsafe { (bags.as_input()?, bags.ids.as_input()?, gradients.as_input()?) };
+        opened.first().loans.lend(py, stream, lent, 0, || match &ids_per_key {
+            Some(per_key) => core.step(&optimizers, ids, per_key, rows, &options),
+            None => core.step_pooled(&optimizers, &input, rows, &options),
+        })?;
+        written
+            .iter()
+            .zip(&open)
+            .try_for_each(|(source, open)| finish_write(source, &open.tensor, gradients.device))
+    }
+
+    fn cache(&self, py: Python<'_>, device: &str, nbytes: usize) -> PyResult<Vec<usize>> {
+        let device = detached(py, || device.parse::<Device>())?;
+        let opened = self.open(py, device)?;
+        let core = &*opened.built.core;
+        detached(py, || core.cache(device, nbytes))
+    }
+}
