@@ -52,6 +52,33 @@ class Modules(unittest.TestCase):
 
         self.train_both(*self.pair("EmbeddingBag"), compiled)
 
+    def test_collections_train_as_they_do_on_the_cpu(self):
+        torch, hgt = self.torch, self.hgt
+        lengths = torch.full((64,), 5)
+        batch = hgt.KeyedJaggedTensor.from_lengths_sync(
+            list("abcd"), self.ids.flatten().cpu(), lengths
+        )
+        for kind in (hgt.EmbeddingBagCollection, hgt.EmbeddingCollection):
+            states = []
+            for device in ("cuda", "cpu"):
+                torch.manual_seed(0)
+                shared = hgt.EmbeddingBagConfig(500, 48, "shared", feature_names=["c", "a"])
+                model = kind([hgt.EmbeddingBagConfig(500, 8, "d"), shared], device=device)
+                model.cache(30_000)
+                optimizer = hgt.optim.RowwiseAdagrad(model.parameters(), eps=1e-3)
+                for _ in range(3):
+                    optimizer.zero_grad()
+                    result = model(batch.to(device))
+                    rows = (
+                        [each.values() for each in result.values()]
+                        if isinstance(result, dict)
+                        else [result.values()]
+                    )
+                    sum(each.sin().sum() for each in rows).backward()
+                    optimizer.step()
+                states.append(model.state_dict())
+            torch.testing.assert_close(*states)
+
     def test_a_move_takes_no_device_memory_and_a_new_type_reaches_the_rows(self):
         torch, module = self.torch, self.hgt.Embedding(1 << 16, 128)
         before = torch.cuda.memory_allocated()

@@ -26,7 +26,7 @@ class _LookUp(torch.autograd.Function):
         return joint.read(batch).detach()
 
     @staticmethod
-    def backward(ctx: Any, result_gradient: torch.Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, result_gradient: torch.Tensor) -> tuple[Any, ...]:
         (joint, weights, ids_per_key), (ids, offsets, factors) = ctx.lookup, ctx.saved_tensors
         if torch.is_grad_enabled() and result_gradient.requires_grad:
             raise RuntimeError("the gradient of a hostgather table cannot be differentiated again")
