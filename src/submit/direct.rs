@@ -88,6 +88,7 @@ impl Submission<'_> {
         outputs: &[DevicePlace<'_>],
     ) -> Result<Option<Fence>> {
         let tables = || parts.iter().flat_map(|planned| planned.mapped());
+        tables().try_for_each(|table| table.host().buffer().check_intact())?;
         let mut reserved = reserve(parts, queue)?;
         let mut memories = arguments.memories_with(outputs)?;
         memories.extend(groupings.memories().chain([scratch.as_ref()]));

@@ -6,6 +6,7 @@
 use std::io;
 use std::mem::MaybeUninit;
 use std::panic::{self, AssertUnwindSafe};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -15,7 +16,7 @@ use crate::backend::cpu::HostRows;
 use crate::backend::cpu_form::{self, HostOperands, RunReader};
 use crate::backend::runtime::{LateErrors, Piece};
 use crate::backend::work::Work;
-use crate::memory::fallible;
+use crate::memory::{Watch, fallible};
 use crate::os::threads;
 use crate::table::hot_rows::{self, Index};
 use crate::table::stats::CpuReads;
@@ -30,6 +31,8 @@ pub(super) struct CpuPart {
     pub work: Work,
     pub cargo: Cargo,
     pub table: HostRows,
+    /// For a mapped file. It is not owned, since this may be dropped long after the table.
+    pub watch: Option<NonNull<Watch>>,
     /// They last only for as long as [`fill`](Self::fill) may be called.
     pub operands: HostOperands<'static>,
     pub cache_index: Option<Arc<Index>>,
@@ -41,19 +44,24 @@ pub(super) struct CpuPart {
 
 // SAFETY: its addresses are only read, and only by `fill`, whose caller answers for them.
 unsafe impl Send for CpuPart {}
+// SAFETY: as above.
+unsafe impl Sync for CpuPart {}
 
 impl CpuPart {
     /// Fills a segment of the piece at `piece`, and returns how many rows it put there. With
     /// [`late_errors`](Self::late_errors) it neither fails nor unwinds.
     ///
     /// # Safety
-    /// The part's arrays must be readable, and nothing may write its table. `piece` must be aligned,
+    /// The part's arrays must be readable, and nothing may write or drop its table. `piece` must be aligned,
     /// and have room for the segment, which nothing else touches.
     pub(super) unsafe fn fill(&self, segment: &Segment, piece: *mut u8) -> Result<usize> {
+        // SAFETY: the same conditions.
+        let try_fill = || unsafe { self.try_fill(segment, piece) };
         let fill = || {
-            // SAFETY: the same conditions.
-            unsafe { self.try_fill(segment, piece) }
-                .map_err(|error| error.in_feature(self.feature.as_ref()))
+            // SAFETY: the watch lives as long as the table.
+            let watch = self.watch.map(|watch| unsafe { watch.as_ref() });
+            let outcome = watch.map_or_else(try_fill, |watch| watch.while_intact(try_fill));
+            outcome.map_err(|error| error.in_feature(self.feature.as_ref()))
         };
         let Some(late_errors) = &self.late_errors else { return fill() };
         let panicked = |_| Err(Error::io("gather for a stream", io::Error::other("it panicked")));

@@ -9,6 +9,7 @@ mod pieces;
 mod send;
 
 use std::ops::Range;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -202,6 +203,7 @@ impl Submission<'_> {
                 work: part.work,
                 cargo,
                 table: table.host().into(),
+                watch: table.host().buffer().watch().map(NonNull::from),
                 operands: HostOperands { ids, inputs },
                 cache_index: table.cache_index(),
                 feature: part.feature.cloned(),

@@ -10,7 +10,8 @@ use hostgather::{
 use super::GPU;
 use crate::support::sim::{calls_during, counter, set, simulated};
 use crate::support::{
-    bad_id, byte_table, bytes_of, counting_table, driver, gpus, on, rows_of, skip,
+    assert_refused, bad_id, byte_table, bytes_of, counting_table, driver, gpus, layout, on,
+    rows_of, skip,
 };
 
 fn planned(plan: &str) -> GatherOptions {
@@ -128,6 +129,22 @@ fn what_a_host_function_finds_wrong_gives_zeros_and_is_raised_once_on_its_stream
         table.gather_with(&on(gpu, &[0, 5]), &half).unwrap();
         assert_eq!(bad_id(table.close()), (5, 1, 4));
     }
+}
+
+#[test]
+fn a_file_that_is_truncated_under_a_host_function_is_an_error_and_not_a_signal() {
+    simulated("profile=pcie-readonly", || {
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(1 << 20).unwrap();
+        let rows = layout(&[1024, 1024], DType::U8);
+        let host = HostTensor::map_file(file.try_clone().unwrap(), 0, rows, false).unwrap();
+        let (table, ids) = (UnifiedTensor::new(host, GPU).unwrap(), on(GPU, &[1000]));
+        table.gather_with(&ids, &planned("cpu_share=1")).unwrap();
+        file.set_len(0).unwrap();
+        assert_refused(table.synchronize(), "truncated");
+        assert_refused(table.gather_with(&[1000], &planned("cpu_share=1")), "truncated");
+        assert_refused(table.gather(&ids), "truncated");
+    });
 }
 
 #[test]
