@@ -10,6 +10,7 @@ from ._collections import EmbeddingBagCollection, EmbeddingCollection
 from ._configs import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
 from ._jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from ._modules import Embedding, EmbeddingBag
+from ._offload import offload
 from ._shard import exclude_from_ddp, shard
 from ._stand_in import StandIn, as_tensor
 
@@ -31,6 +32,7 @@ __all__ = [
     "as_tensor",
     "exclude_from_ddp",
     "load",
+    "offload",
     "optim",
     "save",
     "shard",

@@ -18,6 +18,8 @@ from . import _views
 from ._lookup import dtype_of
 
 _aten = torch.ops.aten
+# These write to a tensor's memory without going through the dispatcher, or counting a version.
+WRITE_MEMORY = (torch.Tensor.apply_, torch.Tensor.map_, torch.Tensor.map2_)
 
 
 def whole(table: UnifiedTensor) -> torch.Tensor:
@@ -52,8 +54,7 @@ class ReadOnly(torch.Tensor):
 
     _rows: Callable[[], torch.Tensor]
     _reason: str
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _only_watches = True
 
     @staticmethod
     def __new__(cls, like: torch.Tensor, rows: Callable[[], torch.Tensor], reason: str) -> ReadOnly:
@@ -75,6 +76,17 @@ class ReadOnly(torch.Tensor):
         return cls(memory, lambda: memory, reason)
 
     @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if has_other_subclass(types):
+            return NotImplemented
+        if func in WRITE_MEMORY:
+            raise RuntimeError(next(each._reason for each in args if isinstance(each, cls)))
+        if func in (torch.Tensor.numpy, torch.Tensor.tolist):
+            return getattr(args[0], func.__name__)()
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+    @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if func in (_aten.detach.default, _aten.alias.default):
@@ -85,7 +97,8 @@ class ReadOnly(torch.Tensor):
         guarded = [each for each in tree_leaves((args, kwargs)) if isinstance(each, cls)]
         if written := [each for each in written_by(func, args, kwargs) if isinstance(each, cls)]:
             # torch.distributed.checkpoint loads in place, and usually the rows that are there.
-            if func is _aten.copy_.default and _views.has_values(args[0]._rows(), args[1]):
+            copies = func is _aten.copy_.default and isinstance(args[1], torch.Tensor)
+            if copies and _views.has_values(args[0]._rows(), args[1]):
                 return args[0]
             raise RuntimeError(written[0]._reason)
         args, kwargs = tree_map_only(cls, lambda each: each._rows(), (args, kwargs))
@@ -114,7 +127,7 @@ class ReadOnly(torch.Tensor):
         return _locked(self._rows().numpy())
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.clone().__dlpack__(**options)
+        return _export_a_copy(self, options)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._rows().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
@@ -137,6 +150,7 @@ class Copied(torch.Tensor):
     """
 
     _reason: str
+    _only_watches = True
 
     @classmethod
     def of(cls, rows: torch.Tensor, reason: str) -> torch.Tensor:
@@ -153,9 +167,10 @@ class Copied(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # Another subclass, such as a weight, has its own way with the call.
-        if any(kind not in (cls, torch.Tensor) for kind in types):
+        if has_other_subclass(types):
             return NotImplemented
+        if func in WRITE_MEMORY and isinstance(args[0], cls):
+            raise RuntimeError(args[0]._reason)
         with torch._C.DisableTorchFunctionSubclass():
             if torch.compiler.is_compiling():
                 return func(*args, **kwargs)
@@ -174,6 +189,9 @@ class Copied(torch.Tensor):
 
             return tree_map_only(torch.Tensor, guard, result)
 
+    def __dlpack__(self, **options: Any) -> Any:
+        return _export_a_copy(self, options)
+
     def _plain(self) -> torch.Tensor:
         with torch._C.DisableTorchFunctionSubclass():
             return self.as_subclass(torch.Tensor)
@@ -189,6 +207,22 @@ class Copied(torch.Tensor):
 
     def __format__(self, spec: str) -> str:
         return format(self._plain(), spec)
+
+
+def has_other_subclass(types: Any) -> bool:
+    """Whether an argument, such as a weight, must have its own way with a call.
+
+    The classes that only watch calls give way to it. They do not give way to each other, since
+    torch refuses a call that all decline.
+    """
+    return not all(kind is torch.Tensor or hasattr(kind, "_only_watches") for kind in types)
+
+
+def _export_a_copy(tensor: ReadOnly | Copied, options: dict[str, Any]) -> Any:
+    """Whoever takes memory by DLPack may write to it."""
+    if not options.get("copy"):
+        raise BufferError(tensor._reason)
+    return tensor.clone().__dlpack__(**options)
 
 
 def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:

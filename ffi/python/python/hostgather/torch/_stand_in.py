@@ -103,6 +103,8 @@ class StandIn(torch.Tensor):
                 if this.dim() != 2:
                     raise ValueError(f"weight has to be 2D, not {this.dim()}D")
                 return this._pool(_lookup.of_embedding_bag(len(this), args[0], **kwargs))
+            if func in _read_only.WRITE_MEMORY or func is torch.Tensor.__dlpack__:
+                cls._refuse(func.__name__)
             return func(*args, **kwargs or {})
 
     @classmethod
@@ -208,7 +210,10 @@ class StandIn(torch.Tensor):
 
     # In a worker, PyG makes its shared output through these two.
     def untyped_storage(self) -> torch.UntypedStorage:
-        return torch.empty(0, device="cpu").untyped_storage()
+        table = _views.table_of(self)
+        if table is None or _views.why_read_only(table):
+            return torch.empty(0, device="cpu").untyped_storage()
+        return _views.view_of(table).untyped_storage()
 
     def new(self, *args: Any, **kwargs: Any) -> Any:
         return torch.empty(0, dtype=self.dtype, device=self.device).new(*args, **kwargs)

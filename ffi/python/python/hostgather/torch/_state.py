@@ -16,6 +16,7 @@ from .._optimizer import Optimizer
 from .._tensor import UnifiedTensor
 from . import _views
 from ._lookup import Table, dtype_of
+from ._read_only import has_other_subclass
 from ._weight import table_for
 
 State = dict[str, Any]
@@ -30,6 +31,7 @@ class HostState(torch.Tensor):
     """
 
     _table: UnifiedTensor | None
+    _only_watches = True
 
     @classmethod
     def over(cls, table: UnifiedTensor) -> HostState:
@@ -41,7 +43,7 @@ class HostState(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(kind not in (cls, torch.Tensor) for kind in types):
+        if has_other_subclass(types):
             return NotImplemented
         if func in (torch.Tensor.to, torch.Tensor.cuda) and _views.only_moves(args[1:], kwargs):
             return args[0]

@@ -19,7 +19,7 @@ from ..distributed import ShardedTensor
 from . import _anchor, _keys, _lookup, _read_only, _sharded_view, _views
 from ._gradient import Contribution, Gradient, Pending
 from ._lookup import Lookup, Table, dtype_of, local_part, needs_gradient
-from ._read_only import Copied, ReadOnly
+from ._read_only import WRITE_MEMORY, Copied, ReadOnly
 from ._sharded_view import ShardedView
 from ._stand_in import IS_A_COPY, StandIn
 
@@ -27,15 +27,12 @@ _aten = torch.ops.aten
 _GRAD: Any = torch.Tensor.grad
 _DATA: Any = torch.Tensor.data
 _SELECT = (torch.index_select, torch.Tensor.index_select)
-# These read a tensor's memory without going through the dispatcher.
-_READ_MEMORY = (
+# These reach a tensor's memory without going through the dispatcher.
+_NEED_MEMORY = (
     torch.Tensor.numpy,
     torch.Tensor.tolist,
     torch.Tensor.__array__,
-    torch.Tensor.__dlpack__,
-    torch.Tensor.apply_,
-    torch.Tensor.map_,
-    torch.Tensor.map2_,
+    *WRITE_MEMORY,
 )
 
 by_number: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
@@ -137,6 +134,8 @@ class Weight(StandIn):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in _NEED_MEMORY:
+            return _run_on_views(func, args, kwargs, func.__name__)
         with torch._C.DisableTorchFunctionSubclass():
             if func is F.embedding and isinstance(this := args[1], cls):
                 return this.look_up(_lookup.of_embedding(len(this), args[0], **kwargs))
@@ -154,8 +153,6 @@ class Weight(StandIn):
                 cls._refuse(func.__name__)
             if func is F.linear and any(map(_is_trained, tree_leaves((args, kwargs)))):
                 cls._refuse("linear")
-            if func in _READ_MEMORY:
-                return _run_on_views(func, args, kwargs, func.__name__)
             try:
                 return super().__torch_function__(func, types, args, kwargs)
             except WholeTableError as error:
@@ -282,6 +279,26 @@ class Weight(StandIn):
         key, rows = tree_map_only(torch.Tensor, torch.Tensor.cpu, (key, rows))
         _run_on_views(torch.Tensor.__setitem__, (self, key, rows), {}, "[] =")
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._memory("untyped_storage").untyped_storage()
+
+    def data_ptr(self) -> int:
+        """Savers such as safetensors read the rows from here."""
+        return self._memory("data_ptr").data_ptr()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._memory("DLPack").requires_grad_(self.requires_grad).__dlpack__(**options)
+
+    def _memory(self, operation: str) -> torch.Tensor:
+        """The table's memory, for callers that take it to hold this weight's type."""
+        table = _local(self, operation)
+        if self.dtype != dtype_of(table) or not table._source.has_views:
+            raise RuntimeError(
+                f"{operation} needs memory that holds this weight as {self.dtype}, and its table is "
+                "quantised, on disk or of another type; take the tensor from state_dict()"
+            )
+        return _read_only.whole(table)
+
     def share_memory_(self) -> Weight:
         _views.share(local_part(self._table))
         return self
@@ -399,7 +416,7 @@ def _run_on_views(func: Any, args: Any, kwargs: dict[str, Any], operation: str) 
     finally:
         for weight, view, version in views:
             table = local_part(weight._table)
-            if view.is_inference() or _views.version_of(table) != version:
+            if func in WRITE_MEMORY or view.is_inference() or _views.version_of(table) != version:
                 table.refresh()
     for weight, view, _ in views:
         if result is view:

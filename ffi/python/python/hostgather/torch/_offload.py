@@ -1,0 +1,123 @@
+"""Moving an existing model's embeddings to host tables."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from torch import nn
+
+from .._errors import warn
+from . import _base_optimizer
+from ._lookup import Lookup
+from ._modules import Embedding, EmbeddingBag
+from ._over_table import OverTable, weight_over
+from ._weight import Weight
+
+Model = TypeVar("Model", bound=nn.Module)
+_TORCHS = (nn.Embedding, nn.EmbeddingBag)
+# By its name in the model, each place that holds one parameter: the module, and its name there.
+_Holders = dict[str, tuple[nn.Module, str]]
+
+
+def offload(model: Model, names: Iterable[str] | None = None) -> Model:
+    """Moves a model's embeddings to host tables, in place, and returns the model.
+
+    Each module stays the same object, with its options, hooks and a subclass's own `forward`.
+    Embeddings that share a weight move together, and go on sharing it. Rows on the host are used
+    in place. Call it before the model goes to a GPU, and before making its optimiser.
+
+    Args:
+        model: Any module.
+        names: The modules to move, as `named_modules` names them. By default every `nn.Embedding`
+            and `nn.EmbeddingBag` moves, and a warning names those that cannot: one whose weight is
+            tied to a dense layer must stay, since that layer reads all of its rows.
+
+    Raises:
+        ValueError: A named module cannot move, or none can. The model is then unchanged.
+    """
+    if isinstance(names, str):
+        raise TypeError(f"names is a list of names, such as [{names!r}]")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    wanted = [name for name in modules if isinstance(modules[name], _TORCHS)]
+    if names is not None:
+        embeddings, wanted = wanted, list(names)
+        if unknown := [name for name in wanted if name not in embeddings]:
+            raise ValueError(f"{unknown[0]!r} is not one of the model's embeddings, {embeddings}")
+
+    holders: dict[int, _Holders] = defaultdict(dict)
+    for name, module in modules.items():
+        for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            holders[id(parameter)][f"{name}.{attribute}".lstrip(".")] = module, attribute
+    moving, staying = {}, []
+    for name in wanted:
+        weight = modules[name]._parameters.get("weight")
+        if reason := _why_it_must_stay(holders.get(id(weight))):
+            staying.append(f"{name or 'the model'} cannot move to the host, since {reason}")
+        else:
+            moving[id(weight)] = weight
+    if staying and (names is not None or not moving):
+        raise ValueError("; ".join(staying))
+
+    # A table that does not fit fails here, before the model has changed.
+    weights = {key: _take_place_of(dense) for key, dense in moving.items()}
+    for key, weight in weights.items():
+        for module, _ in holders[key].values():
+            if not isinstance(module, OverTable):
+                module.__class__ = _offloaded(type(module))
+            module.weight = weight
+        if (dense := moving[key]) is not None and dense is not weight:
+            _base_optimizer.replaced[key] = dense
+    if staying:
+        warn("; ".join(staying) + "; pass names= to choose the embeddings that move", UserWarning)
+    return model
+
+
+def _why_it_must_stay(holders: _Holders | None) -> str | None:
+    if holders is None:
+        return "its weight is computed, as by a parametrization or pruning"
+    for name, (module, attribute) in holders.items():
+        if attribute != "weight" or not isinstance(module, _TORCHS):
+            return (
+                f"its weight is tied to {name}, which reads all of its rows (to untie them, give "
+                "that layer a clone, and in transformers set config.tie_word_embeddings = False)"
+            )
+        if module.max_norm is not None or module.scale_grad_by_freq:
+            return "a table supports neither max_norm nor scale_grad_by_freq"
+    return None
+
+
+def _take_place_of(dense: Any) -> Any:
+    if isinstance(dense, Weight) or dense.is_meta:
+        return dense
+    weight = weight_over(dense)
+    vars(weight).update(vars(dense) | vars(weight))
+    for hook in (dense._backward_hooks or {}).values():
+        weight.register_hook(hook)  # type: ignore[no-untyped-call]
+    for hook in (dense._post_accumulate_grad_hooks or {}).values():
+        weight.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+    if dense.grad is not None:
+        rows = dense.grad.to_sparse(1).coalesce()
+        weight.grad = weight.gradient_of(Lookup(rows.indices()[0]), rows.values())
+    return weight
+
+
+@functools.cache
+def _offloaded(kind: type) -> type:
+    """`kind` with ours in the place of torch's module, so that `super().forward` reaches ours."""
+    ours = Embedding if issubclass(kind, nn.Embedding) else EmbeddingBag
+    if kind in _TORCHS:
+        return ours
+
+    def reduce(module: nn.Module, protocol: Any) -> Any:
+        return _empty, (kind,), module.__getstate__()  # type: ignore[no-untyped-call]
+
+    members = {"__module__": kind.__module__, "__reduce_ex__": reduce}
+    return type(kind)(kind.__name__, (kind, ours), members)  # type: ignore[misc, no-any-return]
+
+
+def _empty(kind: type) -> Any:
+    """An offloaded `kind`, for a pickle to fill. Stored pickles name this function."""
+    return object.__new__(_offloaded(kind))
