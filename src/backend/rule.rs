@@ -23,6 +23,8 @@ pub enum Algorithm {
     /// `w -= lr √(1 - β₂ᵗ) / (1 - β₁ᵗ) · m / (√v + eps)`, where `t` counts the optimiser's steps.
     /// It is lazy: `m` and `v` change only in the rows that a step names.
     Adam,
+    /// Adam whose weight decay stays out of the gradient: `w *= 1 - lr weight_decay` comes first.
+    AdamW,
 }
 
 impl Algorithm {
@@ -31,7 +33,7 @@ impl Algorithm {
         match self {
             Self::Sgd => &[],
             Self::Adagrad | Self::RowwiseAdagrad => &["sum"],
-            Self::Adam => &["exp_avg", "exp_avg_sq"],
+            Self::Adam | Self::AdamW => &["exp_avg", "exp_avg_sq"],
         }
     }
 }
@@ -45,9 +47,10 @@ impl FromStr for Algorithm {
             "adagrad" => Ok(Self::Adagrad),
             "rowwise-adagrad" => Ok(Self::RowwiseAdagrad),
             "adam" => Ok(Self::Adam),
+            "adamw" => Ok(Self::AdamW),
             _ => Err(invalid!(
-                "the algorithm must be \"sgd\", \"adagrad\", \"rowwise-adagrad\" or \"adam\", \
-                 not {text:?}"
+                "the algorithm must be \"sgd\", \"adagrad\", \"rowwise-adagrad\", \"adam\" or \
+                 \"adamw\", not {text:?}"
             )),
         }
     }
@@ -60,6 +63,7 @@ impl fmt::Display for Algorithm {
             Self::Adagrad => "adagrad",
             Self::RowwiseAdagrad => "rowwise-adagrad",
             Self::Adam => "adam",
+            Self::AdamW => "adamw",
         })
     }
 }
@@ -73,7 +77,10 @@ pub(crate) struct Rule {
     pub eps: f64,
     /// How far Adam's two averages move towards each new value: 1 - β.
     pub rates: [f64; 2],
+    /// The multiple of a row that is added to its gradient.
     pub weight_decay: f64,
+    /// What a row is multiplied by before it moves. It is 1, except under AdamW's decay.
+    pub kept: f64,
     /// The seed with which 16-bit rows round stochastically. Without one they round to nearest.
     pub rounding_seed: Option<u64>,
 }
@@ -86,6 +93,7 @@ impl Rule {
         eps: 0.0,
         rates: [0.0; 2],
         weight_decay: 0.0,
+        kept: 1.0,
         rounding_seed: None,
     };
 }

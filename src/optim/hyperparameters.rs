@@ -14,7 +14,8 @@ pub struct Hyperparameters {
     pub eps: Option<f64>,
     /// How slowly Adam's two averages forget. Each is at least 0 and less than 1.
     pub betas: (f64, f64),
-    /// Each row that a step names has this multiple of itself added to its gradient.
+    /// Each row that a step names has this multiple of itself added to its gradient, or under
+    /// [`Algorithm::AdamW`] shrinks by `lr` times that.
     pub weight_decay: f64,
     /// Decides how `float16` and `bfloat16` rows are rounded.
     pub seed: u64,
@@ -46,15 +47,22 @@ impl Hyperparameters {
     pub(super) fn rule(&self, algorithm: Algorithm, step: u64) -> Rule {
         let (beta1, beta2) = self.betas;
         let warmed = |beta: f64| 1.0 - beta.powf(step as f64);
+        let (weight_decay, kept) = match algorithm {
+            Algorithm::AdamW => (0.0, 1.0 - self.lr * self.weight_decay),
+            _ => (self.weight_decay, 1.0),
+        };
         Rule {
             algorithm,
             lr: match algorithm {
-                Algorithm::Adam => self.lr * warmed(beta2).sqrt() / warmed(beta1),
+                Algorithm::Adam | Algorithm::AdamW => {
+                    self.lr * warmed(beta2).sqrt() / warmed(beta1)
+                }
                 _ => self.lr,
             },
             eps: self.eps.unwrap_or(if algorithm == Algorithm::Adagrad { 1e-10 } else { 1e-8 }),
             rates: [1.0 - beta1, 1.0 - beta2],
-            weight_decay: self.weight_decay,
+            weight_decay,
+            kept,
             rounding_seed: Some(split_seed(self.seed, step)),
         }
     }

@@ -12,6 +12,7 @@ pub(super) struct Numbers<T> {
     eps: T,
     rates: [T; 2],
     weight_decay: T,
+    kept: T,
 }
 
 impl<T: Real> Numbers<T> {
@@ -21,6 +22,7 @@ impl<T: Real> Numbers<T> {
             eps: T::from_f64(rule.eps),
             rates: rule.rates.map(T::from_f64),
             weight_decay: T::from_f64(rule.weight_decay),
+            kept: T::from_f64(rule.kept),
         }
     }
 }
@@ -43,7 +45,7 @@ impl<T: Real, const N: usize> Row<'_, T, N> {
         &mut self,
         lanes: Lanes<T, N, F16C>,
         step: &Step<'_>,
-        &Numbers { lr, eps, rates, weight_decay }: &Numbers<T>,
+        &Numbers { lr, eps, rates, weight_decay, kept }: &Numbers<T>,
         number: usize,
     ) {
         let Self { g, m, v } = self;
@@ -85,7 +87,7 @@ impl<T: Real, const N: usize> Row<'_, T, N> {
                     lanes.store(T::FLOAT, state(0), v, None);
                     lr
                 }
-                Algorithm::Adam => {
+                Algorithm::Adam | Algorithm::AdamW => {
                     lanes.load(T::FLOAT, state(0), m);
                     lanes.load(T::FLOAT, state(1), v);
                     for ((g, m), v) in g.iter_mut().zip(m.iter_mut()).zip(v.iter_mut()) {
@@ -103,7 +105,7 @@ impl<T: Real, const N: usize> Row<'_, T, N> {
                 row,
                 g,
                 #[inline(always)]
-                |g, w, _| update(g, |at, g| w[at] - distance * g),
+                |g, w, _| update(g, |at, g| kept * w[at] - distance * g),
             );
             let row_seed =
                 step.rule.rounding_seed.map(|seed| split_seed(seed, number as u64) as u32);

@@ -235,8 +235,15 @@ mod tests {
             (Algorithm::Adam, Float::F16),
         ] {
             let (rates, rounding_seed) = ([0.1, 0.001], Some(3));
-            let rule =
-                Rule { algorithm, lr: 0.1, eps: 1e-8, rates, weight_decay: 0.01, rounding_seed };
+            let rule = Rule {
+                algorithm,
+                lr: 0.1,
+                eps: 1e-8,
+                rates,
+                weight_decay: 0.01,
+                kept: 0.99,
+                rounding_seed,
+            };
             let after_two_steps = |instructions, threads| {
                 let mut memory = [[0f32; ROWS * ELEMENTS]; 3];
                 let [w, m, v] = &mut memory;

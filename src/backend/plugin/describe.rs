@@ -77,7 +77,7 @@ pub(super) fn with_rule(rule: &Rule<'_>, call: impl FnOnce(&hg_backend_rule) -> 
             Algorithm::Sgd => HG_BACKEND_SGD,
             Algorithm::Adagrad => HG_BACKEND_ADAGRAD,
             Algorithm::RowwiseAdagrad => HG_BACKEND_ROWWISE_ADAGRAD,
-            Algorithm::Adam => HG_BACKEND_ADAM,
+            Algorithm::Adam | Algorithm::AdamW => HG_BACKEND_ADAM,
         },
         state_count: rule.state.len() as u32,
         lr: rule.lr,

@@ -8,6 +8,7 @@ use crate::backend::bags::BagLayout;
 use crate::backend::interface::{
     BAD_OFFSET, DeviceAddress, DeviceOperands, DeviceRows, FaultRecord, Update,
 };
+use crate::backend::rule::Algorithm;
 use crate::backend::work::{Inputs, Work};
 use crate::tensor::Float;
 use crate::{Bounds, DType, HostTensor, Result};
@@ -59,6 +60,9 @@ pub(super) fn obstacle(
     }
     let gives_f32 = match work {
         Work::Pool(conversion, _) => conversion.to == Float::F32,
+        Work::Step(rule, ..) if rule.kept != 1.0 => {
+            return Some("its back end has no decoupled weight decay");
+        }
         Work::Step(..) => true,
         Work::Gather(_) | Work::Write(_) => return None,
     };
@@ -93,7 +97,11 @@ pub(super) unsafe fn launch(
             Work::Step(rule, _, layout) => {
                 let state = operands.tables[1..].iter().map(|table| (table.host, table.address));
                 let rule = Rule {
-                    algorithm: rule.algorithm,
+                    // Without its decay, which `obstacle` turns away, AdamW is Adam.
+                    algorithm: match rule.algorithm {
+                        Algorithm::AdamW => Algorithm::Adam,
+                        other => other,
+                    },
                     lr: rule.lr,
                     eps: rule.eps,
                     weight_decay: rule.weight_decay,

@@ -15,8 +15,13 @@ use crate::support::{assert_refused, bad_id, bytes_of, counting_table, on};
 use crate::writes::places;
 
 const ROWS: usize = 9;
-const ALGORITHMS: [Algorithm; 4] =
-    [Algorithm::Sgd, Algorithm::Adagrad, Algorithm::RowwiseAdagrad, Algorithm::Adam];
+const ALGORITHMS: [Algorithm; 5] = [
+    Algorithm::Sgd,
+    Algorithm::Adagrad,
+    Algorithm::RowwiseAdagrad,
+    Algorithm::Adam,
+    Algorithm::AdamW,
+];
 
 /// A device that has the operation is held to doing it itself. None does it in `float64`.
 fn options_for(device: Device, table: &UnifiedTensor, given: &[DType]) -> WriteOptions {
@@ -71,13 +76,17 @@ fn check_step(
     let Hyperparameters { lr, eps, betas: (b1, b2), weight_decay, .. } =
         optimizer.hyperparameters();
     let (eps, t) = (eps.unwrap(), optimizer.steps() as i32 + 1);
+    let (added, kept) = match optimizer.algorithm() {
+        Algorithm::AdamW => (0.0, 1.0 - lr * weight_decay),
+        _ => (weight_decay, 1.0),
+    };
     for (row, sum) in sums.iter().enumerate().filter_map(|(row, sum)| Some((row, sum.as_ref()?))) {
-        let g: Vec<_> =
-            (row * width..).zip(sum).map(|(at, sum)| sum + weight_decay * w[at]).collect();
+        let g: Vec<_> = (row * width..).zip(sum).map(|(at, sum)| sum + added * w[at]).collect();
         if optimizer.algorithm() == Algorithm::RowwiseAdagrad {
             state[0][row] += g.iter().map(|g| g * g).sum::<f64>() / width as f64;
         }
         for (at, g) in (row * width..).zip(g) {
+            w[at] *= kept;
             w[at] -= lr
                 * match (optimizer.algorithm(), &mut state[..]) {
                     (Algorithm::RowwiseAdagrad, [sum]) => g / (sum[row].sqrt() + eps),
@@ -100,6 +109,9 @@ fn check_step(
         floats_on(device, given, &gradients),
         options_for(device, table, &[given, case.weight_dtype()]),
     );
+    // Only the CUDA back end has AdamW's decay.
+    let is_left_to_cpu = kept != 1.0 && device.backend() != "cuda";
+    let options = if is_left_to_cpu { options.route(Route::Cpu) } else { options };
     case.on(device, |bags| optimizer.step_pooled(bags, &gradients, &options.bounds(case.bounds)))
         .unwrap();
     let state =
@@ -154,7 +166,7 @@ pub(crate) fn every_algorithm_follows_its_formula() {
 pub(crate) fn a_bags_gradient_reaches_its_rows_in_every_mode() {
     let mut random = fastrand::Rng::with_seed(4);
     for device in places() {
-        for (algorithm, width) in ALGORITHMS.into_iter().zip([21, 2, 133, 5]) {
+        for (algorithm, width) in ALGORITHMS.into_iter().zip([21, 2, 133, 5, 9]) {
             let (table, optimizer) = trainee(algorithm, DType::F32, width, 0.1);
             for _ in 0..8 {
                 check_step(

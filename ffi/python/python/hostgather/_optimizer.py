@@ -53,11 +53,12 @@ class Optimizer:
 
     Args:
         table: A table of float64, float32, float16 or bfloat16.
-        algorithm: "sgd", "adagrad", "rowwise-adagrad" or "adam".
+        algorithm: "sgd", "adagrad", "rowwise-adagrad", "adam" or "adamw".
         lr: The learning rate.
         eps: Keeps a divisor from being zero. By default 1e-10 for "adagrad", and otherwise 1e-8.
         betas: How slowly Adam's two averages forget.
         weight_decay: Each row that a step names has this multiple of itself added to its gradient.
+            With "adamw" it shrinks by `lr` times that instead.
         seed: Decides how 16-bit rows are rounded.
         state: Writable tables to keep the state in, named as the attribute `state` names them. By
             default it starts at zero, in memory. If `table` is a file, it is kept in files beside

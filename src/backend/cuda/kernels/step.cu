@@ -34,7 +34,7 @@ struct Rule {
     float rate_m;
     float rate_v;
     float weight_decay;
-    u32 padding;
+    float kept;  // multiplies a row before it moves
 };
 
 struct Totals {
@@ -256,7 +256,7 @@ DEVICE void write_columns(const Step& s, const Columns& c, u64 row, u64 first, u
             if (rule.algorithm == ADAM) global<float>(row_at(s.m, row))[column] = direction = moved(c.m[i], c.g[i], rule.rate_m);
             direction /= __fadd_rn(sqrtf(v), rule.eps);
         }
-        store_weight(s, row, cached, column, __fsub_rn(c.w[i], __fmul_rn(distance, direction)));
+        store_weight(s, row, cached, column, __fsub_rn(__fmul_rn(rule.kept, c.w[i]), __fmul_rn(distance, direction)));
     }
 }
 

@@ -41,7 +41,7 @@ parameters! {
         rate_m: f32,
         rate_v: f32,
         weight_decay: f32,
-        padding: u32,
+        kept: f32,
     }
 
     struct StepParams = "Step" {
@@ -86,14 +86,14 @@ impl From<&Rule> for RuleParams {
                 Algorithm::Sgd => 0,
                 Algorithm::Adagrad => 1,
                 Algorithm::RowwiseAdagrad => 2,
-                Algorithm::Adam => 3,
+                Algorithm::Adam | Algorithm::AdamW => 3,
             },
             lr: rule.lr as f32,
             eps: rule.eps as f32,
             rate_m: rule.rates[0] as f32,
             rate_v: rule.rates[1] as f32,
             weight_decay: rule.weight_decay as f32,
-            padding: 0,
+            kept: rule.kept as f32,
         }
     }
 }

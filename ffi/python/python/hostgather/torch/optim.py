@@ -14,7 +14,7 @@ import torch
 
 from ._base_optimizer import BaseOptimizer, Group, others_of
 
-__all__ = ["SGD", "Adagrad", "Adam", "RowwiseAdagrad", "SparseAdam"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RowwiseAdagrad", "SparseAdam"]
 
 
 class SGD(BaseOptimizer):
@@ -163,4 +163,34 @@ class Adam(BaseOptimizer):
         # The native rule is SparseAdam's, which adds eps before the correction for bias, not after.
         eps = float(group["eps"]) * math.sqrt(1 - betas[1] ** (steps + 1))
         decay = float(group["weight_decay"])
+        if decay and group.get("decoupled_weight_decay") and self._rule == "adam":
+            raise ValueError("for decoupled weight decay on a hostgather table, use AdamW")
         return {"lr": float(group["lr"]), "betas": betas, "eps": eps, "weight_decay": decay}
+
+
+class AdamW(Adam):
+    """`torch.optim.AdamW`, lazy on tables: a row decays and moves only when it is looked up.
+
+    Raises:
+        ValueError: A table's group has `amsgrad`, `capturable` or `differentiable`.
+    """
+
+    _rule, _torchs = "adamw", torch.optim.AdamW
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float | torch.Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """As in torch, a checkpoint from `Adam` does not change how the decay works."""
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True
