@@ -109,14 +109,15 @@ def train(model: LinkModel, task: data.Task, settings: Settings) -> None:
     run = {"recipe": settings.recipe(), "fingerprint": task.fingerprint()}
     saved = checkpoints.latest(settings.model)
     turn = saved["turn"] if saved else 0
-    if saved and saved["run"] == run and saved["epoch"] <= settings.epochs and not settings.restart:
+    if saved and (saved["run"] != run or saved["epoch"] > settings.epochs):
+        kept = checkpoints.set_aside(settings.model)
+        print(f"starting afresh; the model that another run saved is now in {kept}")
+    elif saved and not settings.restart:
         model.load_state_dict(saved["model"])
         for optimizer, state in zip(optimizers, saved["optimizers"], strict=True):
             optimizer.load_state_dict(state)
         done = saved["epoch"]
         print(f"resuming after epoch {done}; --restart would start again")
-    elif saved:
-        print(f"starting afresh; the first checkpoint will replace the one in {settings.model}")
     # Its tables would keep the old checkpoint's space on disk.
     saved = state = None
 
@@ -181,7 +182,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = launch.parser_for(__doc__, "a folder of triples, a store, or a Marius directory")
     add = parser.add_argument
     add("--model", type=Path, help=f"the folder for checkpoints (default: {Settings.model})")
-    add("--restart", action="store_true", default=None, help="do not resume from a checkpoint")
+    add("--restart", action="store_true", default=None, help="replace this run's checkpoint")
     add("--predict", nargs=2, action="append", metavar=("HEAD", "RELATION"), help="may be repeated")
     add("--top", type=int, default=10, help="how many tails to predict (default: 10)")
     add("--table", choices=["memory", "file"], help="where the entities live (default: memory)")

@@ -1,5 +1,6 @@
 """Checkpoints in the model's folder. Each is a store, which changes all at once or not at all."""
 
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -35,3 +36,13 @@ def latest(folder: Path) -> dict[str, Any] | None:
     by_turn = {state["turn"]: state for state in states}
     common = set.intersection(*ranks.from_each(set(by_turn)))
     return by_turn[max(common)] if common else None
+
+
+def set_aside(folder: Path) -> Path:
+    """Moves the checkpoint to a new folder inside its own, which serves as a `--model` too."""
+    names = (folder / f"earlier-{number}" for number in itertools.count(1))
+    kept = ranks.from_each(next(name for name in names if not name.exists()))[0]
+    kept.mkdir(exist_ok=True)
+    for path in filter(Path.exists, stores_in(folder)):
+        path.rename(kept / path.name)
+    return kept

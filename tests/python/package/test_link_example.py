@@ -125,6 +125,7 @@ def test_a_stopped_run_resumes_to_the_same_result(run, monkeypatch, table):
     assert "resuming after epoch 2" in resumed and mrr(resumed) == mrr(whole)
     assert saved_tables() == expected and os.listdir("links_model") == ["checkpoint"]
     assert "starting afresh" in run(*command, "--seed=1") and saved_tables() != expected
+    assert mrr(run("--evaluate", "--model=links_model/earlier-1")) == mrr(whole)
 
 
 @pytest.mark.parametrize("decoder", ["distmult", "complex", "transe"])

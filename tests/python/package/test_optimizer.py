@@ -155,9 +155,11 @@ def test_errors_name_their_cause_and_change_nothing(x):
         optimizer.step([0], np.ones((1, 20)))
 
 
-def test_gradients_on_a_device_are_applied_from_there(cuda, x):
+@pytest.mark.parametrize("algorithm", ["adam", "adamw"])
+def test_gradients_on_a_device_are_applied_from_there(cuda, x, algorithm):
     on_host, on_device = (
-        hg.Optimizer(hg.UnifiedTensor(x, copy=True), "adam", lr=0.1) for _ in "ab"
+        hg.Optimizer(hg.UnifiedTensor(x, copy=True), algorithm, lr=0.1, weight_decay=0.5)
+        for _ in "ab"
     )
     for ids, grads in batches(3):
         on_host.step(ids, grads[:2], offsets=[0, 7], mode="mean")

@@ -39,7 +39,7 @@ class Model(nn.Module):
 
 def set_up(home, name, seed=0, dtype=None, **options):
     model = Model(home, seed, dtype=dtype)
-    model.head.requires_grad_(name in ("SGD", "Adagrad"))
+    model.head.requires_grad_(name != "SparseAdam")
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return model, getattr(hgt.optim if home is hgt else torch.optim, name)(trained, **options)
 
@@ -76,6 +76,37 @@ def test_it_gives_torchs_numbers_with_accumulation_and_a_scheduler(name, options
     assert isinstance(runs[0][1], torch.optim.Optimizer)
     assert_same(runs[0][0], runs[1][0])
     assert not torch.equal(runs[0][0].items.weight, Model(nn).items.weight)
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+@pytest.mark.parametrize("options", [{}, {"weight_decay": 0.3, "eps": 0.01, "maximize": True}])
+def test_adam_is_torchs_on_the_rows_that_it_meets_and_leaves_the_rest(name, options):
+    runs = []
+    for home, optimizers in [(hgt, hgt.optim), (nn, torch.optim)]:
+        torch.manual_seed(0)
+        model = nn.Sequential(home.Embedding(ROWS, WIDTH), nn.Linear(WIDTH, 1))
+        runs.append((model, getattr(optimizers, name)(model.parameters(), lr=0.1, **options)))
+    first = runs[0][0][0].weight.detach().clone()
+    for step in range(6):
+        for model, optimizer in runs:
+            optimizer.zero_grad()
+            model(torch.tensor([2, 0, 1, 2])).sin().sum().backward()
+            optimizer.step()
+        if step == 2:
+            states = [through_a_file(optimizer.state_dict()) for _, optimizer in runs]
+            for (_, optimizer), state in zip(runs, reversed(states), strict=True):
+                optimizer.load_state_dict(state)
+    (ours, _), (theirs, _) = runs
+    assert_close(ours[0].weight.data[:3], theirs[0].weight.data[:3])
+    assert_close(ours[1].state_dict(), theirs[1].state_dict())
+    assert torch.equal(ours[0].weight.data[3:], first[3:])
+
+
+def test_rowwise_adagrad_gives_dense_parameters_plain_adagrad():
+    runs = [set_up(hgt, "RowwiseAdagrad", lr=0.1), set_up(nn, "Adagrad", lr=0.1, eps=1e-8)]
+    for run in runs:
+        train(*run, [0])
+    assert_same(runs[0][0].head, runs[1][0].head)
 
 
 def test_rowwise_adagrad_follows_its_formula():
@@ -123,6 +154,30 @@ def test_autocast_and_a_scaler_give_torchs_numbers_and_skip_an_overflow():
             scaler.update()
         assert scaler.get_scale() == 512
     assert_same(runs[0][0], runs[1][0])
+
+
+@pytest.mark.parametrize(
+    "kind, options, arguments, skips",
+    [
+        ("Embedding", {"padding_idx": 0}, (torch.tensor([1, 0]),), False),
+        ("EmbeddingBag", {}, (torch.tensor([1, 2]), torch.tensor([0, 2])), False),
+        (
+            "EmbeddingBag",
+            {"mode": "sum"},
+            (torch.tensor([[1]]), None, torch.tensor([[3e38]])),
+            True,
+        ),
+    ],
+)
+def test_a_scaler_judges_the_sums_that_reach_the_rows(kind, options, arguments, skips):
+    """The length of a row of zeros, from padding or an empty bag, has a gradient of NaN."""
+    module, scaler = getattr(hgt, kind)(ROWS, WIDTH, **options), torch.amp.GradScaler("cpu")
+    before, rows = module.weight.detach().clone(), module(*arguments)
+    scaler.scale(rows.sum() if skips else rows.square().sum(1).sqrt().sum()).backward()
+    scaler.step(hgt.optim.SGD(module.parameters()))
+    scaler.update()
+    assert (scaler.get_scale() < 2**16) == torch.equal(module.weight, before) == skips
+    assert module.weight.isfinite().all()
 
 
 @pytest.mark.filterwarnings("ignore:Error detected")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from .._errors import warn
-from . import _base_optimizer
+from . import _base_optimizer, _views
 from ._lookup import Lookup
 from ._modules import Embedding, EmbeddingBag
 from ._over_table import OverTable, weight_over
@@ -26,8 +27,8 @@ def offload(model: Model, names: Iterable[str] | None = None) -> Model:
     """Moves a model's embeddings to host tables, in place, and returns the model.
 
     Each module stays the same object, with its options, hooks and a subclass's own `forward`.
-    Embeddings that share a weight move together, and go on sharing it. Rows on the host are used
-    in place. Call it before the model goes to a GPU, and before making its optimiser.
+    Embeddings that share a weight move together, and go on sharing it. Call it before the model
+    goes to a GPU, and before making its optimiser.
 
     Args:
         model: Any module.
@@ -47,32 +48,40 @@ def offload(model: Model, names: Iterable[str] | None = None) -> Model:
         if unknown := [name for name in wanted if name not in embeddings]:
             raise ValueError(f"{unknown[0]!r} is not one of the model's embeddings, {embeddings}")
 
-    holders: dict[int, _Holders] = defaultdict(dict)
-    for name, module in modules.items():
-        for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            holders[id(parameter)][f"{name}.{attribute}".lstrip(".")] = module, attribute
-    moving, staying = {}, []
+    holders = _holders_in(modules)
+    moving: dict[int, Any] = {}
+    staying = []
     for name in wanted:
-        weight = modules[name]._parameters.get("weight")
-        if reason := _why_it_must_stay(holders.get(id(weight))):
+        key = id(modules[name]._parameters.get("weight"))
+        if reason := _why_it_must_stay(holders.get(key)):
             staying.append(f"{name or 'the model'} cannot move to the host, since {reason}")
         else:
-            moving[id(weight)] = weight
+            moving[key] = modules[name].weight
     if staying and (names is not None or not moving):
         raise ValueError("; ".join(staying))
 
-    # A table that does not fit fails here, before the model has changed.
-    weights = {key: _take_place_of(dense) for key, dense in moving.items()}
-    for key, weight in weights.items():
+    # One at a time, so that each old weight's memory is free before the next is copied.
+    for key in list(moving):
+        dense = moving.pop(key)
+        weight = _take_place_of(dense)
         for module, _ in holders[key].values():
             if not isinstance(module, OverTable):
                 module.__class__ = _offloaded(type(module))
             module.weight = weight
-        if (dense := moving[key]) is not None and dense is not weight:
+        if dense is not weight:
             _base_optimizer.replaced[key] = dense
     if staying:
         warn("; ".join(staying) + "; pass names= to choose the embeddings that move", UserWarning)
     return model
+
+
+def _holders_in(modules: dict[str, nn.Module]) -> dict[int, _Holders]:
+    """By the id of each parameter."""
+    holders: dict[int, _Holders] = defaultdict(dict)
+    for name, module in modules.items():
+        for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            holders[id(parameter)][f"{name}.{attribute}".lstrip(".")] = module, attribute
+    return holders
 
 
 def _why_it_must_stay(holders: _Holders | None) -> str | None:
@@ -92,7 +101,12 @@ def _why_it_must_stay(holders: _Holders | None) -> str | None:
 def _take_place_of(dense: Any) -> Any:
     if isinstance(dense, Weight) or dense.is_meta:
         return dense
-    weight = weight_over(dense)
+    table = None
+    # The library's memory is on huge pages, and no fork copies it. Without room, torch's will do.
+    if not (dense.is_cpu and dense.is_shared()):
+        with contextlib.suppress(MemoryError):
+            table = _views.copy_of(dense.detach(), dense.dtype)
+    weight = weight_over(dense, table)
     vars(weight).update(vars(dense) | vars(weight))
     for hook in (dense._backward_hooks or {}).values():
         weight.register_hook(hook)  # type: ignore[no-untyped-call]

@@ -206,8 +206,9 @@ class OverTable(nn.Module):
         return None
 
 
-def weight_over(dense: torch.Tensor) -> Weight:
-    """A weight that takes the place of torch's parameter, and its memory if that is on the host."""
-    weight = parameter(table_for(dense, dense.requires_grad), _CPU, None, dense.requires_grad)
+def weight_over(dense: torch.Tensor, table: Table | None = None) -> Weight:
+    """A weight in the place of torch's parameter: over `table`, or else over its memory."""
+    table = table_for(dense, dense.requires_grad) if table is None else table
+    weight = parameter(table, _CPU, None, dense.requires_grad)
     weight.move(torch_device(dense.device) or _CPU, dense.dtype)
     return weight

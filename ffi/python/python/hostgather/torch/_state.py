@@ -36,7 +36,7 @@ class HostState(torch.Tensor):
     @classmethod
     def over(cls, table: UnifiedTensor) -> HostState:
         with torch.inference_mode(False):
-            state = _views.view_of(table).as_subclass(cls)
+            state: HostState = table._source.torch_view().as_subclass(cls)
         state._table = table
         return state
 

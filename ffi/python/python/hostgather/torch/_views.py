@@ -73,7 +73,8 @@ def why_read_only(table: UnifiedTensor) -> str | None:
 def view_of(table: UnifiedTensor) -> torch.Tensor:
     """The rows of a writable table, once devices have finished with them."""
     table.synchronize()
-    view: torch.Tensor = table._source.torch_view()
+    # While the view lives, the host waits for each write that a device queues.
+    view: torch.Tensor = table._source.expose(table._source.torch_view())
     table_under[view] = table
     return view
 

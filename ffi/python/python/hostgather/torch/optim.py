@@ -42,6 +42,13 @@ class SGD(BaseOptimizer):
     def _settings(self, group: Group, steps: int) -> dict[str, Any]:
         return {"lr": float(group["lr"]), "weight_decay": float(group["weight_decay"])}
 
+    def _step_dense(self, groups: list[Group]) -> None:
+        super()._step_dense(groups)
+        # Since tables have state, torch.distributed.checkpoint wants an entry for each parameter.
+        for parameter in (each for group in groups for each in group["params"]):
+            if parameter.grad is not None:
+                self.state.setdefault(parameter, {})
+
 
 class Adagrad(BaseOptimizer):
     """`torch.optim.Adagrad`, with a float32 sum for each element of a table."""

@@ -1,0 +1,165 @@
+"""What is done to `optimizer.state` takes effect, as in torch, and a table's stays on the host."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.testing import assert_close
+
+import hostgather as hg
+import hostgather.torch as hgt
+
+X = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
+
+
+def set_up(home, name, rows=None, **options):
+    module = home.Embedding.from_pretrained(X.clone() if rows is None else rows, freeze=False)
+    optim = hgt.optim if home is hgt else torch.optim
+    return module, getattr(optim, name)(module.parameters(), lr=0.1, **options)
+
+
+def step(model, optimizer):
+    optimizer.zero_grad()
+    model(torch.arange(3)).sin().sum().backward()
+    optimizer.step()
+
+
+def swap_and_back(module, optimizer):
+    state = optimizer.state[module.weight]
+    old, new = state["exp_avg"], torch.ones(3, 4)
+    state["exp_avg"] = new
+    step(module, optimizer)
+    state["exp_avg"] = old
+    return new
+
+
+def load_and_back(module, optimizer):
+    saved, other = optimizer.state_dict(), copy.deepcopy(optimizer.state_dict())
+    other["state"][0]["exp_avg"].fill_(5)
+    optimizer.load_state_dict(other)
+    step(module, optimizer)
+    optimizer.load_state_dict(saved)
+
+
+def in_each(change):
+    def apply(module, optimizer):
+        state = optimizer.state[module.weight]
+        for name in ("exp_avg", "exp_avg_sq"):
+            state[name] = change(state[name])
+
+    return apply
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        swap_and_back,
+        load_and_back,
+        in_each(torch.clone),
+        in_each(lambda state: state.mul_(2)),
+        in_each(lambda state: state.share_memory_()),
+        in_each(lambda state: setattr(state, "data", state * 3) or state),
+        in_each(lambda state: state.T.contiguous().T),
+        lambda module, optimizer: optimizer.state.clear(),
+        lambda module, optimizer: optimizer.state[module.weight].clear(),
+        lambda module, optimizer: optimizer.state[module.weight]["step"].zero_(),
+        lambda module, optimizer: optimizer.__setstate__({"state": copy.copy(optimizer.state)}),
+    ],
+)
+def test_a_change_to_the_state_has_torchs_effect(change):
+    seen = []
+    for home in (hgt, nn):
+        module, optimizer = set_up(home, "Adam")
+        step(module, optimizer)
+        kept = change(module, optimizer)
+        step(module, optimizer), step(module, optimizer)
+        seen.append([module.state_dict(), optimizer.state_dict()["state"], kept])
+    assert_close(*seen, check_dtype=False)
+
+
+def test_state_that_does_not_fit_is_refused_before_any_row_changes():
+    module, optimizer = set_up(hgt, "Adagrad")
+    optimizer.state[module.weight]["sum"] = torch.zeros(3)
+    with pytest.raises(ValueError, match=r"'sum' of shape \(3, 4\)"):
+        step(module, optimizer)
+    assert torch.equal(module.table[:], X)
+
+
+def test_state_stays_on_the_host_when_it_is_told_to_move():
+    module, optimizer = set_up(hgt, "Adagrad")
+    for sums in (optimizer.state[module.weight]["sum"], optimizer.state_dict()["state"][0]["sum"]):
+        assert sums.to("cuda", non_blocking=True) is sums.cuda() is sums
+        assert sums.to("meta", copy=True).is_meta and sums.to(torch.float64).dtype == torch.float64
+
+
+def test_state_in_files_is_loaded_and_cleared_there_and_never_replaced(tmp_path):
+    def in_a_file():
+        return set_up(hgt, "Adagrad", table, initial_accumulator_value=2.0)
+
+    table = hg.zeros((3, 4), path=tmp_path / "x.npy")
+    (module, optimizer), other = in_a_file(), set_up(nn, "Adagrad")
+    step(*other), step(*other)
+    optimizer.load_state_dict(other[1].state_dict())
+    del optimizer
+    module, optimizer = in_a_file()
+    expected = other[1].state_dict()["state"][0]["sum"].clamp(min=2)
+    assert_close(optimizer.state[module.weight]["sum"], expected)
+    assert optimizer.state[module.weight]["step"] == 2
+    optimizer.state[module.weight]["sum"] = torch.ones(3, 4)
+    with pytest.raises(ValueError, match="kept in files"):
+        step(module, optimizer)
+    optimizer.state.clear()
+    step(module, optimizer)
+    assert (hg.open(tmp_path / "x.npy.adagrad.sum.npy")[:] == 3).all()
+
+
+def test_a_checkpoint_from_when_the_table_was_frozen_starts_its_sums_as_torchs_do():
+    modules = []
+    for home, optim in [(hgt, hgt.optim), (nn, torch.optim)]:
+        frozen = home.Embedding.from_pretrained(X.clone())
+        saved = optim.Adagrad(frozen.parameters(), initial_accumulator_value=3.0).state_dict()
+        module, optimizer = set_up(home, "Adagrad")
+        optimizer.load_state_dict(saved)
+        step(module, optimizer)
+        modules.append(module.state_dict())
+    assert_close(*modules)
+
+
+def test_hooks_see_a_tables_state_and_run_once():
+    def double(optimizer, saved):
+        saved["state"] = {0: saved["state"][0] | {"sum": saved["state"][0]["sum"] * 2}}
+
+    model, seen = nn.Sequential(hgt.Embedding(3, 4), nn.Linear(4, 1)), []
+    optimizer = hgt.optim.Adagrad(model.parameters())
+    with register_optimizer_step_post_hook(lambda *_: seen.append("step")):
+        step(model, optimizer)
+    sums = optimizer.state[model[0].weight]["sum"].clone()
+    optimizer.register_load_state_dict_pre_hook(double)
+    optimizer.register_load_state_dict_post_hook(
+        lambda _: seen.append(torch.equal(optimizer.state[model[0].weight]["sum"], 2 * sums))
+    )
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert seen == ["step", True]
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "RowwiseAdagrad", "AdamW"])
+def test_torchs_distributed_checkpoint_resumes_a_fresh_optimiser(name, tmp_path):
+    def new_run():
+        frozen = hgt.Embedding.from_pretrained(hg.UnifiedTensor(X).quantize())
+        model = nn.Sequential(hgt.Embedding(3, 4), nn.Linear(4, 1))
+        model[1].frozen = frozen
+        return model, getattr(hgt.optim, name)(model.parameters(), lr=0.1)
+
+    run, resumed = new_run(), new_run()
+    step(*run), step(*run)
+    dcp = torch.distributed.checkpoint
+    with pytest.warns(UserWarning, match="single process"):
+        dcp.save(dict(zip("mo", get_state_dict(*run), strict=True)), checkpoint_id=tmp_path)
+        state = dict(zip("mo", get_state_dict(*resumed), strict=True))
+        dcp.load(state, checkpoint_id=tmp_path)
+    set_state_dict(*resumed, model_state_dict=state["m"], optim_state_dict=state["o"])
+    step(*run), step(*resumed)
+    assert_close(run[0].state_dict(), resumed[0].state_dict(), rtol=0, atol=0)
