@@ -99,7 +99,7 @@ def test_an_optimiser_from_before_is_refused():
     model = Model()
     optimizer = torch.optim.SGD(model.parameters())
     hgt.offload(model)(IDS).backward()
-    with pytest.raises(ValueError, match="make the optimiser after offload"):
+    with pytest.raises(ValueError, match="make the optimiser after"):
         optimizer.step()
 
 

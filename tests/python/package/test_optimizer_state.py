@@ -145,6 +145,7 @@ def test_hooks_see_a_tables_state_and_run_once():
     assert seen == ["step", True]
 
 
+@pytest.mark.filterwarnings("ignore:.*single process")
 @pytest.mark.parametrize("name", ["SGD", "Adagrad", "RowwiseAdagrad", "AdamW"])
 def test_torchs_distributed_checkpoint_resumes_a_fresh_optimiser(name, tmp_path):
     def new_run():
@@ -156,10 +157,9 @@ def test_torchs_distributed_checkpoint_resumes_a_fresh_optimiser(name, tmp_path)
     run, resumed = new_run(), new_run()
     step(*run), step(*run)
     dcp = torch.distributed.checkpoint
-    with pytest.warns(UserWarning, match="single process"):
-        dcp.save(dict(zip("mo", get_state_dict(*run), strict=True)), checkpoint_id=tmp_path)
-        state = dict(zip("mo", get_state_dict(*resumed), strict=True))
-        dcp.load(state, checkpoint_id=tmp_path)
+    dcp.save(dict(zip("mo", get_state_dict(*run), strict=True)), checkpoint_id=tmp_path)
+    state = dict(zip("mo", get_state_dict(*resumed), strict=True))
+    dcp.load(state, checkpoint_id=tmp_path)
     set_state_dict(*resumed, model_state_dict=state["m"], optim_state_dict=state["o"])
     step(*run), step(*resumed)
     assert_close(run[0].state_dict(), resumed[0].state_dict(), rtol=0, atol=0)

@@ -118,6 +118,7 @@ def test_autograd_gives_the_weight_a_gradient_only_when_asked(loss_of):
     assert_close(*seen)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_hooks_see_the_whole_gradient_once(loss_of):
     seen = []
     for home, _ in HOMES:
@@ -156,6 +157,20 @@ def test_a_compiled_module_follows_changes_to_its_weight_and_frees_its_table():
     torch._dynamo.reset()
     gc.collect()
     assert table() is None
+
+
+@pytest.mark.filterwarnings("error:Dynamo does not know")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_compiled_code_may_slice_the_weight_and_read_it_whole(dtype):
+    def loss(module):
+        weight = module.weight
+        return ((module(IDS) + weight[:4]) @ weight.detach().to(dtype, copy=True).T).sin().sum()
+
+    torch._dynamo.reset()
+    ours, theirs = (embedding(home).to(dtype) for home, _ in HOMES)
+    torch.compile(loss, backend="aot_eager")(ours).backward()
+    loss(theirs).backward()
+    assert_close(ours.weight.grad.to_dense(), theirs.weight.grad)
 
 
 @pytest.mark.parametrize("assign", [False, True])

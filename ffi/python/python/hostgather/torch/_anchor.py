@@ -59,6 +59,8 @@ def renew(weight: Weight) -> None:
     was_trained = weight.requires_grad
     with torch.inference_mode(False), torch.enable_grad():
         handle.anchor = _Anchor.apply(weight.requires_grad_())  # type: ignore[no-untyped-call]
+        # The compiler looks at each input's `.grad`, and torch warns if this one has none.
+        handle.anchor.grad = torch.zeros_like(handle.anchor)
     weight.requires_grad = was_trained
 
 

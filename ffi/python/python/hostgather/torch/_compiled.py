@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 import torch
+from torch._dynamo.variables.builder import VariableBuilder
 
 from .._compile import NO_CAPTURE, eagerly
 from . import _anchor, _lookup
@@ -13,6 +14,21 @@ from ._weight import Weight, by_number, pools_in_torch
 
 _calls = itertools.count()
 _anchor.start(list(by_number.values()))
+
+
+def _let_modules_share_a_weight() -> None:
+    """The compiler marks each module's parameters as graph inputs, and crashes on a weight that it
+    has met in another module, since that is no input. So it is told to pass over weights."""
+    mark = getattr(VariableBuilder, "mark_static_input", None)
+
+    def mark_unless_weight(builder: Any, value: Any, *arguments: Any, **options: Any) -> None:
+        if mark is not None and type(value) is not Weight:
+            mark(builder, value, *arguments, **options)
+
+    VariableBuilder.mark_static_input = mark_unless_weight  # type: ignore[method-assign, assignment]
+
+
+_let_modules_share_a_weight()
 
 
 def look_up(weight: Weight, is_trained: bool, lookup: Lookup) -> torch.Tensor:

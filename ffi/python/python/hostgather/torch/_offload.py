@@ -66,7 +66,7 @@ def offload(model: Model, names: Iterable[str] | None = None) -> Model:
         weight = _take_place_of(dense)
         for module, _ in holders[key].values():
             if not isinstance(module, OverTable):
-                module.__class__ = _offloaded(type(module))
+                module.__class__ = _offloaded(type(module))  # type: ignore[arg-type]
             module.weight = weight
         if dense is not weight:
             _base_optimizer.replaced[key] = dense
@@ -129,7 +129,7 @@ def _offloaded(kind: type) -> type:
         return _empty, (kind,), module.__getstate__()  # type: ignore[no-untyped-call]
 
     members = {"__module__": kind.__module__, "__reduce_ex__": reduce}
-    return type(kind)(kind.__name__, (kind, ours), members)  # type: ignore[misc, no-any-return]
+    return type(kind)(kind.__name__, (kind, ours), members)
 
 
 def _empty(kind: type) -> Any:

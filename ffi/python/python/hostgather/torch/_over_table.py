@@ -17,7 +17,8 @@ from . import _views
 from ._anchor import Hold
 from ._lookup import Lookup, Table, local_part
 from ._sharded_checkpoint import with_shard_as
-from ._weight import Weight, parameter, table_for, whole
+from ._weight import Weight, parameter
+from ._whole_table import table_for, whole
 
 if TYPE_CHECKING:
     from typing_extensions import Self

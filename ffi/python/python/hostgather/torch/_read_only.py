@@ -20,6 +20,8 @@ from ._lookup import dtype_of
 _aten = torch.ops.aten
 # These write to a tensor's memory without going through the dispatcher, or counting a version.
 WRITE_MEMORY = (torch.Tensor.apply_, torch.Tensor.map_, torch.Tensor.map2_)
+# The compiler follows bases until there is none, and a guard is one more view.
+_GET_BASE: Any = torch.Tensor._base.__get__  # type: ignore[union-attr]
 
 
 def whole(table: UnifiedTensor) -> torch.Tensor:
@@ -172,7 +174,7 @@ class Copied(torch.Tensor):
         if func in WRITE_MEMORY and isinstance(args[0], cls):
             raise RuntimeError(args[0]._reason)
         with torch._C.DisableTorchFunctionSubclass():
-            if torch.compiler.is_compiling():
+            if torch.compiler.is_compiling() or func == _GET_BASE:
                 return func(*args, **kwargs)
             guarded = [each for each in tree_leaves((args, kwargs)) if isinstance(each, cls)]
             versions = [each._version for each in guarded]

@@ -17,7 +17,7 @@ from .._tensor import UnifiedTensor
 from . import _views
 from ._lookup import Table, dtype_of
 from ._read_only import has_other_subclass
-from ._weight import table_for
+from ._whole_table import table_for
 
 State = dict[str, Any]
 

@@ -14,14 +14,15 @@ from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._tensor import UnifiedTensor
-from .._torch_rows import as_table
+from .._tracing import outside_graph
 from ..distributed import ShardedTensor
-from . import _anchor, _keys, _lookup, _read_only, _sharded_view, _views
+from . import _anchor, _keys, _lookup, _views
 from ._gradient import Contribution, Gradient, Pending
 from ._lookup import Lookup, Table, dtype_of, local_part, needs_gradient
 from ._read_only import WRITE_MEMORY, Copied, ReadOnly
 from ._sharded_view import ShardedView
 from ._stand_in import IS_A_COPY, StandIn
+from ._whole_table import WholeTableError, needs_a_dense_gradient, run_on_views, table_for, whole
 
 _aten = torch.ops.aten
 _GRAD: Any = torch.Tensor.grad
@@ -37,10 +38,6 @@ _NEED_MEMORY = (
 
 by_number: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
-
-
-class WholeTableError(RuntimeError):
-    """An operation needs more of a table than some of its rows."""
 
 
 @dataclass
@@ -133,9 +130,13 @@ class Weight(StandIn):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        # The compiler can trace a module's lookup, but none of this.
+        return outside_graph(cls._call, func, types, args, kwargs or {})
+
+    @classmethod
+    def _call(cls, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in _NEED_MEMORY:
-            return _run_on_views(func, args, kwargs, func.__name__)
+            return run_on_views(func, args, kwargs, func.__name__)
         with torch._C.DisableTorchFunctionSubclass():
             if func is F.embedding and isinstance(this := args[1], cls):
                 return this.look_up(_lookup.of_embedding(len(this), args[0], **kwargs))
@@ -157,14 +158,14 @@ class Weight(StandIn):
                 return super().__torch_function__(func, types, args, kwargs)
             except WholeTableError as error:
                 operation = str(error).partition(" ")[0]
-        return _run_on_views(func, args, kwargs, operation)
+        return run_on_views(func, args, kwargs, operation)
 
     def _answer(self, func: Any, args: Any, options: dict[str, Any]) -> Any:
         if func is _aten.view.default and tuple(args[0]) == self.shape:
             return self._on(self.device)
         if func is _aten._to_copy.default:
             if needs_gradient(self):
-                raise RuntimeError(_needs_a_dense_gradient("to"))
+                raise RuntimeError(needs_a_dense_gradient("to"))
             rows = whole(self._table)
             return func(rows, **{"dtype": self.dtype, "device": self.device} | options)
         if torch.Tag.inplace_view in func.tags:
@@ -176,7 +177,7 @@ class Weight(StandIn):
 
     @classmethod
     def _refuse(cls, operation: str) -> NoReturn:
-        raise WholeTableError(_needs_a_dense_gradient(operation))
+        raise WholeTableError(needs_a_dense_gradient(operation))
 
     @property
     def data(self) -> torch.Tensor:
@@ -190,9 +191,10 @@ class Weight(StandIn):
         table = table_for(rows, self.requires_grad)
         is_sharded = self._handle.is_sharded
         if table is not self._table and (is_sharded or _views.is_in_a_file(self._table)):
+            left = "the other ranks" if is_sharded else "its file"
             raise RuntimeError(
-                f"assigning to .data would part this weight from {'the other ranks' if is_sharded else 'its file'}, "
-                "which training would then not reach; write the rows with weight.data.copy_(rows)"
+                f"assigning to .data would part this weight from {left}, which training would then "
+                "not reach; write the rows with weight.data.copy_(rows)"
             )
         # Work on a weight gives tensors on the CPU, and of its table's type. Those change neither.
         is_like_a_result = not isinstance(rows, Weight)
@@ -241,23 +243,26 @@ class Weight(StandIn):
             return deferred if _GRAD.__get__(self) is None else None
 
     def __getitem__(self, key: Any) -> torch.Tensor:
+        if not torch.compiler.is_compiling():
+            return self._take(key)
+        return outside_graph(_take_plain, self, key)  # type: ignore[no-any-return]
+
+    def _take(self, key: Any) -> torch.Tensor:
         if _keys.is_ids(key):
             return self._rows(key)
         is_view, is_trained = _keys.gives_a_view(key), needs_gradient(self)
-        is_compiling = torch.compiler.is_compiling()
-        reason = None if is_compiling else self._why_no_view()
-        picked = None
-        if is_trained or is_compiling or reason or not is_view:
+        reason, picked = self._why_no_view(), None
+        if is_trained or reason or not is_view:
             picked = _keys.split(key, len(self), self.device)
         if picked is None:
             key = tree_map_only(torch.Tensor, torch.Tensor.cpu, key)
-            return _run_on_views(torch.Tensor.__getitem__, (self, key), {}, "this key")  # type: ignore[no-any-return]
+            return run_on_views(torch.Tensor.__getitem__, (self, key), {}, "this key")  # type: ignore[no-any-return]
         rows = self._rows(picked[0])[picked[1]]
-        if is_compiling or not is_view:
+        if not is_view:
             return rows
         if self._handle.is_sharded and not is_trained:
             # Writes go through the view to the rows' owners, and reads need no further collective.
-            view = _run_on_views(torch.Tensor.__getitem__, (self, key), {}, "this key")
+            view = run_on_views(torch.Tensor.__getitem__, (self, key), {}, "this key")
             if isinstance(view, ShardedView):
                 view._remember(rows.to("cpu", view.dtype))
                 return view
@@ -277,7 +282,7 @@ class Weight(StandIn):
 
     def __setitem__(self, key: Any, rows: Any) -> None:
         key, rows = tree_map_only(torch.Tensor, torch.Tensor.cpu, (key, rows))
-        _run_on_views(torch.Tensor.__setitem__, (self, key, rows), {}, "[] =")
+        run_on_views(torch.Tensor.__setitem__, (self, key, rows), {}, "[] =")
 
     def untyped_storage(self) -> torch.UntypedStorage:
         return self._memory("untyped_storage").untyped_storage()
@@ -291,13 +296,13 @@ class Weight(StandIn):
 
     def _memory(self, operation: str) -> torch.Tensor:
         """The table's memory, for callers that take it to hold this weight's type."""
-        table = _local(self, operation)
-        if self.dtype != dtype_of(table) or not table._source.has_views:
+        table = self._table
+        if self._handle.is_sharded or self.dtype != dtype_of(table) or not table._source.has_views:
             raise RuntimeError(
                 f"{operation} needs memory that holds this weight as {self.dtype}, and its table is "
-                "quantised, on disk or of another type; take the tensor from state_dict()"
+                "quantised, on disk, sharded or of another type; take the tensor from state_dict()"
             )
-        return _read_only.whole(table)
+        return whole(table)
 
     def share_memory_(self) -> Weight:
         _views.share(local_part(self._table))
@@ -325,24 +330,6 @@ def parameter(
     weight._is_param, weight.requires_grad = True, requires_grad
     _views.keep_private(local_part(table))
     return weight
-
-
-def table_for(rows: Any, must_take_writes: bool = False) -> Table:
-    """The table that `rows` is or stands for, or else one over its memory where that can be."""
-    if isinstance(rows, ShardedTensor):
-        return rows
-    if isinstance(rows, Weight) and rows._handle.is_sharded:
-        return rows._table  # type: ignore[no-any-return]
-    if (table := _views.table_of(rows)) is not None:
-        is_fit = _views.is_writable(table) or not must_take_writes
-        return table if is_fit else _views.copy_of(table, dtype_of(table))
-    if not isinstance(rows, torch.Tensor):
-        raise TypeError(f"the rows must be a tensor or a UnifiedTensor, not {type(rows).__name__}")
-    if isinstance(rows, ReadOnly | Copied | StandIn | ShardedView) or not (
-        rows.is_cpu and rows.is_contiguous()
-    ):
-        return _views.copy_of(rows.detach(), rows.dtype)
-    return as_table(rows.detach())
 
 
 def pools_in_torch(lookup: Lookup, is_trained: bool) -> bool:
@@ -380,50 +367,11 @@ class _AsView(torch.autograd.Function):
         return gradients[0], None, None
 
 
-def _needs_a_dense_gradient(operation: str) -> str:
-    return (
-        f"{operation} would work on the whole of a hostgather table, which stays on the host and "
-        "is trained a few rows at a time; look up the rows that it needs, or use weight.detach(). "
-        "A trainable weight cannot be tied to a dense layer, it takes an optimiser from "
-        "hostgather.torch.optim, and DistributedDataParallel needs "
-        "hostgather.torch.shard(model) first"
-    )
+def _take_plain(weight: Weight, key: Any) -> torch.Tensor:
+    """`weight[key]` for a compiled graph, which takes no tensor that guards against writes."""
+    rows = weight._take(key)
+    return rows.clone() if isinstance(rows, Copied | ReadOnly) else rows
 
 
 def _is_trained(value: object) -> bool:
     return isinstance(value, Weight) and needs_gradient(value)
-
-
-def whole(table: Table) -> torch.Tensor:
-    """All of a table as a tensor on the host, through which it is read and, if it can be, written."""
-    if isinstance(table, ShardedTensor):
-        return _sharded_view.view_of(table)
-    return _read_only.whole(table)
-
-
-def _run_on_views(func: Any, args: Any, kwargs: dict[str, Any], operation: str) -> Any:
-    """Calls `func` with each weight's memory in its place, unless that needs a dense gradient."""
-    views: list[tuple[Weight, torch.Tensor, int]] = []
-
-    def view_of(weight: Weight) -> torch.Tensor:
-        view = whole(weight._table).requires_grad_(weight.requires_grad)
-        views.append((weight, view, _views.version_of(local_part(weight._table))))
-        return view
-
-    args, kwargs = tree_map_only(Weight, view_of, (args, kwargs))
-    try:
-        result = func(*args, **kwargs)
-    finally:
-        for weight, view, version in views:
-            table = local_part(weight._table)
-            if func in WRITE_MEMORY or view.is_inference() or _views.version_of(table) != version:
-                table.refresh()
-    for weight, view, _ in views:
-        if result is view:
-            return weight
-    # A call that returns nothing, such as `x[:] = weight`, has written to its first argument.
-    written = tree_leaves(args[:1] if result is None else result)
-    is_trained = any(needs_gradient(weight) for weight, _, _ in views)
-    if is_trained and any(getattr(tensor, "grad_fn", None) for tensor in written):
-        Weight._refuse(operation)
-    return result

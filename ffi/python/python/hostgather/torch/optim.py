@@ -42,12 +42,12 @@ class SGD(BaseOptimizer):
     def _settings(self, group: Group, steps: int) -> dict[str, Any]:
         return {"lr": float(group["lr"]), "weight_decay": float(group["weight_decay"])}
 
-    def _step_dense(self, groups: list[Group]) -> None:
-        super()._step_dense(groups)
+    def _step_dense(self, groups: list[Group], state: Any) -> None:
+        super()._step_dense(groups, state)
         # Since tables have state, torch.distributed.checkpoint wants an entry for each parameter.
         for parameter in (each for group in groups for each in group["params"]):
             if parameter.grad is not None:
-                self.state.setdefault(parameter, {})
+                state.setdefault(parameter, {})
 
 
 class Adagrad(BaseOptimizer):
