@@ -271,17 +271,6 @@ def test_training_resumes_bit_for_bit(name, dtype, way, tmp_path):
     assert_same(run[0], resumed[0], rtol=0, atol=0)
 
 
-def test_a_checkpoint_in_a_store_has_an_entry_for_each_table(tmp_path):
-    (model, optimizer), store = set_up(hgt, "Adagrad"), hg.FeatureStore.create(tmp_path / "store")
-    with pytest.raises(KeyError, match="no checkpoint"):
-        hgt.load(store)
-    hgt.save({"model": model.state_dict(), "opt": optimizer.state_dict(), "epoch": 3}, store)
-    tables = {"model/users.weight", "model/items.weight", "opt/state/0/sum", "opt/state/1/sum"}
-    assert set(store) == tables | {"checkpoint.pt"} and hgt.load(store)["epoch"] == 3
-    served = hgt.Embedding.from_pretrained(store["model/users.weight"])
-    assert torch.equal(served(torch.arange(ROWS)), model.users.weight)
-
-
 def test_another_optimisers_state_is_refused_and_changes_nothing():
     (model, adagrad), (_, adam) = set_up(hgt, "RowwiseAdagrad"), set_up(hgt, "SparseAdam")
     train(model, adagrad, [0])

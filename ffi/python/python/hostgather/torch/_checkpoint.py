@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 import io
+import pickle
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
+from .._errors import FormatError
 from .._store import FeatureStore
 from . import _sharded_checkpoint
 from ._stand_in import as_tensor
@@ -18,17 +20,27 @@ from ._views import table_of
 # The entry that holds everything but the tables, as `torch.save` writes it.
 _REST = "checkpoint.pt"
 
+_ONLY_PLAIN = (
+    "a checkpoint holds only tensors and plain Python values, so convert it, as with float(), "
+    "tolist() or torch.as_tensor(); an IdMap or a Graph has its own save(store, name)"
+)
+
 _Path = tuple[Any, ...]
 
 
 def save(state: Any, store: FeatureStore) -> None:
     """Writes a checkpoint over the store's last one: all of it or, after a crash, none.
 
+    The last one's tables go with it. Other entries stay, unless a table takes their name.
+
     Args:
-        state: What `torch.save` would take, such as a dict of `state_dict`s and the epoch. Each
+        state: Tensors and plain Python values, such as a dict of `state_dict`s and the epoch. Each
             table in it is streamed to an entry named by its keys, such as "model/items.weight".
         store: With a sharded table this is a collective, and every rank opens the same store. It
             gets each table whole, and the first rank's values of everything else.
+
+    Raises:
+        TypeError: `state` has a value that `load` would refuse. The last checkpoint is kept.
     """
     if not isinstance(store, FeatureStore):
         raise TypeError(f"save takes a hostgather.FeatureStore, not {type(store).__name__}")
@@ -45,9 +57,9 @@ def save(state: Any, store: FeatureStore) -> None:
         return None
 
     def write(tables: dict[str, Any], shards: dict[str, Any]) -> None:
-        rest = io.BytesIO()
-        torch.save({"state": without_tables, "tables": names, "shards": shards}, rest)
-        store.update(tables | {_REST: np.frombuffer(rest.getbuffer(), np.uint8)})
+        rest = _checked_bytes({"state": without_tables, "tables": names, "shards": shards})
+        outdated = [name for name in _tables_of_last(store) if name not in tables]
+        store._replace(tables | {_REST: np.frombuffer(rest, np.uint8)}, outdated)
 
     without_tables = _map(take_out, state)
     _sharded_checkpoint.save_with_other_ranks(entries, store, write)
@@ -56,23 +68,65 @@ def save(state: Any, store: FeatureStore) -> None:
 def load(store: FeatureStore) -> Any:
     """What `save` was given, on the CPU, with each table as `as_tensor` gives it.
 
-    `load_state_dict` streams those into place. As with torch's `weights_only=True`, the rest may hold
-    only tensors and plain Python values.
+    Those are the files as they were saved, and `load_state_dict` streams them into place.
 
     Raises:
         KeyError: The store has no checkpoint.
+        FormatError: It is damaged.
     """
     if _REST not in store:
         raise KeyError(f"{store.path} has no checkpoint")
-    rest = io.BytesIO(store[_REST][:].tobytes())
-    saved = torch.load(rest, map_location="cpu", weights_only=True)
-    tables = {path: as_tensor(store[name]) for path, name in saved["tables"].items()}
+    saved = _read(store._saved(_REST)[:].tobytes(), "cpu")
+    tables = {path: as_tensor(store._saved(name)) for path, name in saved["tables"].items()}
     for path, name in saved["tables"].items():
         if shard := saved.get("shards", {}).get(name):
             tables[path] = _sharded_checkpoint.loaded_shard(
                 tables[path], range(*shard[:3]), shard[3]
             )
     return _map(tables.get, saved["state"])
+
+
+def _bytes_of(value: Any) -> bytes:
+    file = io.BytesIO()
+    torch.save(value, file)
+    return file.getvalue()
+
+
+def _read(saved: bytes, device: str) -> Any:
+    """It runs no code that a checkpoint names."""
+    return torch.load(io.BytesIO(saved), map_location=device, weights_only=True)
+
+
+def _can_be_read(saved: bytes) -> bool:
+    try:
+        _read(saved, "meta")
+    except pickle.UnpicklingError:
+        return False
+    return True
+
+
+def _checked_bytes(rest: dict[str, Any]) -> bytes:
+    """`rest` as `torch.save` writes it, if `load` will take that."""
+
+    def refuse_unreadable(path: _Path, value: Any) -> None:
+        if not _can_be_read(_bytes_of(value)):
+            where = "".join(f"[{key!r}]" for key in path)
+            raise TypeError(f"state{where} is of the type {type(value).__name__}; {_ONLY_PLAIN}")
+
+    if _can_be_read(saved := _bytes_of(rest)):
+        return saved
+    _map(refuse_unreadable, rest["state"])
+    raise TypeError(f"state has a key or a kind of dict that load would refuse; {_ONLY_PLAIN}")
+
+
+def _tables_of_last(store: FeatureStore) -> list[str]:
+    """The entries of the checkpoint that is there now, which another handle may have written."""
+    now = FeatureStore.open(store.path)
+    try:
+        return list(_read(now._saved(_REST)[:].tobytes(), "meta")["tables"].values())
+    except (KeyError, FormatError, pickle.UnpicklingError):
+        # There is none, or none that can be read, which must not keep a good one from being saved.
+        return []
 
 
 def _map(change: Callable[[_Path, Any], Any], value: Any, path: _Path = ()) -> Any:
