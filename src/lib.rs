@@ -17,6 +17,7 @@ pub mod binding;
 pub mod cli;
 mod disk;
 mod error;
+mod export;
 mod format;
 mod graph;
 mod ids;
@@ -68,6 +69,5 @@ pub use store::{
 pub use store::{from_arrow, from_arrow_stream};
 pub use submit::{GatherOptions, WriteOptions};
 pub use table::{MappingInfo, Route, Stats, TableInfo, UnifiedTensor};
-#[doc(hidden)]
 pub use tensor::dlpack;
 pub use tensor::{Bounds, DType, Element, Encoding, HostTensor, Layout};

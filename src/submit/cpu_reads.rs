@@ -44,6 +44,11 @@ impl RowSlice {
 impl Submission<'_> {
     #[inline]
     pub(super) fn read_on_cpu(&self) -> Result<NewArrays> {
+        let is_on_a_device = self.parts.iter().any(|part| !part.table.states().is_empty());
+        // Looking for a device's bad id takes a lock that a launch may hold.
+        if is_on_a_device && self.options.never_waits {
+            return Err(Error::WouldWait);
+        }
         let arguments = self.arguments_on_host()?;
         let (mut new, mut starts) = (NewArrays::new(), SmallVec::<[_; 1]>::new());
         for output in self.outputs {
@@ -73,6 +78,10 @@ impl Submission<'_> {
                 _ => self.read_parts(&arguments, &starts),
             }
         }?;
+        // The rows may lack a write that a device called off for a bad id.
+        if is_on_a_device {
+            self.parts.iter().try_for_each(|part| part.table.raise_unseen())?;
+        }
         Ok(new)
     }
 

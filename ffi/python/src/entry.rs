@@ -21,6 +21,7 @@ use crate::call::{self, exception};
 use crate::framework::Framework;
 use crate::request::{CallOptions, Reading};
 use crate::source::{Open, Source};
+use crate::table::Table;
 
 /// The shape and the type of the rows that `ids` name.
 #[inline]
@@ -70,45 +71,37 @@ fn read_rows<'py>(
     ids: &Memory<'py>,
     out: Option<Argument<'py>>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let (table, (options, stream)) = (table.get(), reading.options(ids));
-    let layout = || rows_layout(tensor, ids, reading.dtype());
-    let output = reading.output(out, || Ok(layout()))?;
-    // SAFETY: each is used with the GIL and on the host, or else lent below.
-    let arrays = || unsafe {
-        PyResult::Ok((
-            ids.as_input()?,
-            output.memory.as_ref().map(|out| out.as_output()).transpose()?,
-        ))
-    };
-    if stream.is_none() && table.is_brief(ids.count()) {
-        let attempt = match arrays()? {
-            (ids, Some(out)) => {
-                tensor.try_gather_into(ids, out, &options).map(|ran| ran.then_some(None))
-            }
-            (ids, None) => try_gather(tensor, ids, layout(), &options).map(|rows| rows.map(Some)),
-        };
-        if let Some(made) = attempt.map_err(exception)? {
-            return reading.deliver(source, output, made);
-        }
-    }
-    let (lent, (input, out)) = ([ids].into_iter().chain(&output.memory), arrays()?);
-    let made =
-        table.loans.lend(source.py(), stream, lent, table.cost(ids.count()), || match out {
-            Some(out) => tensor.gather_into(input, out, &options).map(|()| None),
-            None => tensor.gather_with(input, &options).map(Some),
-        })?;
+    let output = reading.output(out, || Ok(rows_layout(tensor, ids, reading.dtype())))?;
+    // SAFETY: `read` is given them both to lend.
+    let arrays = || unsafe { Ok((ids.as_input()?, output.as_output()?)) };
+    let lent = [ids].into_iter().chain(&output.memory);
+    let made = read(table, reading, ids, lent, arrays, |(ids, out), options| match out {
+        Some(out) => tensor.gather_into(ids, out, options).map(|()| None),
+        None => tensor.gather_with(ids, options).map(Some),
+    })?;
     reading.deliver(source, output, made)
 }
 
+/// Runs `work` on the `arrays`, whose memory is `lent`. A read that is brief and has nothing to wait
+/// for keeps the GIL, since getting it back could take far longer.
 #[inline]
-fn try_gather(
-    tensor: &UnifiedTensor,
-    ids: ArrayRef<'_>,
-    (shape, dtype): (Shape, DType),
-    options: &GatherOptions,
-) -> hostgather::Result<Option<hostgather::Array>> {
-    let mut rows = hostgather::Array::empty(&shape, dtype, Device::CPU)?;
-    Ok(tensor.try_gather_into(ids, &mut rows, options)?.then_some(rows))
+fn read<'a, 'py: 'a, Arrays: Send, T: Send>(
+    table: &Bound<'py, Table>,
+    reading: &Reading<'py>,
+    ids: &Memory<'py>,
+    lent: impl IntoIterator<Item = &'a Memory<'py>>,
+    arrays: impl Fn() -> PyResult<Arrays>,
+    work: impl Fn(Arrays, &GatherOptions) -> hostgather::Result<T> + Sync,
+) -> PyResult<T> {
+    let (py, table) = (table.py(), table.get());
+    if table.is_brief(ids.count()) && reading.lane.device.is_cpu() {
+        match work(arrays()?, &reading.options(ids).0.without_waiting()) {
+            Err(Error::WouldWait) => {}
+            outcome => return outcome.map_err(exception),
+        }
+    }
+    let (arrays, (options, stream)) = (arrays()?, reading.options(ids));
+    table.loans.lend(py, stream, lent, table.cost(ids.count()), || work(arrays, &options))
 }
 
 /// Calls `work` with the ids and the options of a gather, and returns also the device of its rows.
@@ -185,19 +178,18 @@ pub fn gather_pooled<'py>(
         return Err(PyTypeError::new_err("mode must be \"sum\", \"mean\" or \"max\", not None"));
     }
     let Open { table, tensor } = Source::open(source, reading.lane.device)?;
-    let (table, (options, stream)) = (table.get(), reading.options(&bags.ids));
-    // SAFETY: they are all lent below.
-    let input = unsafe { bags.as_input() }?;
     let output = reading.output(out, || {
-        let layout = tensor.pooled_layout(&input, &options).map_err(exception)?;
+        // SAFETY: no work is queued.
+        let (bags, (options, _)) = (unsafe { bags.as_input() }?, reading.options(&bags.ids));
+        let layout = tensor.pooled_layout(&bags, &options).map_err(exception)?;
         Ok((Shape::from_slice(layout.shape()), layout.dtype()))
     })?;
-    // SAFETY: so is this.
-    let out = output.memory.as_ref().map(|out| unsafe { out.as_output() }).transpose()?;
-    let (lent, cost) = (bags.arrays().chain(&output.memory), table.cost(bags.ids.count()));
-    let made = table.loans.lend(source.py(), stream, lent, cost, || match out {
-        Some(out) => tensor.gather_pooled_into(&input, out, &options).map(|()| None),
-        None => tensor.gather_pooled(&input, &options).map(Some),
+    // SAFETY: `read` is given them all to lend.
+    let arrays = || unsafe { Ok((bags.as_input()?, output.as_output()?)) };
+    let lent = bags.arrays().chain(&output.memory);
+    let made = read(&table, &reading, &bags.ids, lent, arrays, |(bags, out), options| match out {
+        Some(out) => tensor.gather_pooled_into(&bags, out, options).map(|()| None),
+        None => tensor.gather_pooled(&bags, options).map(Some),
     })?;
     reading.deliver(source, output, made)
 }

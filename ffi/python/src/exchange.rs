@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyTuple, PyType};
 
 use crate::array::Array;
-use crate::call::parse;
+use crate::call::{exception, parse};
 use crate::dlpack::{self, Kept, device_code, refused};
 
 /// `DLPackExchangeAPIHeader`, which every version starts with.
@@ -145,7 +145,7 @@ impl Exchange {
         py: Python<'py>,
         rows: hostgather::Array,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let tensor = Strided::from(&rows).to_dlpack(0, || rows).map_err(refused)?;
+        let tensor = rows.into_dlpack().map_err(exception)?;
         // SAFETY: the tensor is new.
         unsafe { self.object_of(py, tensor) }
     }

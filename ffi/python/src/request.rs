@@ -1,6 +1,7 @@
 //! A call's options, and what they settle: where the work goes, and in what form rows come back.
+#![allow(unsafe_code)]
 
-use hostgather::{Bounds, DType, Device, GatherOptions, Route, Stream, WriteOptions};
+use hostgather::{ArrayMut, Bounds, DType, Device, GatherOptions, Route, Stream, WriteOptions};
 use pyo3::exceptions::{PyOverflowError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple};
@@ -154,6 +155,16 @@ pub struct Output<'py> {
     object: Option<Bound<'py, PyAny>>,
     /// `None` if the library allocates the rows, or torch has to copy them into `object`.
     pub memory: Option<Memory<'py>>,
+}
+
+impl Output<'_> {
+    /// # Safety
+    /// As for [`Memory::as_input`].
+    #[inline]
+    pub unsafe fn as_output(&self) -> PyResult<Option<ArrayMut<'_>>> {
+        // SAFETY: it is one of a lane's outputs, and the caller has the other duty.
+        self.memory.as_ref().map(|memory| unsafe { memory.as_output() }).transpose()
+    }
 }
 
 impl<'py> Reading<'py> {

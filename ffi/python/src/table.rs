@@ -14,7 +14,7 @@ use crate::array::Array;
 use crate::call::{self, detached, dispose, exception, parse};
 use crate::lent::{Loans, lock};
 
-/// A smaller gather is over before another thread could make use of the GIL.
+/// A smaller read is over before another thread could make use of the GIL.
 const BYTES_WORTH_DETACHING: usize = 32 << 10;
 
 #[pyclass(frozen, module = "hostgather._native")]
@@ -96,7 +96,7 @@ impl Table {
         rows.saturating_mul(self.row_cost)
     }
 
-    /// Whether a gather of that many rows is too short to let go of the GIL, unless it must wait.
+    /// Whether a read of that many rows is too short to let go of the GIL, unless it must wait.
     #[inline]
     pub fn is_brief(&self, rows: usize) -> bool {
         self.cost(rows) < BYTES_WORTH_DETACHING && !self.is_file

@@ -11,9 +11,15 @@ import pytest
 import hostgather as hg
 
 READS = {
+    "gather": lambda feats, store: feats[[0]],
+    "small gather": lambda feats, store: feats[np.array([0])],
+    "pool": lambda feats, store: feats.gather_pooled([[0]]),
     "row": lambda feats, store: feats[0],
     "view": lambda feats, store: np.asarray(feats),
     "pickle": lambda feats, store: pickle.dumps(feats),
+    "quantize": lambda feats, store: feats.quantize(),
+    "save": lambda feats, store: store.update({"y": feats}),
+    "append": lambda feats, store: store.append("x", feats),
 }
 
 
@@ -50,8 +56,6 @@ atexit.register(print, "handlers ran")
 )
 def test_a_program_ends_with_the_error_that_nobody_saw(cuda, ending, error):
     command = [sys.executable, "-c", PROGRAM + ending]
-    ended = subprocess.run(
-        command, check=False, cwd=os.path.dirname(__file__), capture_output=True, text=True
-    )
+    ended = subprocess.run(command, check=False, cwd=os.path.dirname(__file__), capture_output=True, text=True)
     assert (ended.returncode, ended.stdout) == (int(error is not None), "handlers ran\n")
     assert f"IndexError: {error}" in ended.stderr if error else not ended.stderr
