@@ -123,6 +123,10 @@ def pool(rows: torch.Tensor, lookup: Lookup) -> torch.Tensor:
     ids, offsets, weights = (None if part is None else part.to(rows.device) for part in lookup[:3])
     assert ids is not None and lookup.mode is not None
     count, rows = ids.numel(), rows.flatten(0, -2)
+    if lookup.include_last_offset and offsets is not None:
+        # torch would pool the ids after a short last offset in some modes, which the core refuses.
+        message = "with include_last_offset, the last offset must be the number of ids"
+        torch._assert_async((offsets[-1:] == count).all(), message)
     positions = torch.arange(count, device=rows.device).view(ids.shape)
     if lookup.padding_idx is not None:
         positions = positions.masked_fill(ids == lookup.padding_idx, count)

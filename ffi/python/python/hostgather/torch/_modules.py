@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from . import _lookup
+from . import _lookup, _plain
 from ._over_table import OverTable
 from ._weight import Weight
 
@@ -72,6 +72,8 @@ class Embedding(OverTable, nn.Embedding):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """The rows that `input` names. An id outside 0 to N-1 is an `IndexError`."""
+        if (rows := _plain.look_up(self, input)) is not None:
+            return rows
         # `torch.func` and `torch.export` put a plain tensor in the weight's place for one call.
         if type(self.weight) is not Weight:
             return super().forward(input)
@@ -143,6 +145,9 @@ class EmbeddingBag(OverTable, nn.EmbeddingBag):
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """A row for each bag. An id outside 0 to N-1 is an `IndexError`."""
+        is_plain = per_sample_weights is None and _plain.are_plain_bags(input, offsets)
+        if is_plain and (rows := _plain.look_up(self, input, offsets, self.mode)) is not None:
+            return rows
         if type(self.weight) is not Weight:
             return super().forward(input, offsets, per_sample_weights)
         lookup = _lookup.of_embedding_bag(
