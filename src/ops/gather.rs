@@ -1,13 +1,13 @@
 //! Gathering rows by id.
 
 use super::arguments::{result_shape, stride_of};
+use crate::Result;
 use crate::backend::work::{Inputs, Work};
 use crate::backend::{Array, ArrayMut, ArrayRef, View};
 use crate::error::invalid;
 use crate::submit::{GatherOptions, NewArrays, Output, Part, RowSlice, Submission};
 use crate::table::UnifiedTensor;
 use crate::tensor::Conversion;
-use crate::{Error, Result};
 
 impl UnifiedTensor {
     /// The rows that `ids` name, on the device where the ids are.
@@ -80,22 +80,6 @@ impl UnifiedTensor {
         options: &GatherOptions,
     ) -> Result<()> {
         self.gather_one(&ids.into(), Some(&out.into().view), options).map(drop)
-    }
-
-    /// Like [`gather_into`](Self::gather_into), but only from and to the host, and only if nothing
-    /// has to be waited for. Returns whether it ran. A binding can call this without letting go of
-    /// its interpreter's lock.
-    #[doc(hidden)]
-    pub fn try_gather_into<'a, 'b>(
-        &self,
-        ids: impl Into<ArrayRef<'a>>,
-        out: impl Into<ArrayMut<'b>>,
-        options: &GatherOptions,
-    ) -> Result<bool> {
-        match self.gather_into(ids, out, &options.clone().without_waiting()) {
-            Err(Error::WouldWait) => Ok(false),
-            outcome => outcome.map(|()| true),
-        }
     }
 
     /// Gathers the same ids from several tables. That is one job on the CPU, and one launch on a GPU.

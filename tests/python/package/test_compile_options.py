@@ -22,3 +22,20 @@ X, IDS = torch.arange(24.0).view(6, 4), torch.tensor([4, 0, 4, 5])
 def test_it_gives_what_the_plain_call_gives(read):
     feats, compiled = hg.UnifiedTensor(X), torch.compile(read, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(feats, IDS), read(feats, IDS), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_graph_reads_its_own_table_or_none(monkeypatch, strict):
+    feats = hg.UnifiedTensor(X)
+
+    class Reader(torch.nn.Module):
+        def forward(self, ids):
+            return feats[ids]
+
+    exported = torch.export.export(Reader(), (IDS,), strict=strict).module()
+    assert torch.equal(exported(IDS), X[IDS])
+    # Another process has other tables, under the same small numbers.
+    other = hg.UnifiedTensor(-X)._source
+    monkeypatch.setattr("hostgather._compile.by_number", {feats._source.number: other})
+    with pytest.raises(RuntimeError, match="another process"):
+        exported(IDS)

@@ -329,3 +329,11 @@ def test_a_whole_graph_compiles_and_trains(freeze, dtype):
                 assert_close(our.grad.to_dense(), their.grad)
     with pytest.raises(IndexError, match="id -1"):
         compiled(-IDS, torch.tensor([0, 3, 7]))
+
+
+@pytest.mark.parametrize("mode", ["sum", "max"])
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_a_short_last_offset_is_refused(mode, is_trained):
+    bags = hgt.EmbeddingBag(4, 2, mode=mode, include_last_offset=True).requires_grad_(is_trained)
+    with pytest.raises(RuntimeError, match="must be the number of ids"):
+        bags(torch.arange(4), torch.tensor([0, 1, 2]))

@@ -56,6 +56,8 @@ atexit.register(print, "handlers ran")
 )
 def test_a_program_ends_with_the_error_that_nobody_saw(cuda, ending, error):
     command = [sys.executable, "-c", PROGRAM + ending]
-    ended = subprocess.run(command, check=False, cwd=os.path.dirname(__file__), capture_output=True, text=True)
+    ended = subprocess.run(
+        command, check=False, cwd=os.path.dirname(__file__), capture_output=True, text=True
+    )
     assert (ended.returncode, ended.stdout) == (int(error is not None), "handlers ran\n")
     assert f"IndexError: {error}" in ended.stderr if error else not ended.stderr

@@ -169,3 +169,14 @@ def test_float32_addends_from_a_device(cuda):
     feats = hg.UnifiedTensor(np.zeros((2, 2), "f2"), "cuda:0")
     feats.index_add_(cuda.array([1, 1]), cuda.array(np.float32([[1 + 2**-12] * 2, [-1] * 2])))
     assert feats[:, 0].tolist() == [0, 2**-12]
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_negative_id_is_not_pooled_added_to_or_trained(cuda, on_device):
+    feats, place = hg.zeros((3, 1)), cuda.array if on_device else np.array
+    ids, ones = place([[0, -1]]), place(np.ones((1, 2, 1), "f4"))
+    step = hg.Optimizer(feats, "sgd", lr=1).step
+    for call, rows in [(feats.gather_pooled, []), (feats.index_add_, [ones]), (step, [ones])]:
+        with pytest.raises(IndexError, match="id -1 at position 1"):
+            call(ids, *rows, check=True)
+    assert not feats[:].any()

@@ -1,5 +1,6 @@
 """The custom ops that stand for gathers in `torch.compile`. Imported while torch traces."""
 
+import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -64,7 +65,8 @@ def _(
 
 
 def _source(number: int, row_shape: Sequence[int]) -> Source:
-    source = by_number[number]
+    if (source := by_number.get(number)) is None:
+        raise RuntimeError("this graph reads a hostgather table that is gone or in another process")
     source.table()
     if source.shape[1:] != tuple(row_shape):
         raise RuntimeError("the table's rows have changed shape since this code was compiled")
@@ -82,6 +84,19 @@ def _call_eagerly(source: Source, method: str, *arguments: Any) -> Any:
     return getattr(source, method)(*arguments)
 
 
+def _number_of(source: Source) -> int:
+    """Compiled graphs are cached by their contents, so only an exported one gets a random number."""
+    is_exporting = hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
+    return _unique_number(source.number) if is_exporting else source.number
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, unused-ignore]
+def _unique_number(number: int) -> int:
+    """Another number for a table, which no table of another process has."""
+    by_number[unique := secrets.randbits(63)] = by_number[number]
+    return unique
+
+
 def _fits_a_graph(arrays: Sequence[Any], out: Any, options: tuple[Any, ...]) -> bool:
     device, _, _, route, max_sms, stream, check = options
     if check or any(option is not None for option in (out, device, route, max_sms, stream)):
@@ -95,7 +110,7 @@ def gather(source: Source, ids: Any, out: Any, options: tuple[Any, ...]) -> Any:
         return _call_eagerly(source, "gather", ids, out, options)
     _, dtype, bounds, *_ = options
     dtype = _torch_dtype(source.dtype if dtype is None else dtype)
-    return _gather(ids, source.number, list(source.shape[1:]), dtype, bounds)
+    return _gather(ids, _number_of(source), list(source.shape[1:]), dtype, bounds)
 
 
 def gather_pooled(
@@ -110,7 +125,7 @@ def gather_pooled(
         dtype = "float32" if source.dtype.startswith("float8") else source.dtype
     return _gather_pooled(
         ids,
-        source.number,
+        _number_of(source),
         list(source.shape[1:]),
         _torch_dtype(dtype),
         offsets,

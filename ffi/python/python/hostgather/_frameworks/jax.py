@@ -14,12 +14,12 @@ _NARROWED = ("int64", "uint64", "float64", "complex128")
 
 
 def _check_narrowing(memory: Array) -> None:
-    """JAX halves 64-bit types without a word. Only integers that are seen to fit pass in silence."""
+    """JAX halves 64-bit types without a word. Only integers that fit pass in silence."""
     problem = f"JAX narrows {memory.dtype} to half its width; set jax_enable_x64 to keep the values"
-    if memory.device != "cpu" or "int" not in memory.dtype:
+    if "int" not in memory.dtype:
         warn(problem)
         return
-    values = NUMPY.adopt(memory)
+    values = NUMPY.adopt(memory if memory.device == "cpu" else memory.copy_to("cpu"))
     if (values.astype(memory.dtype.replace("64", "32")) != values).any():
         raise OverflowError(problem)
 
