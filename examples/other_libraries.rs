@@ -71,5 +71,8 @@ fn main() -> Result<()> {
 
 #[test]
 fn both_libraries_get_the_rows() {
+    // The simulated driver has no `cuMemAllocAsync`, which cudarc would otherwise use.
+    // SAFETY: this is the only test, so no other thread reads the environment.
+    unsafe { std::env::set_var("CUDA_SIM", "profile=no-pools") };
     main().unwrap();
 }

@@ -258,7 +258,7 @@ impl<'py> Reading<'py> {
             (None, _) => Ok(output.object.expect("its memory was filled")),
             (Some(rows), Place::Device(_)) => Framework::give(&self.framework, rows),
             (Some(rows), Place::TorchOnly(device)) => {
-                let is_fallback = self.options.route.is_none();
+                let is_fallback = self.options.route != Some(Route::Staged);
                 let arguments = (source, Array::from(rows), device, output.object, is_fallback);
                 package!(source.py(), "_arguments", "send_through_torch")?.call1(arguments)
             }
@@ -268,7 +268,7 @@ impl<'py> Reading<'py> {
 
 fn check_staging(device: &Bound<'_, PyAny>, route: Option<Route>) -> PyResult<()> {
     match route {
-        None | Some(Route::Staged) => Ok(()),
+        None | Some(Route::Staged | Route::Split) => Ok(()),
         Some(Route::Direct) => Err(DeviceError::new_err(format!(
             "{device} cannot read the table in place: there is no kernel for it"
         ))),
