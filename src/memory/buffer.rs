@@ -19,7 +19,7 @@ use self::mapping::Mapping;
 use self::side_by_side::SideBySide;
 pub(crate) use self::truncation::Watch;
 use super::access::{FileId, Span};
-use super::shared::{SharedPages, Supply};
+use super::shared::{SharedPages, Supply, is_sealed};
 use super::{Numa, RecordedSum, page_size};
 use crate::{Error, Result};
 
@@ -125,11 +125,20 @@ impl Buffer {
         len: usize,
         membership: Option<Box<dyn Send + Sync>>,
     ) -> Result<Self> {
+        Self::attached(memory, len, false, membership)
+    }
+
+    fn attached(
+        memory: File,
+        len: usize,
+        writable: bool,
+        membership: Option<Box<dyn Send + Sync>>,
+    ) -> Result<Self> {
         let failed = |error| Error::io("map the shared table", error);
         let metadata = memory.metadata().map_err(failed)?;
         let shared = SharedPages::attach(memory, len.max(1)).map_err(failed)?;
         let (start, file_id) = (shared.pages.start(), Some((metadata.dev(), metadata.ino())));
-        Ok(Self::new(start, len, false, file_id, Owner::Attached { shared, membership }))
+        Ok(Self::new(start, len, writable, file_id, Owner::Attached { shared, membership }))
     }
 
     /// Maps `len` bytes of `file` from `offset`. Writes reach the file. Given the file's `path`, a
@@ -141,6 +150,11 @@ impl Buffer {
         len: usize,
         writable: bool,
     ) -> Result<Self> {
+        // All of a table that another process allocated is no file, and keeps its huge pages.
+        let is_whole = || offset == 0 && file.metadata().is_ok_and(|file| file.len() == len as u64);
+        if writable && len > 0 && is_sealed(&file) && is_whole() {
+            return Self::attached(file, len, true, None);
+        }
         let (mapping, watch) = Mapping::new(file, path, offset, len, writable)?;
         let (start, file_id) = (mapping.start(), Some(mapping.file_id));
         Ok(Self::new(start, len, writable, file_id, Owner::Mapped(mapping)).watched(watch))

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 import hostgather as hg
+import hostgather.torch as hgt
 from hostgather.distributed import ShardedTensor
 
 BACKEND, RANK, RANKS, FOLDER = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4])
@@ -148,6 +149,25 @@ def repeats_cross_once():
     assert table.stats() == {"bytes_sent": crossed, "bytes_received": crossed}
 
 
+def modules_train_and_save():
+    """Every rank gives the same ids, so the mean of the gradients is each one's."""
+    wholes, ids = [table_of((30, 4)), table_of((9, 4)), table_of((9, 2))], torch.tensor([[8, 1, 8]])
+    trained = []
+    for home, tables in [(hgt, [shard(whole, "range") for whole in wholes]), (torch.nn, wholes)]:
+        bags = [home.EmbeddingBag.from_pretrained(table, freeze=False) for table in tables]
+        model = torch.nn.ModuleList(bags).to(DEVICE)
+        sum(bag(ids.to(DEVICE)).square().sum() for bag in model).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        (hgt.optim if home is hgt else torch.optim).Adagrad(model.parameters(), lr=1).step()
+        trained.append(model.state_dict())
+    if RANK == 0:
+        hg.FeatureStore.create(FOLDER / "checkpoint")
+    dist.barrier()
+    hgt.save(trained[0], store := hg.FeatureStore.open(FOLDER / "checkpoint"))
+    for name, expected in trained[1].items():
+        torch.testing.assert_close(torch.tensor(store[name][:]), expected.cpu())
+
+
 def bytes_read():
     return int(Path("/proc/self/io").read_text().split("read_bytes:")[1].split()[0])
 
@@ -229,6 +249,7 @@ if __name__ == "__main__":
     mistakes_raise_on_their_own_rank()
     writes()
     repeats_cross_once()
+    modules_train_and_save()
     files()
     disagreements_raise_on_every_rank()
     a_group_of_some_ranks()

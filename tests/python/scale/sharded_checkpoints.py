@@ -1,6 +1,7 @@
 """What each of three ranks does to save sharded tables, and to load them on any number of ranks."""
 
 import copy
+import functools
 import itertools
 import warnings
 from pathlib import Path
@@ -68,6 +69,7 @@ def new_store():
     return hg.FeatureStore.open(path)
 
 
+@functools.cache
 def elsewhere():
     """Two of the ranks in each placement, and then the third as one process."""
     placements = [Placement(kind, [0, 2]) for kind in KINDS]

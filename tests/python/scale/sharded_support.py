@@ -98,7 +98,7 @@ def counting_collectives():
 
 def run(after_shard, by_hand_too, at_last):
     """Calls the cases with each kind of placement, or only those that the command names."""
-    faulthandler.dump_traceback_later(170, exit=True)
+    faulthandler.dump_traceback_later(390, exit=True)
     store, timeout = dist.FileStore(str(FOLDER / "store"), RANKS), timedelta(seconds=60)
     dist.init_process_group("gloo", store=store, rank=RANK, world_size=RANKS, timeout=timeout)
     for placement in map(Placement, KINDS):

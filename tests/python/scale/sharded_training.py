@@ -240,7 +240,7 @@ def one_host_reads_one_copy_in_place(on):
     ids, held, stop, seen = torch.arange(300), module.table._held, threading.Event(), set()
     inodes = [None] * RANKS
     dist.all_gather_object(inodes, os.fstat(held._source.table().descriptor()[0]).st_ino)
-    assert len(set(inodes)) == 1
+    assert len(set(inodes)) == 1 and held.info()["backing"] == "allocated"
     device = f"cuda:{RANK % 2}"
     assert held.cache(1 << 20, device=device) == 300
 

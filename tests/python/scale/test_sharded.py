@@ -16,7 +16,7 @@ def run_ranks(script, arguments_of_each):
         for arguments in arguments_of_each
     ]
     try:
-        assert [child.wait(180) for child in children] == [0] * len(children)
+        assert [child.wait(400) for child in children] == [0] * len(children)
     finally:
         for child in children:
             child.kill()
@@ -29,6 +29,6 @@ def test_every_rank_agrees_with_one_table(ranks, fault, tmp_path):
     )
 
 
-@pytest.mark.parametrize("script", ["sharded_training.py", "sharded_checkpoints.py"])
-def test_three_ranks_do_as_one_process_would(script, tmp_path):
-    run_ranks(script, [[rank, 3, tmp_path] for rank in range(3)])
+@pytest.mark.parametrize("cases, ranks", [("training", 3), ("checkpoints", 3), ("lightning", 2)])
+def test_ranks_do_as_one_process_would(cases, ranks, tmp_path):
+    run_ranks(f"sharded_{cases}.py", [[rank, ranks, tmp_path] for rank in range(ranks)])

@@ -172,7 +172,10 @@ class ShardedTensor:
     __iter__ = None
 
     def __reduce__(self) -> Any:
-        raise TypeError("a ShardedTensor belongs to its process group; pickle its .local instead")
+        raise TypeError(
+            "a ShardedTensor belongs to its process group; save its module's state_dict instead, "
+            "or pickle .local on every rank"
+        )
 
     def __getitem__(self, ids: Any) -> Any:
         return self.gather(ids)

@@ -78,6 +78,11 @@ class Contribution(NamedTuple):
     def plain(self) -> Contribution:
         return self
 
+    def to(self, device: torch.device) -> Contribution:
+        if self.ids.device == self.rows.device == device:
+            return self
+        return Contribution(*tree_map_only(torch.Tensor, lambda each: each.to(device), tuple(self)))
+
     def scaled(self, factor: float | torch.Tensor) -> Contribution:
         if isinstance(factor, torch.Tensor):
             factor = factor.reshape(()).to(self.rows.device)
@@ -112,7 +117,7 @@ def join(pending: Sequence[Pending], table: Table) -> Contribution:
     if len(contributions) == 1:
         return contributions[0]
     device = contributions[0].rows.device
-    parts = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), contributions)
+    parts = [contribution.to(device) for contribution in contributions]
     ids, rows = torch.cat([part.ids for part in parts]), torch.cat([part.rows for part in parts])
     offsets = weights = None
     if any(part.offsets is not None for part in parts):
@@ -138,8 +143,9 @@ def for_owners(
     requests, rows = requests_for(tables, [gradient.plain().ids for gradient in gradients]), []
     for request in requests:
         table = tables[request.members[0]]
-        ids, *rest = join([gradients[member] for member in request.members], table)
-        joined = Contribution(ids, *(x if x is None else x.to(ranks.device) for x in rest))  # type: ignore[arg-type]
+        joined = join(
+            [gradients[member].plain().to(ranks.device) for member in request.members], table
+        )
         sums = joined.sums(request.order, request.starts)[: len(request.ids)]
         rows.append(sums.to(_sum_type(table)) / ranks.count)
     return requests, rows

@@ -95,5 +95,6 @@ def refuse_replicas(weight: Weight) -> None:
     if is_replicated and weight.requires_grad and not isinstance(weight._table, ShardedTensor):
         raise ValueError(
             "each rank would train its own copy of this table, and the copies would drift apart; "
-            "freeze it, or call hostgather.torch.shard(model) once it is trainable"
+            "freeze it, or call hostgather.torch.shard(model) while it is trainable, and after "
+            "init_process_group"
         )

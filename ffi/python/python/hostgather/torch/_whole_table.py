@@ -26,7 +26,7 @@ def needs_a_dense_gradient(operation: str) -> str:
         "is trained a few rows at a time; look up the rows that it needs, or use weight.detach(). "
         "A trainable weight cannot be tied to a dense layer, it takes an optimiser from "
         "hostgather.torch.optim, and DistributedDataParallel needs "
-        "hostgather.torch.shard(model) first"
+        "hostgather.torch.shard(model) or exclude_from_ddp(model) first"
     )
 
 
