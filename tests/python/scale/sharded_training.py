@@ -1,5 +1,6 @@
 """What each rank does to train sharded tables, beside plain torch with the whole batch."""
 
+import contextlib
 import os
 import threading
 import time
@@ -117,6 +118,73 @@ def a_step_makes_three_collectives_for_any_number_of_tables(on):
         assert (
             count() == 3 * 3 and abs(norm - sum(kinds[n % 4][0] for n in range(26)) ** 0.5) < 0.05
         )
+
+
+def collection_of(kind, tables, device=None):
+    """Some tables share a feature, some have two, and their widths and types differ."""
+    torch.manual_seed(0)
+    config = hgt.EmbeddingConfig if kind == "rows" else hgt.EmbeddingBagConfig
+    configs = [
+        config(5 + n, 2 + n % 3, f"t{n}", feature_names=[f"f{n}", f"f{n + 1}"][: 1 + n % 2])
+        for n in range(tables)
+    ]
+    if kind == "rows":
+        return hgt.EmbeddingCollection(configs, device)
+    configs[0].pooling = hgt.PoolingType.MEAN if kind == "bags" else hgt.PoolingType.SUM
+    return hgt.EmbeddingBagCollection(configs, kind == "weighted", device)
+
+
+def features_of(rank, tables, weighted=False):
+    """The last rank has no samples."""
+    random, keys = torch.Generator().manual_seed(rank), [f"f{n}" for n in range(tables, -1, -1)]
+    lengths = torch.randint(4, (len(keys) * 3 * (RANKS - 1 - rank),), generator=random)
+    ids = torch.randint(5, (int(lengths.sum()),), generator=random)
+    weights = torch.rand(len(ids), generator=random).requires_grad_() if weighted else None
+    return hgt.KeyedJaggedTensor.from_lengths_sync(keys, ids, lengths, weights)
+
+
+def values_of(result):
+    if isinstance(result, dict):
+        return torch.cat([each.values().flatten() for each in result.values()])
+    return result.values()
+
+
+def a_collection_makes_at_most_six_collectives(on):
+    for kind, tables in [("bags", 26), ("bags", 2), ("weighted", 4), ("rows", 4), ("compiled", 3)]:
+        ours, alone = collection_of(kind, tables), collection_of(kind, tables)
+        # A frozen table is not sharded.
+        for model in (ours, alone):
+            list(model.parameters())[1].requires_grad_(tables == 2)
+        on.shard(ours)
+        call = (
+            torch.compile(ours, backend="aot_eager", fullgraph=True) if kind == "compiled" else ours
+        )
+        optimizers = [hgt.optim.Adam(each.parameters(), 0.1, eps=1e-3) for each in (ours, alone)]
+        batches = [features_of(rank, tables, kind == "weighted") for rank in range(RANKS)]
+        own = features_of(RANK, tables, kind == "weighted")
+        for _ in range(2):
+            ours.zero_grad(), alone.zero_grad()
+            with counting_collectives() as count:
+                (found := values_of(call(own))).square().sum().backward()
+                optimizers[0].step()
+                assert count() == (3 if on.kind == "one host" else 6)
+            expected = [values_of(alone(each)) for each in batches]
+            (sum(each.square().sum() for each in expected) / RANKS).backward()
+            optimizers[1].step()
+            assert_close(found, expected[RANK])
+        for weights in zip(ours.parameters(), alone.parameters(), strict=True):
+            assert_close(*(weight.detach()[torch.arange(len(weight))] for weight in weights))
+        if kind == "weighted" and not LAST:
+            assert_close(own.weights().grad, batches[RANK].weights().grad * RANKS)
+
+
+def a_collection_names_a_bad_id_and_holds_up_nobody(on):
+    ours, features = on.shard(collection_of("bags", 2, "meta")), features_of(0, 2)
+    assert all(0 < rows_of(table).abs().max() <= 0.45 for table in ours.embedding_bags.values())
+    if RANK == 0:
+        features.values()[-1] = 5
+    with pytest.raises(IndexError, match="f0") if RANK == 0 else contextlib.nullcontext():
+        assert ours(features).values().shape == (6, 8)
 
 
 def a_rank_with_no_gradient_or_a_bad_id_holds_up_nobody(on):
@@ -293,6 +361,8 @@ if __name__ == "__main__":
             a_compiled_model_trains_alike,
             the_first_ranks_values_win_and_an_earlier_optimiser_goes_on,
             a_step_makes_three_collectives_for_any_number_of_tables,
+            a_collection_makes_at_most_six_collectives,
+            a_collection_names_a_bad_id_and_holds_up_nobody,
             a_rank_with_no_gradient_or_a_bad_id_holds_up_nobody,
             an_overflow_on_one_rank_skips_the_step_on_all,
             a_model_on_meta_gets_the_numbers_of_one_process,

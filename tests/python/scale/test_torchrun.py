@@ -2,12 +2,15 @@
 
 import os
 import re
+import runpy
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+
+import hostgather as hg
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
@@ -49,3 +52,25 @@ def test_links_are_learnt_on_shards_and_the_saved_shards_score_the_same(tmp_path
     trained = torchrun(tmp_path, "train_links.py", *options).splitlines()
     assert "ranks: 2" in trained[1] and float(trained[-1].split()[2]) > 0.15
     assert torchrun(tmp_path, "train_links.py", "--evaluate").splitlines()[-1] == trained[-1]
+
+
+def test_a_dlrm_resumes_on_another_number_of_ranks_to_one_processs_numbers(
+    tmp_path, monkeypatch, capsys
+):
+    options = ["--rows=1000", "--batch-size=201", "--device=cpu"]
+
+    def alone(*more):
+        monkeypatch.setattr(sys, "argv", ["train_dlrm.py", *options, *more])
+        runpy.run_path(str(EXAMPLES / "train_dlrm.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path), monkeypatch.syspath_prepend(EXAMPLES)
+    alone("--steps=3")
+    assert "ranks: 2" in torchrun(tmp_path, "train_dlrm.py", *options, "--steps=6")
+    assert "from step 6" in alone("--steps=9")
+    alone("--steps=9", "--checkpoint=unbroken")
+    resumed, unbroken = hg.FeatureStore.open("dlrm_model"), hg.FeatureStore.open("unbroken")
+    assert list(resumed) == list(unbroken) and len(resumed) == 2 * 26 + 1
+    for name in set(resumed) - {"checkpoint.pt"}:
+        np.testing.assert_allclose(resumed[name][:], unbroken[name][:], rtol=1e-3, atol=1e-5)
+    assert float(alone("--steps=150").split()[-1]) < 0.3

@@ -11,15 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._arrays import count
 from .._compile import eagerly
 from .._devices import name_of
-from .._arrays import count
-from .._tensor import UnifiedTensor
 from . import _joint_lookup
 from ._configs import EmbeddingBagConfig, EmbeddingConfig, dtype_in, initialise, mode_in
 from ._jagged import JaggedTensor, KeyedTensor
-from ._joint import Batch, JointTables, Member, collections
-from ._lookup import local_part, needs_gradient
+from ._joint import Batch, JointTables, Member, collections, naming
+from ._lookup import needs_gradient, pool
 from ._modules import Embedding, EmbeddingBag
 from ._weight import Weight
 
@@ -110,12 +109,12 @@ class _Collection(nn.Module):
         return [module._parameters.get("weight") for module in self._table_modules()]
 
     def _joint_tables(self, weights: list[Any], keys: tuple[str, ...]) -> JointTables | None:
-        """None unless every weight stands for a table that this process holds whole."""
+        """None unless every weight stands for a table."""
         tables = [getattr(weight, "_table", None) for weight in weights]
         joint = self._joints.get(keys)
         if joint is not None and all(map(operator.is_, tables, joint.tables)):
             return joint
-        if not all(isinstance(table, UnifiedTensor) for table in tables):
+        if any(table is None for table in tables):
             return None
         if joint is not None or len(self._joints) >= _MOST_KEY_ORDERS:
             self._joints.clear()
@@ -127,7 +126,7 @@ class _Collection(nn.Module):
         weights, keys = self._weights(), tuple(keys)
         # The gradient of a factor needs its row, which a pooled call never stores.
         if needs_gradient(batch.weights):
-            return self._look_up_in_turn(keys, batch)
+            return self._pool_in_torch(keys, batch)
         if torch.compiler.is_compiling():
             return self._trace(weights, keys, batch)
         if (joint := self._joint_tables(weights, keys)) is None:
@@ -139,7 +138,7 @@ class _Collection(nn.Module):
     def _trace(self, weights: list[Any], keys: tuple[str, ...], batch: Batch) -> torch.Tensor:
         from . import _compiled_joint
 
-        if any(type(weight) is not Weight or weight._handle.is_sharded for weight in weights):
+        if any(type(weight) is not Weight for weight in weights):
             return eagerly(_Collection._look_up, self, keys, batch)  # type: ignore[no-any-return]
         with torch._C.DisableTorchFunctionSubclass():
             anchors = [weight._handle.anchor for weight in weights if needs_gradient(weight)]
@@ -159,31 +158,30 @@ class _Collection(nn.Module):
             for name, width in zip(self._features, self._widths, strict=True)
         ]
 
+    def _pool_in_torch(self, keys: tuple[str, ...], batch: Batch) -> torch.Tensor:
+        """Gathers every feature's rows in one call, and has torch pool them."""
+        ends = batch.ends(len(keys))
+        ids_per_key = [end - start for start, end in itertools.pairwise(ends)]
+        rows = self._look_up(keys, Batch(batch.ids, None, None, ids_per_key))
+        each = rows.split_with_sizes(self._sizes(keys, ids_per_key))
+        features = zip(batch.lookups(self._members, keys), each, self._widths, strict=True)
+        return torch.cat(
+            [pool(own.view(-1, width), lookup) for (*_, lookup), own, width in features], 1
+        )
+
     def _look_up_in_turn(self, keys: tuple[str, ...], batch: Batch) -> torch.Tensor:
-        """The same by each table's own module, for what the one call does not serve."""
-        ids, offsets, weights, ids_per_key = batch
-        bags = 0 if offsets is None else (len(offsets) - 1) // len(keys)
-        if offsets is not None:
-            ends = offsets[::bags].tolist() if bags else [0] * (len(keys) + 1)
-        else:
-            ends = [0, *itertools.accumulate(ids_per_key or ())]
-        results = []
-        for module, member in zip(self._table_modules(), self._members, strict=True):
-            for name in member.features:
-                if name not in keys:
-                    raise ValueError(f"the batch lacks the feature {name!r}; its keys are {keys}")
-                key = keys.index(name)
-                own = slice(ends[key], ends[key + 1])
-                try:
-                    if offsets is None:
-                        results.append(module(ids[own]).flatten())
-                    else:
-                        starts = offsets[key * bags : (key + 1) * bags + 1] - own.start
-                        results.append(
-                            module(ids[own], starts, None if weights is None else weights[own])
-                        )
-                except IndexError as error:
-                    raise IndexError(f"in feature {name!r}: {error}") from None
+        """The same by each table's own module, for weights that are plain tensors."""
+        modules, results = list(self._table_modules()), []
+        for index, name, lookup in batch.lookups(self._members, keys):
+            with naming(name):
+                if lookup.mode is not None:
+                    results.append(modules[index](*lookup[:3]))
+                elif self._members[index].mode is None:
+                    results.append(modules[index](lookup.ids).flatten())
+                else:
+                    results.append(
+                        nn.functional.embedding(lookup.ids, modules[index].weight).flatten()
+                    )
         return torch.cat([result.float() for result in results], -1)
 
     @property
@@ -210,7 +208,7 @@ class _Collection(nn.Module):
         Returns:
             How many rows of each table are cached.
         """
-        tables = [local_part(module.table) for module in self._table_modules()]
+        tables = [module.table for module in self._table_modules()]
         native = JointTables(tables, self._members, None).native
         rows = native.cache(name_of(device or self.device), count(nbytes, "nbytes"))
         return dict(zip(self._modules[self._tables_name]._modules, rows, strict=True))  # type: ignore[union-attr]

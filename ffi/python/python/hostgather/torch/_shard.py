@@ -42,16 +42,15 @@ def shard(model: Model, group: Any = None) -> Model:
         ValueError: The ranks have different tables, or a table is in a file.
     """
     places = list(_trainable_tables(model))
-    tables: Iterator[Table]
-    if dist.is_available() and dist.is_initialized() and Ranks.of(group).count > 1:
-        tables, are_blank = _divide(places, Ranks.of(group))
+    if dist.is_available() and dist.is_initialized() and (ranks := Ranks.of(group)).count > 1:
+        are_blank = _compare_with_other_ranks(places, ranks)
+        divide = _share if _one_host.is_one_host(ranks) else _scatter
+        # One at a time, so that each old table is freed before the next new one is made.
+        for place, is_blank in zip(places, are_blank, strict=True):
+            _put(model, place, divide(place, is_blank, ranks), is_blank)
     else:
-        places = [place for place in places if place.table is None]
-        tables, are_blank = (place.zeros() for place in places), [True] * len(places)
-    for place, is_blank in zip(places, are_blank, strict=True):
-        _put(model, place, next(tables))
-        if is_blank:
-            _owners_of(model, place.weights[0])[0].reset_parameters()
+        for place in (place for place in places if place.table is None):
+            _put(model, place, place.zeros(), is_blank=True)
     exclude_from_ddp(model)
     return model
 
@@ -116,25 +115,26 @@ def _trainable_tables(model: nn.Module) -> Iterator[_Place]:
     return (place for place in places.values() if any(w.requires_grad for w in place.weights))
 
 
-def _owners_of(model: nn.Module, weight: torch.Tensor) -> list[OverTable]:
-    return [
-        each for each in model.modules() if isinstance(each, OverTable) and each.weight is weight
+def _put(model: nn.Module, place: _Place, table: Table, is_blank: bool) -> None:
+    """Has the place's weights stand for `table`. If that is blank, their module fills it."""
+    old = place.weights[0]
+    modules = [
+        each for each in model.modules() if isinstance(each, OverTable) and each.weight is old
     ]
-
-
-def _put(model: nn.Module, place: _Place, table: Table) -> None:
     if place.table is not None:
         for weight in place.weights:
             weight.rebind(table)
-        return
-    meta, weight = place.weights[0], parameter(table, torch.device("cpu"), None, True)
-    for module in _owners_of(model, meta):
-        module.weight = weight
-    place.weights[0], _base_optimizer.replaced[id(meta)] = weight, meta
+    else:
+        weight = parameter(table, torch.device("cpu"), None, True)
+        for module in modules:
+            module.weight = weight
+        _base_optimizer.replaced[id(old)] = old
+    if is_blank:
+        modules[0].reset_parameters()
 
 
-def _divide(places: list[_Place], ranks: Ranks) -> tuple[Iterator[ShardedTensor], list[bool]]:
-    """The sharded tables, made one at a time so that the old ones go, and which have no values yet."""
+def _compare_with_other_ranks(places: list[_Place], ranks: Ranks) -> list[bool]:
+    """Raises unless all can shard the same tables. Returns which have no values on the first."""
 
     def describe() -> tuple[list[Any], list[bool]]:
         for place in places:
@@ -155,9 +155,7 @@ def _divide(places: list[_Place], ranks: Ranks) -> tuple[Iterator[ShardedTensor]
                 "every rank needs the same trainable tables in the same order, but ranks 0 and "
                 f"{rank} differ in {odd or 'their order'}"
             )
-    divide_one = _share if _one_host.is_one_host(ranks) else _scatter
-    each = zip(places, are_blank, strict=True)
-    return (divide_one(place, is_blank, ranks) for place, is_blank in each), are_blank
+    return are_blank
 
 
 def _share(place: _Place, is_blank: bool, ranks: Ranks) -> ShardedTensor:

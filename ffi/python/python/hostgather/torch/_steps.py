@@ -86,7 +86,7 @@ def _apply_here(steps: list[TableStep]) -> None:
         bags: Any = {} if offsets is None else {"offsets": offsets, "weights": weights}
         optimizer.step(ids, rows, bounds="zero", **bags)
     for whole, optimizers in together.items():
-        whole.apply(optimizers)
+        whole.joint.step(optimizers, whole.batch, whole.rows)
 
 
 def refuse_replicas(weight: Weight) -> None:
