@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from .._arrays import count
-from .._compile import eagerly
 from .._devices import name_of
+from .._tracing import outside_graph
 from . import _joint_lookup
 from ._configs import EmbeddingBagConfig, EmbeddingConfig, dtype_in, initialise, mode_in
 from ._jagged import JaggedTensor, KeyedTensor
@@ -139,11 +139,11 @@ class _Collection(nn.Module):
         from . import _compiled_joint
 
         if any(type(weight) is not Weight for weight in weights):
-            return eagerly(_Collection._look_up, self, keys, batch)  # type: ignore[no-any-return]
+            return outside_graph(_Collection._look_up, self, keys, batch)  # type: ignore[no-any-return]
         with torch._C.DisableTorchFunctionSubclass():
             anchors = [weight._handle.anchor for weight in weights if needs_gradient(weight)]
         if any(anchor is None for anchor in anchors):
-            return eagerly(_Collection._look_up, self, keys, batch)  # type: ignore[no-any-return]
+            return outside_graph(_Collection._look_up, self, keys, batch)  # type: ignore[no-any-return]
         if batch.offsets is not None:
             shape = [(batch.offsets.shape[0] - 1) // len(keys), sum(self._widths)]
         else:
