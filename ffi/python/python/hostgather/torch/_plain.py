@@ -53,7 +53,7 @@ def are_plain_bags(ids: Any, offsets: Any) -> bool:
 
 class _PlainLookUp(_LookUp):
     @staticmethod
-    def forward(ctx: Any, weight: Weight, ids: Tensor, offsets: Any, settings: Any) -> Any:  # type: ignore[override]
+    def forward(ctx: Any, weight: Weight, ids: Tensor, offsets: Any, settings: Any) -> Any:
         (_, mode, _, ends_last_bag, padding_idx), options = settings
         ctx.save_for_backward(ids, offsets, None)
         ctx.weight, ctx.options = weight, (mode, ends_last_bag, padding_idx)
@@ -64,4 +64,4 @@ class _PlainLookUp(_LookUp):
 
 _ID_TYPES = torch.int64, torch.int32
 # `Function.apply` without its Python wrapper, which is there for functorch.
-_record: Any = super(torch.autograd.Function, _PlainLookUp).apply  # type: ignore[misc]
+_record: Any = super(torch.autograd.Function, _PlainLookUp).apply
