@@ -308,6 +308,32 @@ static void graphs(void) {
     hg_batch_free(batch);
     seeds.sources = seeds.nodes;
     FAILS(hg_sampler_sample(sampler, &seeds, 0, &batch), HG_INVALID_ARGUMENT, "for links");
+    hg_sampler_free(sampler);
+
+    /* With LABOR, copies of a seed pick the same neighbour. */
+    options.method = "labor";
+    FAILS(hg_sampler_new(graph, &options, &sampler), HG_INVALID_ARGUMENT, "does not combine with");
+    options = (hg_sampler_options){.size = sizeof options, .hops = 1, .fanouts = (int64_t[]){1}, .method = "labor"};
+    OK(hg_sampler_new(graph, &options, &sampler));
+    seeds = (hg_seeds){.size = sizeof seeds, .nodes = INTS(0, 0, 0, 0, 0, 0, 0, 0)};
+    OK(hg_sampler_sample(sampler, &seeds, 0, &batch));
+    CHECK(has(batch, HG_BATCH_NUM_SAMPLED_NODES, 0, NULL, INTS(8, 1)));
+    hg_batch_free(batch);
+
+    /* Three seeds fill max_edges, and their 4 rows of 2 floats are converted. */
+    hg_loader *loader;
+    hg_epoch *epoch;
+    hg_table *table = counting_table(4, "cpu");
+    hg_loader_table x = {.size = sizeof x, .name = "x", .table = table};
+    hg_loader_options loading = {.size = sizeof loading, .batch_size = 8, .sampler = sampler, .max_edges = 3, .dtype = HG_FLOAT64};
+    hg_loader_stats stats = {.size = sizeof stats};
+    OK(hg_loader_new(&x, 1, &seeds, &loading, &loader));
+    OK(hg_loader_epoch(loader, 0, &epoch));
+    OK(hg_epoch_next(epoch, NULL, &batch));
+    OK(hg_loader_get_stats(loader, 0, &stats));
+    CHECK(stats.batches == 1 && stats.rows == 4 && stats.bytes == 4 * 2 * 8 && stats.sampling_seconds > 0);
+    hg_batch_free(batch), hg_epoch_free(epoch), hg_loader_free(loader);
+    OK(hg_table_close(table));
     hg_sampler_free(sampler), hg_graph_free(graph), hg_store_close(store);
 }
 

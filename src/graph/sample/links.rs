@@ -139,6 +139,7 @@ impl<'a> Links<'a> {
             nodes: self.node_counts(),
             times: self.ends.map(|end| self.sampler.node_times[end].as_ref()),
             is_real: self.edge_test(negatives)?,
+            sums_by_time: Default::default(),
         };
         let (size, count) = (sources.len(), negatives.count(sources.len()));
         fallible::reserve(targets, count)?;

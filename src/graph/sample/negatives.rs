@@ -1,5 +1,6 @@
 //! Drawing pairs of nodes that stand for wrong links.
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 
 use super::relation::NodeTimes;
@@ -8,6 +9,7 @@ use crate::backend::ArrayRef;
 use crate::error::invalid;
 use crate::graph::Random;
 use crate::graph::integers::read_weights;
+use crate::memory::fallible;
 use crate::os::stop;
 
 /// How often a draw that is too late, or is a real edge, is made again before a slower way is taken.
@@ -15,8 +17,8 @@ const TRIES: usize = 32;
 
 /// How to draw negatives for [links](crate::LinkSeeds).
 ///
-/// If nodes have times, a node later than its link is drawn again, and after 32 tries becomes the
-/// earliest node.
+/// If nodes have times, a negative's are drawn among those that are no later than its link. If there
+/// are none, it gets the earliest that could be drawn.
 ///
 /// ```
 /// use hostgather::{LinkSeeds, Negatives, Sampler};
@@ -140,6 +142,8 @@ pub(super) struct Candidates<'a, F> {
     pub nodes: [usize; 2],
     pub times: [Option<&'a NodeTimes>; 2],
     pub is_real: F,
+    /// The running totals of the nodes' weights in order of time, once a draw has needed them.
+    pub sums_by_time: [OnceCell<Vec<f64>>; 2],
 }
 
 impl<F: Fn([i64; 2]) -> bool> Candidates<'_, F> {
@@ -148,9 +152,9 @@ impl<F: Fn([i64; 2]) -> bool> Candidates<'_, F> {
         let mut pair = [source, 0];
         for _ in 0..TRIES {
             if !self.negatives.is_triplet {
-                pair[0] = self.node(&mut random, 0, time) as i64;
+                pair[0] = self.node(&mut random, 0, time)? as i64;
             }
-            pair[1] = self.node(&mut random, 1, time) as i64;
+            pair[1] = self.node(&mut random, 1, time)? as i64;
             if !(self.is_real)(pair) {
                 return Ok(pair);
             }
@@ -158,13 +162,42 @@ impl<F: Fn([i64; 2]) -> bool> Candidates<'_, F> {
         self.search(&mut random, pair[0], time)
     }
 
-    fn node(&self, random: &mut Random, end: usize, time: i64) -> usize {
+    fn node(&self, random: &mut Random, end: usize, time: i64) -> Result<usize> {
         let mut draw = || match &self.negatives.sums[end] {
             Some(sums) => random.weighted(sums),
             None => random.below(self.nodes[end]),
         };
-        let Some(NodeTimes { times, earliest }) = self.times[end] else { return draw() };
-        (0..TRIES).map(|_| draw()).find(|&node| times[node] <= time).unwrap_or(*earliest)
+        let Some(times) = self.times[end] else { return Ok(draw()) };
+        match (0..TRIES).map(|_| draw()).find(|&node| times.times[node] <= time) {
+            Some(node) => Ok(node),
+            None => self.early_node(random, end, times, time),
+        }
+    }
+
+    /// The same draw where few nodes are early enough.
+    fn early_node(
+        &self,
+        random: &mut Random,
+        end: usize,
+        times: &NodeTimes,
+        time: i64,
+    ) -> Result<usize> {
+        let nodes = times.in_order()?;
+        let early = nodes.partition_point(|&node| times.times[node] <= time);
+        if self.negatives.sums[end].is_none() {
+            return Ok(nodes[random.below(early.max(1))]);
+        }
+        if self.sums_by_time[end].get().is_none() {
+            let mut total = 0.0;
+            let sums = fallible::collect(nodes.iter().map(|&node| {
+                total += self.chance(end, node, i64::MAX);
+                total
+            }))?;
+            self.sums_by_time[end].get_or_init(|| sums);
+        }
+        let sums = self.sums_by_time[end].get().expect("set above");
+        let weightless = sums.partition_point(|&sum| sum == 0.0);
+        Ok(nodes[random.weighted(&sums[..early.max(weightless + 1)])])
     }
 
     /// Where nearly every pair is real, looks through all the targets for `first`. If both ends are

@@ -13,13 +13,23 @@ use super::weights::Weights;
 
 pub(super) struct NodeTimes {
     pub times: Vec<i64>,
-    /// The node with the lowest time.
-    pub earliest: usize,
+    /// Made when a negative first needs it.
+    in_order: OnceLock<Vec<usize>>,
 }
 
 impl NodeTimes {
     pub(super) fn new(times: Vec<i64>) -> Self {
-        Self { earliest: (0..times.len()).min_by_key(|&node| times[node]).unwrap_or(0), times }
+        Self { times, in_order: OnceLock::new() }
+    }
+
+    /// The nodes, earliest first.
+    pub(super) fn in_order(&self) -> Result<&[usize]> {
+        if self.in_order.get().is_none() {
+            let mut nodes = fallible::collect(0..self.times.len())?;
+            nodes.sort_unstable_by_key(|&node| (self.times[node], node));
+            self.in_order.get_or_init(|| nodes);
+        }
+        Ok(self.in_order.get().expect("set above"))
     }
 }
 

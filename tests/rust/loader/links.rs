@@ -101,6 +101,24 @@ fn a_negative_is_no_later_than_its_link_or_else_is_the_earliest_node() {
 }
 
 #[test]
+fn negatives_keep_their_chances_where_few_nodes_are_early_enough() {
+    let graph =
+        TypedGraph::from_edges([("user", 1), ("film", 900)], [(RATES, &[0], &[0])]).unwrap();
+    let (times, mut weights) = (Vec::from_iter((0..900).rev()), vec![1.0; 900]);
+    weights[896..].copy_from_slice(&[9.0, 1.0, 3.0, 0.0]);
+    let draw = |negatives, time: i64| {
+        let options = SamplerOptions::new(&[]).node_times("film", &times);
+        let seeds = links(&[0], &[899], negatives).times(&[time]).unwrap();
+        wrong_films(&sample(&graph, options, seeds).unwrap()).into_iter().map(|film| vec![film])
+    };
+    let plain = Negatives::triplet(2_000).unwrap();
+    let weighted = plain.clone().target_weights(&weights).unwrap();
+    assert_chances(draw(plain, 2), &[897, 898, 899].map(|film| (vec![film], 1.0)).into());
+    assert_chances(draw(weighted.clone(), 2), &[(vec![897], 1.0), (vec![898], 3.0)].into());
+    assert!(draw(weighted, 0).all(|film| film == [898]));
+}
+
+#[test]
 fn a_node_one_tick_later_than_its_link_is_no_negative() {
     let options =
         SamplerOptions::new(&[]).node_times("user", &[7, 8, 0]).node_times("film", &[0, 8, 7, 9]);

@@ -27,10 +27,10 @@ class RawBatch(NamedTuple):
     labels: Any
 
 
-def converter(framework: Framework, device: str) -> Callable[[Array], Any]:
+def converter(framework: Framework, device: str) -> Framework | Callable[[Array], Any]:
     """What makes each of a batch's arrays one of `framework`'s on `device`."""
     is_host = device == "cpu"
-    return framework.adopt if is_host else partial(deliver, framework=framework, device=device)
+    return framework if is_host else partial(deliver, framework=framework, device=device)
 
 
 class Batch(Mapping[Any, Any]):

@@ -126,32 +126,35 @@ class RawBatches(Iterator[RawBatch]):
         self._watch(tables)
 
     def _watch(self, tables: Sequence[NamedTable]) -> None:
-        tensors = (getattr(table.source, "tensor", None) for table in tables)
-        wrapped = {at: tensor for at, tensor in enumerate(tensors) if tensor is not None}
-        self._tables, self._natives = tables, [table.source.table() for table in tables]
+        sources = [table.source for table in tables]
+        self._tables, self._natives = tables, [source.table() for source in sources]
+        wrapped = {at: it.tensor for at, it in enumerate(sources) if it.tensor is not None}
         self._tensors = list(wrapped.values())
+        self._versioned = [tensor for tensor in self._tensors if not tensor.is_inference()]
         # A tensor that was made in inference mode has no version, so any batch may be out of date.
         self._unversioned = [at for at, tensor in wrapped.items() if tensor.is_inference()]
-        self._versioned = {at: it for at, it in wrapped.items() if not it.is_inference()}
+        self._views = [source._views for source in sources if source.tensor is None]
         self._seen = self._look()
 
-    def _look(self) -> tuple[list[int], list[int]]:
-        versions = list(map(_version_of, self._versioned.values()))
-        return versions, list(map(_address_of, self._tensors))
+    def _look(self) -> list[int]:
+        """Numbers that change if torch moves a table or writes to it. A call for each table would
+        take as long as a small batch does."""
+        counters = [views.counter for views in self._views if views.counter is not None]
+        versions = map(_version_of, self._versioned + counters)
+        return [*versions, *map(_address_of, self._tensors)]
 
     def _catch_up(self) -> None:
-        sources = zip(self._tables, self._natives, strict=True)
-        if any(table.source.lasting_table() is not native for table, native in sources):
-            return self.set_tables(self._tables)
-        before, self._seen = self._seen, self._look()
-        versions = zip(self._versioned, before[0], self._seen[0], strict=True)
-        self._native.mark_written(
-            [at for at, old, new in versions if old != new] + self._unversioned
-        )
+        # This also tells the core of torch's writes.
+        natives = [table.source.lasting_table() for table in self._tables]
+        if natives != self._natives:
+            self.set_tables(self._tables)
+        self._seen = self._look()
 
     def __next__(self) -> RawBatch:
-        if self._tensors and (self._unversioned or self._look() != self._seen):
+        if self._look() != self._seen:
             self._catch_up()
+        if self._unversioned:
+            self._native.mark_written(self._unversioned)
         fields = self._native.next_batch(self._epochs.convert)
         if fields is None:
             raise StopIteration

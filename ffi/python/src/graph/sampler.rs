@@ -9,6 +9,7 @@ use pyo3::types::{PyDict, PyList, PyTuple};
 use super::{BYTES_AN_EDGE, Names, Pace, TypedGraph, input};
 use crate::array::Array;
 use crate::call::{parse, sized};
+use crate::framework::Framework;
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
@@ -157,14 +158,18 @@ impl Seeds {
     }
 }
 
-/// The fields of `batch` in the order of the package's `RawBatch`, with each array passed through
-/// `convert`.
+/// The fields of `batch` in the order of the package's `RawBatch`, with each array given to
+/// `convert`, which is a [`Framework`] or a function.
 pub fn batch_to_python<'py>(
     batch: TypedBatch,
     convert: &Bound<'py, PyAny>,
 ) -> PyResult<Bound<'py, PyTuple>> {
     let py = convert.py();
-    let array = |array: hostgather::Array| convert.call1((Array::from(array),));
+    let framework = convert.cast::<Framework>().ok();
+    let array = |array: hostgather::Array| match framework {
+        Some(framework) => Framework::give(framework, array),
+        None => convert.call1((Array::from(array),)),
+    };
     let optional = |value: Option<hostgather::Array>| value.map(array).transpose();
     let part = |first, second, counts: Vec<usize>, tables: Vec<(String, hostgather::Array)>| {
         let rows = PyDict::new(py);

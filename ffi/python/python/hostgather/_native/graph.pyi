@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from .store import Store
@@ -6,7 +6,7 @@ from .table import Array, Table
 
 _Names: TypeAlias = tuple[str, str, str]
 _Tables: TypeAlias = Sequence[tuple[str | _Names, str, Table, str | None]]
-_Convert: TypeAlias = Callable[[Array], Any]
+_Convert: TypeAlias = object  # A framework for arrays on the host, or else a function of an array.
 
 MOST_FANOUTS: int
 
