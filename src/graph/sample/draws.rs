@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::columns::is_hidden;
-use super::labor::Labor;
+use super::labor::{Labor, LaborScratch};
 use super::options::Rules;
 use super::weights::{Urn, Weights};
 use crate::Result;
@@ -23,8 +23,7 @@ pub(super) struct Draws<'a> {
     pub fanout: Option<usize>,
     pub edges: Edges<'a>,
     pub weights: Option<&'a Weights>,
-    /// With LABOR, what gives the sources their priorities.
-    pub priorities: Option<Random>,
+    pub labor: Option<Labor<'a>>,
     pub scratch: &'a mut Scratch,
 }
 
@@ -33,7 +32,7 @@ pub(super) struct Draws<'a> {
 pub(super) struct Scratch {
     taken: Taken,
     urn: Urn,
-    labor: Labor,
+    labor: LaborScratch,
 }
 
 impl Draws<'_> {
@@ -48,8 +47,8 @@ impl Draws<'_> {
         out: &mut [usize],
     ) -> Result<usize> {
         let out = &mut out[..self.rules.most_drawn(self.fanout, column.len())];
-        if let Some(priorities) = self.priorities.filter(|_| out.len() < column.len()) {
-            return self.scratch.labor.draw(self.edges, column, priorities, hidden, out);
+        if let Some(labor) = self.labor.filter(|_| out.len() < column.len()) {
+            return labor.draw(self.edges, column, hidden, &mut self.scratch.labor, out);
         }
         if self.weights.is_some() || !hidden.is_empty() {
             return self.draw_unequal(column, hidden, random, out);

@@ -3,109 +3,133 @@
 //! A hop gives every node a random priority, and each target takes the edges whose sources have the
 //! lowest. So targets with neighbours in common tend to pick the same ones.
 //!
-//! A source with several edges into one target has a priority for its first, another for its second,
-//! and so on. With only one, those edges would be drawn together, and each too seldom.
+//! Only the first edge from a source into a target has the source's priority, and a repeat has one of
+//! its own. Otherwise those edges would be drawn together, and each too seldom.
 
 use std::ops::Range;
 
 use super::columns::is_hidden;
 use super::list::List;
+use super::repeats::Repeats;
 use crate::Result;
+use crate::backend::cpu::prefetch_near;
 use crate::graph::Random;
 use crate::graph::csc::{Edges, Word};
 use crate::os::stop;
 
-/// A hub's edges are read this many at a time, with a look for Ctrl-C in between.
-const EDGES_AT_ONCE: usize = 1 << 12;
+/// Edges are tested in blocks that a mask has a bit for.
+const BLOCK: usize = u64::BITS as usize;
+/// How far ahead a column's memory is asked for.
+const EDGES_AHEAD: usize = 256;
+const EDGES_A_LINE: usize = 8;
+/// Up to this many candidates, counting those below each is quicker than partitioning them.
+const MOST_RANKED: usize = 32;
 
-/// Scratch memory, kept from one column to the next.
-#[derive(Default)]
-pub(super) struct Labor {
-    /// An edge's priority in the high bits, and its place in the column in the low ones.
-    candidates: List<u64>,
-    /// A hash table of the column's sources: the low half of each, and its number of edges so far.
-    seen: List<[u32; 2]>,
+/// What one hop needs to draw one type of edge.
+#[derive(Clone, Copy)]
+pub(super) struct Labor<'a> {
+    repeats: &'a Repeats,
+    salt: u64,
+    /// Odd.
+    multiplier: u64,
 }
 
-impl Labor {
+/// Memory that is kept from one column to the next.
+#[derive(Default)]
+pub(super) struct LaborScratch {
+    /// An edge's priority in the high bits, and its place in the column in the low ones.
+    candidates: List<u64>,
+    sources: List<u32>,
+}
+
+impl<'a> Labor<'a> {
+    /// Equal generators give each node the same priority.
+    pub(super) fn new(repeats: &'a Repeats, mut random: Random) -> Self {
+        Self { repeats, salt: random.next(), multiplier: random.next() | 1 }
+    }
+
+    /// It is computed for every edge of a column, so it has fewer steps than [`Random`] takes.
+    #[inline(always)]
+    fn priority(self, key: usize) -> u64 {
+        let bits = (key as u64 ^ self.salt).wrapping_mul(self.multiplier);
+        (bits ^ bits >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+    }
+
+    /// Starts to fetch the beginning of a column.
+    #[inline]
+    pub(super) fn prefetch(self, edges: Edges<'_>, column: Range<usize>) {
+        self.repeats.prefetch(column.start);
+        column.take(EDGES_AHEAD).step_by(EDGES_A_LINE).for_each(|at| edges.prefetch(at));
+    }
+
     /// Writes the positions of the edges with the lowest priorities to `out`, and returns how many.
     /// `out` is shorter than `column`.
     pub(super) fn draw(
-        &mut self,
+        self,
         edges: Edges<'_>,
         column: Range<usize>,
-        priorities: Random,
         hidden: &[[i64; 2]],
+        LaborScratch { candidates, sources }: &mut LaborScratch,
         out: &mut [usize],
     ) -> Result<usize> {
-        let place_bits = u64::MAX >> column.len().leading_zeros();
-        let mut collect = |cutoff| {
-            let rule = Rule { priorities, place_bits, cutoff, hidden };
-            match edges.part(column.clone()) {
-                Edges::Narrow(edges) => self.collect(edges, &rule),
-                Edges::Wide(edges) => self.collect(edges, &rule),
-            }
+        self.repeats.find(edges, column.clone(), sources)?;
+        let mut collect = |cutoff| match edges.part(column.clone()) {
+            Edges::Narrow(edges) => self.collect(edges, column.start, cutoff, hidden, candidates),
+            Edges::Wide(edges) => self.collect(edges, column.start, cutoff, hidden, candidates),
         };
-        // Few more than are wanted fall below this cutoff, and too few only once in about 100 times.
+        // Few more than are wanted fall below this cutoff, and too few only once in about 50 times.
         let wanted = out.len() as f64;
-        let share = (wanted + 2.5 * wanted.sqrt() + 2.0) / column.len() as f64;
+        let share = (wanted + 2.0 * wanted.sqrt() + 1.0) / column.len() as f64;
         if collect((share * u64::MAX as f64) as u64)? < out.len() {
             collect(u64::MAX)?;
         }
-        let candidates = &mut self.candidates[..];
-        if candidates.len() > out.len() {
-            candidates.select_nth_unstable(out.len());
-        }
-        let places = candidates.iter().map(|candidate| (candidate & place_bits) as usize);
+        let (candidates, mut ranked) = (&mut candidates[..], [0; MOST_RANKED]);
+        let lowest = if candidates.len() <= MOST_RANKED {
+            for &candidate in &*candidates {
+                ranked[candidates.iter().filter(|&&other| other < candidate).count()] = candidate;
+            }
+            &ranked[..candidates.len()]
+        } else {
+            candidates.select_nth_unstable(out.len().min(candidates.len() - 1));
+            candidates
+        };
+        let places = lowest.iter().map(|candidate| (candidate & place_bits(column.len())) as usize);
         Ok(out.iter_mut().zip(places).map(|(out, place)| *out = column.start + place).count())
     }
 
-    /// Lists the candidates among the edges of a column, and counts them.
-    fn collect<W: Word>(&mut self, edges: &[[W; 2]], rule: &Rule<'_>) -> Result<usize> {
-        let Self { candidates, seen } = self;
-        // Most lists of edges are sorted, which shows at little cost that no source repeats.
-        if edges.is_sorted_by(|a, b| a[0].get() < b[0].get()) {
-            return rule.collect(edges, candidates, |_| 0);
-        }
-        seen.set_len(0);
-        let spread = if edges.len() < EDGES_AT_ONCE { 4 } else { 2 };
-        let slots = seen.grow((spread * edges.len()).next_power_of_two())?;
-        slots.fill([0; 2]);
-        rule.collect(edges, candidates, |source| count_edge(slots, source))
-    }
-}
-
-/// Which of a column's edges are candidates.
-struct Rule<'a> {
-    priorities: Random,
-    place_bits: u64,
-    cutoff: u64,
-    hidden: &'a [[i64; 2]],
-}
-
-impl Rule<'_> {
-    /// `earlier_edges` is called with each edge's source in turn.
-    #[inline(always)]
+    /// Lists the edges of a column whose priorities are at most `cutoff`, and counts them. `start` is
+    /// the position of the column's first.
     fn collect<W: Word>(
-        &self,
+        self,
         edges: &[[W; 2]],
+        start: usize,
+        cutoff: u64,
+        hidden: &[[i64; 2]],
         candidates: &mut List<u64>,
-        mut earlier_edges: impl FnMut(usize) -> u32,
     ) -> Result<usize> {
+        let priority_bits = !place_bits(edges.len());
         candidates.set_len(0);
-        for (first, edges) in (0..).step_by(EDGES_AT_ONCE).zip(edges.chunks(EDGES_AT_ONCE)) {
-            if first > 0 {
+        for (first, block) in (0..).step_by(BLOCK).zip(edges.chunks(BLOCK)) {
+            if (first + BLOCK).is_multiple_of(1 << 12) {
                 stop::check()?;
             }
-            let (before, mut count) = (candidates.len(), 0);
-            let room = candidates.grow(edges.len())?;
-            for (place, edge) in (first..).zip(edges) {
-                let source = edge[0].get();
-                let key = source as u64 ^ u64::from(earlier_edges(source)).rotate_right(24);
-                let candidate = self.priorities.number(key) & !self.place_bits | place;
-                room[count] = candidate;
-                let is_allowed = self.hidden.is_empty() || !is_hidden(self.hidden, source);
-                count += usize::from((candidate <= self.cutoff) & is_allowed);
+            let is_low = |edge: &[W; 2]| u64::from(self.priority(edge[0].get()) <= cutoff);
+            let ahead = edges.iter().skip(first + EDGES_AHEAD).take(BLOCK).step_by(EDGES_A_LINE);
+            ahead.for_each(|edge| prefetch_near(edge.as_ptr().cast()));
+            let low = block.iter().fold(0, |mask, edge| mask << 1 | is_low(edge));
+            let low = low.reverse_bits() >> (BLOCK - block.len());
+            let repeats = self.repeats.among(start, first, block.len());
+            let (mut left, before, mut count) = (low | repeats, candidates.len(), 0);
+            let room = candidates.grow(block.len())?;
+            while left != 0 {
+                let at = left.trailing_zeros() as usize;
+                let (source, own) = (block[at][0].get(), !(start + first + at));
+                let key = std::hint::select_unpredictable(repeats >> at & 1 == 1, own, source);
+                let priority = self.priority(key);
+                room[count] = priority & priority_bits | (first + at) as u64;
+                let is_allowed = hidden.is_empty() || !is_hidden(hidden, source);
+                count += usize::from((priority <= cutoff) & is_allowed);
+                left &= left - 1;
             }
             candidates.set_len(before + count);
         }
@@ -113,18 +137,7 @@ impl Rule<'_> {
     }
 }
 
-/// Counts one more edge from `source`, and returns the count from before. Two sources with the same
-/// low half share a count, which still gives each edge a priority of its own.
-#[inline(always)]
-fn count_edge(slots: &mut [[u32; 2]], source: usize) -> u32 {
-    let half = source as u32;
-    let mut at = (u64::from(half).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize;
-    loop {
-        let [known, count] = &mut slots[at & (slots.len() - 1)];
-        if (*known ^ half).min(*count) == 0 {
-            *known = half;
-            return std::mem::replace(count, count.wrapping_add(1));
-        }
-        at += 1;
-    }
+/// The low bits that hold a place in a column of `degree` edges.
+fn place_bits(degree: usize) -> u64 {
+    u64::MAX >> degree.leading_zeros()
 }

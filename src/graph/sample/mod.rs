@@ -16,6 +16,7 @@ mod numbering;
 mod options;
 mod prepared;
 mod relation;
+mod repeats;
 mod seeds;
 mod subgraph;
 mod walk;

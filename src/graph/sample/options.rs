@@ -47,7 +47,7 @@ pub enum Method {
     #[default]
     Uniform,
     /// Layer-neighbour sampling: nodes prefer the same neighbours, so a batch has fewer rows. A node
-    /// costs its degree and not its fan-out. It does not combine with replacement, weights, times
+    /// costs its degree and not its fan-out, and the sampler keeps a bit for each edge. It does not combine with replacement, weights, times
     /// or disjoint samples.
     Labor,
 }

@@ -6,9 +6,10 @@ use super::batch::indices;
 use super::links::Links;
 use super::options::Rules;
 use super::relation::{NodeTimes, Relation};
+use super::repeats::Repeats;
 use super::seeds::in_range;
 use super::walk::Walk;
-use super::{NodeSeeds, SamplerOptions, Seeds, SubgraphKind, TypedBatch};
+use super::{Method, NodeSeeds, SamplerOptions, Seeds, SubgraphKind, TypedBatch};
 use crate::Result;
 use crate::error::invalid;
 use crate::graph::integers::read_weights;
@@ -49,6 +50,11 @@ impl Prepared {
             });
             relations[index]
                 .set_weights(graph, &weights.map_err(|error| edge_type.blame(error))?)?;
+        }
+        if options.rules.method == Method::Labor {
+            for (index, relation) in relations.iter_mut().enumerate() {
+                relation.repeats = Some(Repeats::new(graph.csc(index).num_edges())?);
+            }
         }
         let is_bidirectional = options.rules.subgraph == SubgraphKind::Bidirectional;
         let reverses = (0..relations.len()).filter(|_| is_bidirectional);

@@ -9,6 +9,7 @@ use crate::memory::{Pooled, fallible};
 use crate::tensor::{HostTensor, Layout};
 
 use super::list::List;
+use super::repeats::Repeats;
 use super::weights::Weights;
 
 pub(super) struct NodeTimes {
@@ -42,13 +43,15 @@ pub(super) struct Relation {
     sorted: Option<HostTensor>,
     pub times: Option<List<i64>>,
     pub weights: Option<Weights>,
+    /// Only for LABOR.
+    pub repeats: Option<Repeats>,
     /// The low halves of the sources, sorted within each column. Made when negatives first need it.
     sources: OnceLock<List<u32>>,
 }
 
 impl Relation {
     pub(super) fn new(index: usize, fanouts: Vec<Option<usize>>) -> Self {
-        Self { index, fanouts, sorted: None, times: None, weights: None, sources: OnceLock::new() }
+        Self { index, fanouts, sorted: None, times: None, weights: None, repeats: None, sources: OnceLock::new() }
     }
 
     pub(super) fn csc<'a>(&'a self, graph: &'a TypedGraph) -> Csc<'a> {

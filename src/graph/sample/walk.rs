@@ -5,9 +5,9 @@
 
 use std::ops::Range;
 
-use super::Method;
 use super::columns::{Column, cut_by_time, links_into};
 use super::draws::{Draws, Scratch};
+use super::labor::Labor;
 use super::list::List;
 use super::numbering::Numbering;
 use super::prepared::Prepared;
@@ -24,9 +24,6 @@ const BLOCK: usize = 256;
 /// A CPU overlaps page walks only for requests that come close together, so the pages of this many
 /// columns are asked for in one short loop.
 const COLUMNS_AHEAD: usize = 64;
-/// LABOR reads whole columns, and asks for this many lines of one before the CPU's own prefetcher
-/// takes over.
-const LINES_AHEAD: usize = 16;
 /// What a sampled edge can cost in all the lists of a sample together.
 const BYTES_AN_EDGE: usize = 96;
 /// Reading the memory limits takes too long to do it for fewer.
@@ -183,10 +180,11 @@ impl<'a> Walk<'a> {
         let mut rules = sampler.rules;
         rules.latest &= relation.times.is_some();
         // A node has one priority for all the edge types that leave it.
-        let priorities = (rules.method == Method::Labor).then(|| of_hop.branch(!from as u64));
+        let labor = relation.repeats.as_ref().map(|it| Labor::new(it, of_hop.branch(!from as u64)));
         let (random, weights) = (of_hop.branch(edge_type as u64), relation.weights.as_ref());
+        let reads_columns = labor.is_some() || weights.is_some();
         let mut draws =
-            Draws { rules, fanout, edges, weights, priorities, scratch: &mut self.scratch };
+            Draws { rules, fanout, edges, weights, labor, scratch: &mut self.scratch };
         let most = columns.iter().map(|[start, end, _]| rules.most_drawn(fanout, end - start));
         let most = most.fold(0, usize::saturating_add);
         if most >= FEWEST_CHECKED_EDGES {
@@ -211,8 +209,9 @@ impl<'a> Walk<'a> {
                     .for_each(|column| edges.prefetch(column[0]));
                 stop::check()?;
             }
-            if let (Some(_), Some(&[start, end, _])) = (priorities, columns.get(index + 2)) {
-                (start..end).step_by(8).take(LINES_AHEAD).for_each(|at| edges.prefetch(at));
+            if let Some(&[start, end, _]) = columns.get(index + 2).filter(|_| reads_columns) {
+                weights.inspect(|weights| weights.prefetch(start..end));
+                labor.inspect(|labor| labor.prefetch(edges, start..end));
             }
             let hidden = match hidden {
                 [] => hidden,

@@ -10,6 +10,7 @@ use std::ops::Range;
 
 use super::list::List;
 use crate::Result;
+use crate::backend::cpu::prefetch_near;
 use crate::graph::Random;
 use crate::graph::csc::Csc;
 use crate::memory::fallible;
@@ -21,6 +22,9 @@ const WIDTH_BITS: usize = WIDTH.ilog2() as usize;
 /// The least part of its column's largest that a weight above zero is kept as. A fraction of it is
 /// still a normal float.
 const LIGHTEST: f64 = 1e-290;
+
+/// Adding up the weights of a column this short is quicker than copying its part of the tree.
+const LONGEST_FLAT: usize = 128;
 
 /// The first level has a weight for each edge, and each later one a sum for each [`WIDTH`] before.
 pub(super) struct Weights(Vec<List<f64>>);
@@ -50,6 +54,15 @@ impl Weights {
             stop::check()?;
         }
         Ok(Self(levels))
+    }
+
+    /// Starts to fetch what a draw from `column` reads first.
+    #[inline]
+    pub(super) fn prefetch(&self, column: Range<usize>) {
+        let leaves = self.0[0].as_ptr();
+        for at in column.step_by(WIDTH).take(LONGEST_FLAT / WIDTH) {
+            prefetch_near(leaves.wrapping_add(at).cast());
+        }
     }
 
     #[inline]
@@ -102,6 +115,12 @@ impl Urn {
         random: &mut Random,
         out: &mut [usize],
     ) -> Result<usize> {
+        if column.len() <= LONGEST_FLAT {
+            let is_hidden = |place| is_hidden(column.start + place);
+            let count = draw_flat(&weights.0[0][column.clone()], replace, is_hidden, random, out);
+            out[..count].iter_mut().for_each(|at| *at += column.start);
+            return Ok(count);
+        }
         let span = |level| [column.start, column.end - 1].map(|at| at >> (level * WIDTH_BITS));
         let fits = |&level: &usize| span(level)[1] - span(level)[0] < WIDTH;
         let top = (0..weights.0.len()).find(fits).expect("the highest level has one sum");
@@ -206,6 +225,43 @@ impl Urn {
                 return;
             }
             (weight, index, place) = (node.total(), node.above.0 as usize, node.above.1 as usize);
+        }
+    }
+}
+
+/// [`Urn::draw`] for a short column, by the places in it. When a few draws have met edges that may
+/// not be taken, the weights are added up again without those.
+fn draw_flat(
+    weights: &[f64],
+    replace: bool,
+    is_hidden: impl Fn(usize) -> bool,
+    random: &mut Random,
+    out: &mut [usize],
+) -> usize {
+    let (mut totals, mut is_gone) = ([0.0; LONGEST_FLAT], [false; LONGEST_FLAT]);
+    let (totals, mut count) = (&mut totals[..weights.len()], 0);
+    loop {
+        let mut total = 0.0;
+        for ((sum, &weight), &is_gone) in totals.iter_mut().zip(weights).zip(&is_gone) {
+            total += f64::from_bits(weight.to_bits() * u64::from(!is_gone));
+            *sum = total;
+        }
+        if total == 0.0 {
+            return count;
+        }
+        // Drawing some at once lets their searches overlap.
+        let mut places = [0; 4];
+        for _ in 0..(out.len() - count).div_ceil(2) {
+            places.fill_with(|| random.weighted(totals));
+            for place in places {
+                let is_hidden = is_hidden(place);
+                out[count] = place;
+                count += usize::from(!is_gone[place] & !is_hidden);
+                is_gone[place] = !replace | is_hidden;
+                if count == out.len() {
+                    return count;
+                }
+            }
         }
     }
 }
