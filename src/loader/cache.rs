@@ -96,8 +96,8 @@ impl<B> Loader<B> {
         let sizes = candidates.iter().map(|one| one.table.len().saturating_mul(one.row_bytes));
         let is_choice = nbytes < sizes.fold(0, usize::saturating_add);
         let (bytes_visited, enough) = (AtomicUsize::new(0), nbytes.saturating_mul(VISITS_A_ROW));
-        let count = |epoch, order: Option<&Array>, batch| {
-            let positions = self.maker.schedule.positions(batch, order)?;
+        let count = |epoch, order: Option<&Array>, batch: usize| {
+            let positions = self.maker.schedule.positions(batch..batch + 1, order)?;
             let batch = self.maker.sample(&positions, self.maker.seed_of(epoch, batch))?;
             let ids: Vec<_> = batch.ids_by_type().collect();
             for (candidate, counts) in candidates.iter().zip(&counts) {

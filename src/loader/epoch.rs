@@ -6,7 +6,8 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::maker::{Draft, Maker};
+use super::maker::Draft;
+use super::orders::{Delivery, Order, Recipe};
 use super::workers::Workers;
 use super::writes::WatchedTables;
 use super::{Batch, IntoTables, Loader, LoaderStats};
@@ -29,71 +30,20 @@ pub struct Epoch<B = Batch> {
     /// The positions for the last of those, which were pushed.
     pushed: VecDeque<Arc<Vec<i64>>>,
     workers: Option<ProcessBound<Mutex<Workers>>>,
+    /// The first batch that has not been ordered from the workers.
+    unordered: usize,
+    /// The order that the next batch belongs to, if it has been received already.
+    received: Option<Received>,
     present: fn(TypedBatch) -> B,
 }
 
 /// An [`Epoch`] of a [`TypedLoader`](crate::TypedLoader).
 pub type TypedEpoch = Epoch<TypedBatch>;
 
-pub(super) struct Recipe {
-    maker: Arc<Maker>,
-    epoch: u64,
-    /// `None` without a shuffle.
-    shuffled: Option<Array>,
-}
-
-pub(super) struct Order {
-    batch: usize,
-    /// `None` for a batch of the loader's own schedule.
-    positions: Option<Arc<Vec<i64>>>,
-    watched: Arc<WatchedTables>,
-}
-
-/// A batch that was made ahead, and the tables and the versions that its rows are from.
-pub(super) struct Delivery {
-    draft: Draft,
-    watched: Arc<WatchedTables>,
-    versions: Vec<u64>,
-}
-
-impl Recipe {
-    fn draft(&self, Order { batch, positions, watched }: &Order) -> Result<Draft> {
-        let (maker, tables) = (&self.maker, &watched.tables);
-        let seed = maker.seed_of(self.epoch, *batch);
-        match positions {
-            Some(positions) => maker.draft(positions, seed, tables),
-            None => maker.draft(
-                &maker.schedule.positions(*batch, self.shuffled.as_ref())?,
-                seed,
-                tables,
-            ),
-        }
-    }
-
-    pub(super) fn make_ahead(&self, order: Order) -> Result<Delivery> {
-        let (mut draft, watched) = (self.draft(&order)?, order.watched);
-        let versions = watched.versions();
-        self.maker.gather(&mut draft, &watched.tables, |table| !watched.is_changing(table))?;
-        Ok(Delivery { draft, watched, versions })
-    }
-}
-
-impl Delivery {
-    /// Drops the rows that a gather from `watched` might not give now.
-    fn drop_stale_rows(&mut self, watched: &Arc<WatchedTables>) {
-        if !Arc::ptr_eq(&self.watched, watched) {
-            self.draft.rows = watched.tables.all.iter().map(|_| None).collect();
-            (self.watched, self.versions) = (Arc::clone(watched), watched.versions());
-        }
-        for (table, (rows, version)) in
-            self.draft.rows.iter_mut().zip(&mut self.versions).enumerate()
-        {
-            let current = watched.version_at_handover(table);
-            if std::mem::replace(version, current) != current {
-                *rows = None;
-            }
-        }
-    }
+struct Received {
+    batches: Range<usize>,
+    /// `None` if an order of several batches failed. Each is then made, or fails, by itself.
+    delivery: Option<Delivery>,
 }
 
 impl<B> Epoch<B> {
@@ -111,8 +61,10 @@ impl<B> Epoch<B> {
             let threads = options.threads.unwrap_or_else(threads::count).min(depth);
             Workers::start(&recipe, threads, depth).map(|workers| ProcessBound::new(workers.into()))
         };
-        let epoch = Self {
+        let mut epoch = Self {
             workers: (depth > 0).then(start).transpose()?,
+            unordered: 0,
+            received: None,
             recipe,
             watched: WatchedTables::new(Arc::clone(&loader.tables)).into(),
             left: 0..batches,
@@ -157,7 +109,8 @@ impl<B> Epoch<B> {
     #[doc(hidden)]
     pub fn wait(&self, timeout: Duration) -> bool {
         let started = Instant::now();
-        let is_ready = self.workers().is_none_or(|workers| lock(workers).wait(timeout));
+        let is_ready = self.received.is_some()
+            || self.workers().is_none_or(|workers| lock(workers).wait(timeout));
         self.count_wait(started);
         is_ready
     }
@@ -172,38 +125,61 @@ impl<B> Epoch<B> {
         self.workers.as_ref().and_then(ProcessBound::get)
     }
 
-    fn order(&self, batch: usize) -> Order {
-        let pushed = batch.checked_sub(self.left.end - self.pushed.len());
-        let positions = pushed.map(|at| Arc::clone(&self.pushed[at]));
-        Order { batch, positions, watched: Arc::clone(&self.watched) }
+    fn first_pushed(&self) -> usize {
+        self.left.end - self.pushed.len()
     }
 
-    fn order_ahead(&self) {
+    /// An order for up to `most` batches, from `first` on.
+    fn order(&self, first: usize, most: usize) -> Order {
+        let pushed = first.checked_sub(self.first_pushed());
+        let positions = pushed.map(|at| Arc::clone(&self.pushed[at]));
+        let end = if pushed.is_some() { first + 1 } else { self.first_pushed().min(first + most) };
+        Order { batches: first..end, positions, watched: Arc::clone(&self.watched) }
+    }
+
+    fn order_ahead(&mut self) {
         let Some(mut workers) = self.workers().map(lock) else { return };
-        let prefetch = self.recipe.maker.options.prefetch;
-        for batch in self.left.clone().take(prefetch).skip(workers.on_order()) {
-            workers.order(self.order(batch));
+        let (maker, mut unordered) = (&self.recipe.maker, self.unordered);
+        while unordered < self.left.end && workers.on_order() < maker.options.prefetch {
+            let order = self.order(unordered, maker.batches_an_order(&self.watched.tables));
+            unordered = order.batches.end;
+            workers.order(order);
+        }
+        drop(workers);
+        self.unordered = unordered;
+    }
+
+    fn receive(&self, workers: &Mutex<Workers>) -> Result<Received> {
+        let context = self.recipe.maker.side_stream.get().get().and_then(Stream::own_context);
+        let reclaimed = context.map_or(Ok(()), Context::reclaim);
+        let (batches, delivery) = lock(workers).take();
+        match reclaimed.and(delivery) {
+            Err(error) if batches.len() == 1 => Err(error),
+            delivery => Ok(Received { batches, delivery: delivery.ok() }),
         }
     }
 
     /// The next batch, with all its rows as they are now.
-    fn complete_draft(&self, batch: usize) -> Result<Draft> {
-        let (maker, tables) = (&self.recipe.maker, &self.watched.tables);
-        let Some(mut workers) = self.workers().map(lock) else {
-            let mut draft = self.recipe.draft(&self.order(batch))?;
-            return maker.gather(&mut draft, tables, |_| true).map(|()| draft);
+    fn complete_draft(&mut self, batch: usize) -> Result<Draft> {
+        self.received = match (self.received.take(), self.workers()) {
+            (None, Some(workers)) => Some(self.receive(workers)?),
+            (received, workers) => workers.and(received),
         };
-        let context = maker.side_stream.get().get().and_then(Stream::own_context);
-        let reclaimed = context.map_or(Ok(()), Context::reclaim);
-        let mut delivery = workers.take()?;
-        delivery.drop_stale_rows(&self.watched);
-        match reclaimed.and_then(|()| maker.gather(&mut delivery.draft, tables, |_| true)) {
-            Err(Error::Interrupted) => {
-                workers.put_back(delivery);
-                Err(Error::Interrupted)
+        let (order, recipe) = (self.order(batch, 1), &self.recipe);
+        let gather = |draft: &mut _| recipe.maker.gather(draft, &order.watched.tables, |_| true);
+        let mut draft = match &mut self.received {
+            Some(Received { batches, delivery: slot @ Some(_) }) => {
+                let delivery = slot.as_mut().expect("matched above");
+                delivery.drop_stale_rows(&order.watched);
+                if batches.len() == 1 {
+                    gather(&mut delivery.draft)?;
+                    return Ok(slot.take().expect("matched above").draft);
+                }
+                recipe.cut_from(&delivery.draft, batches.start, &order)?
             }
-            outcome => outcome.map(|()| delivery.draft),
-        }
+            _ => recipe.draft(&order)?,
+        };
+        gather(&mut draft).map(|()| draft)
     }
 }
 
@@ -219,6 +195,7 @@ impl<B> Iterator for Epoch<B> {
                 self.pushed.pop_front();
             }
             self.left.start += 1;
+            self.received.take_if(|received| received.batches.end == self.left.start);
             self.order_ahead();
         }
         let batch = draft.map(|draft| self.recipe.maker.finish(draft, &self.watched.tables));

@@ -14,6 +14,11 @@ use crate::graph::Random;
 use crate::os::fork::PerProcess;
 use crate::{GatherOptions, Result, Seeds, TypedBatch, TypedGraph, TypedTables};
 
+/// Handing a batch of up to this size from one thread to another takes longer than gathering it.
+const LARGEST_SMALL_BATCH: usize = 64 << 10;
+const BYTES_AN_ORDER: usize = 1 << 20;
+const MOST_BATCHES_AN_ORDER: usize = 64;
+
 /// What the threads of every epoch of a loader share, whatever the tables.
 pub(super) struct Maker {
     seeds: Seeds,
@@ -75,6 +80,18 @@ impl Maker {
         let mut rows: Vec<_> = tables.all.iter().map(|_| None).collect();
         tables.gather(&self.sample(&[], 0)?, &self.gather_options()?, |_| true, &mut rows)?;
         Ok(tables.into())
+    }
+
+    /// How many batches a thread makes at once: several, if they are small, on the host and not sampled.
+    pub(super) fn batches_an_order(&self, tables: &Tables) -> usize {
+        let LoaderOptions { sampler, device, batch_size, .. } = &self.options;
+        let row_bytes = tables.all.iter().map(|table| table.rows.layout().row_bytes());
+        let bytes =
+            row_bytes.fold(size_of::<i64>(), usize::saturating_add).saturating_mul(*batch_size);
+        match sampler.is_none() && device.is_cpu() && bytes <= LARGEST_SMALL_BATCH {
+            true => (BYTES_AN_ORDER / bytes).min(MOST_BATCHES_AN_ORDER),
+            false => 1,
+        }
     }
 
     /// Samples around the seeds at `positions`.

@@ -6,6 +6,7 @@ mod cache;
 mod epoch;
 mod maker;
 mod options;
+mod orders;
 mod schedule;
 mod stats;
 mod tables;

@@ -92,7 +92,8 @@ impl LoaderOptions {
     }
 
     /// The most batches that are ready or being made, besides those that the consumer has taken.
-    /// With 0, each is made on the consumer's thread when it is asked for.
+    /// With 0, each is made on the consumer's thread when it is asked for. Batches of up to 64 KiB
+    /// on the host, without a sampler, are made up to 64 at a time, and those count as one.
     pub fn prefetch(self, prefetch: usize) -> Self {
         Self { prefetch, ..self }
     }

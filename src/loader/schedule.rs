@@ -92,20 +92,24 @@ impl Schedule {
         Ok(share)
     }
 
-    /// The positions of a batch's seeds, from a [`shuffled`](Self::shuffled) order or as they come.
-    pub(super) fn positions(&self, batch: usize, order: Option<&Array>) -> Result<Vec<i64>> {
+    /// The positions of some batches' seeds, from a [`shuffled`](Self::shuffled) order or as they
+    /// come. With `max_edges` it is one batch.
+    pub(super) fn positions(
+        &self,
+        batches: Range<usize>,
+        order: Option<&Array>,
+    ) -> Result<Vec<i64>> {
         if let Some(bounded) = &self.bounded {
-            return fallible::collect(
-                bounded.get(batch).cloned().unwrap_or(0..0).map(|at| at as i64),
-            );
+            let positions = bounded.get(batches.start).cloned().unwrap_or(0..0);
+            return fallible::collect(positions.map(|at| at as i64));
         }
         let order = order.map(Array::as_slice::<i64>).transpose()?;
         let in_turn = |at| (self.rank + at * self.world_size) as i64;
-        fallible::collect(self.part(batch).map(|at| order.map_or(in_turn(at), |order| order[at])))
+        fallible::collect(self.part(batches).map(|at| order.map_or(in_turn(at), |order| order[at])))
     }
 
-    /// The part of the order that is in a batch.
-    fn part(&self, batch: usize) -> Range<usize> {
+    /// The part of the order that is in these batches.
+    pub(super) fn part(&self, batches: Range<usize>) -> Range<usize> {
         // A rank with one seed fewer than others may have none left for its last batch. That one
         // then takes a seed from the batch before, if it has one to spare.
         let start = |batch: usize| match batch.saturating_mul(self.batch_size) {
@@ -113,7 +117,7 @@ impl Schedule {
             _ if batch < self.batches && self.share >= self.batches => self.share - 1,
             _ => self.share,
         };
-        start(batch)..start(batch + 1)
+        start(batches.start)..start(batches.end)
     }
 }
 
@@ -125,7 +129,7 @@ mod tests {
         let schedule = Schedule::new(seeds, options);
         let order = schedule.shuffled(Random::new(&[1])).unwrap();
         (0..schedule.batches())
-            .map(|batch| schedule.positions(batch, Some(&order)).unwrap())
+            .map(|batch| schedule.positions(batch..batch + 1, Some(&order)).unwrap())
             .collect()
     }
 

@@ -5,6 +5,7 @@
 //! batches in sequence however the threads finish.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
@@ -12,7 +13,7 @@ use std::time::Duration;
 
 use crossbeam::channel::{self, Receiver, Select, Sender};
 
-use super::epoch::{Delivery, Order, Recipe};
+use super::orders::{Delivery, Order, Recipe};
 use crate::backend::runtime::run_in_background;
 use crate::memory::fallible;
 use crate::os::limits::MemoryLimits;
@@ -31,8 +32,8 @@ pub(super) struct Workers {
     /// `None` only while dropping.
     orders: Option<Sender<(Order, Sender<Outcome>)>>,
     unclaimed: Receiver<(Order, Sender<Outcome>)>,
-    /// Oldest first.
-    deliveries: VecDeque<Receiver<Outcome>>,
+    /// Oldest first, each with the batches that it is for.
+    deliveries: VecDeque<(Range<usize>, Receiver<Outcome>)>,
     stop: stop::Flag,
     threads: Vec<JoinHandle<()>>,
 }
@@ -73,7 +74,7 @@ impl Workers {
         Ok(workers)
     }
 
-    /// The number of batches that have been ordered and not taken.
+    /// The number of orders that have not been taken.
     pub(super) fn on_order(&self) -> usize {
         self.deliveries.len()
     }
@@ -81,13 +82,13 @@ impl Workers {
     pub(super) fn order(&mut self, order: Order) {
         let (delivery, awaited) = channel::bounded(1);
         let orders = self.orders.as_ref().expect("taken only while dropping");
+        self.deliveries.push_back((order.batches.clone(), awaited));
         orders.send((order, delivery)).expect("`unclaimed` keeps the channel open");
-        self.deliveries.push_back(awaited);
     }
 
     /// Whether the oldest order, if there is one, is ready within `timeout`.
     pub(super) fn wait(&self, timeout: Duration) -> bool {
-        self.deliveries.front().is_none_or(|delivery| {
+        self.deliveries.front().is_none_or(|(_, delivery)| {
             let mut select = Select::new();
             select.recv(delivery);
             select.ready_timeout(timeout).is_ok()
@@ -95,17 +96,10 @@ impl Workers {
     }
 
     /// Waits for the oldest order.
-    pub(super) fn take(&mut self) -> Result<Delivery> {
-        let delivery = self.deliveries.pop_front().expect("the next batch is on order");
+    pub(super) fn take(&mut self) -> (Range<usize>, Result<Delivery>) {
+        let (batches, delivery) = self.deliveries.pop_front().expect("the next batch is on order");
         let outcome = delivery.recv().expect("a thread answers every order");
-        outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))
-    }
-
-    /// Undoes [`take`](Self::take).
-    pub(super) fn put_back(&mut self, delivery: Delivery) {
-        let (sender, awaited) = channel::bounded(1);
-        sender.send(Ok(Ok(delivery))).expect("`awaited` keeps the channel open");
-        self.deliveries.push_front(awaited);
+        (batches, outcome.unwrap_or_else(|payload| panic::resume_unwind(payload)))
     }
 }
 

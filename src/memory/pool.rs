@@ -125,6 +125,8 @@ struct Block {
     layout: Layout,
     /// `None` if the block is on the heap.
     pages: Option<Pages>,
+    /// On the heap, how far `start` is into the allocation.
+    padding: usize,
 }
 
 // SAFETY: a block owns its memory as a `Box<[u8]>` does.
@@ -143,25 +145,36 @@ impl Block {
         };
         let capacity = size_class(len.max(CACHE_LINE));
         let layout = Layout::from_size_align(capacity, CACHE_LINE).map_err(|_| refused())?;
-        let (start, pages) = if capacity < HUGE_PAGE {
+        let (start, pages, padding) = if capacity < HUGE_PAGE {
             // SAFETY: the layout's size is not zero.
-            let start = unsafe { alloc::alloc_zeroed(layout) };
-            (NonNull::new(start).ok_or_else(refused)?, None)
+            let whole =
+                NonNull::new(unsafe { alloc::alloc(padded(layout)) }).ok_or_else(refused)?;
+            let padding = whole.addr().get().wrapping_neg() % CACHE_LINE;
+            // SAFETY: the allocation has a line more than `capacity`, and the padding is less.
+            let start = unsafe { whole.add(padding) };
+            // SAFETY: as above.
+            unsafe { start.write_bytes(0, capacity) };
+            (start, None, padding)
         } else {
             let pages = Pages::map(capacity, None).map_err(|_| refused())?;
             // Only a wish: a kernel without huge pages refuses it.
             let _ = pages.advise(0, capacity, Advice::PreferHugePages);
-            (pages.start(), Some(pages))
+            (pages.start(), Some(pages), 0)
         };
-        Ok(Self { start, layout, pages })
+        Ok(Self { start, layout, pages, padding })
     }
+}
+
+/// Room to align a block by hand. Asked for an alignment, glibc skips its fast paths.
+fn padded(layout: Layout) -> Layout {
+    Layout::from_size_align(layout.size() + CACHE_LINE, 1).expect("it is smaller than a huge page")
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
         if self.pages.is_none() {
-            // SAFETY: `allocate` took it from the heap with this layout.
-            unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) };
+            // SAFETY: `allocate` took it from the heap with this layout and this padding.
+            unsafe { alloc::dealloc(self.start.as_ptr().sub(self.padding), padded(self.layout)) };
         }
     }
 }

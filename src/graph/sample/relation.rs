@@ -51,7 +51,15 @@ pub(super) struct Relation {
 
 impl Relation {
     pub(super) fn new(index: usize, fanouts: Vec<Option<usize>>) -> Self {
-        Self { index, fanouts, sorted: None, times: None, weights: None, repeats: None, sources: OnceLock::new() }
+        Self {
+            index,
+            fanouts,
+            sorted: None,
+            times: None,
+            weights: None,
+            repeats: None,
+            sources: OnceLock::new(),
+        }
     }
 
     pub(super) fn csc<'a>(&'a self, graph: &'a TypedGraph) -> Csc<'a> {

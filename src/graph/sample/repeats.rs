@@ -34,7 +34,12 @@ impl Repeats {
     ///
     /// Above 2^32 nodes a few other edges count as repeats too, which leaves a draw uniform.
     #[inline]
-    pub(super) fn find(&self, edges: Edges<'_>, column: Range<usize>, table: &mut List<u32>) -> Result<()> {
+    pub(super) fn find(
+        &self,
+        edges: Edges<'_>,
+        column: Range<usize>,
+        table: &mut List<u32>,
+    ) -> Result<()> {
         let (first_word, first_bit) = (&self.0[column.start / 64], 1 << (column.start % 64));
         if first_word.load(Acquire) & first_bit != 0 {
             return Ok(());

@@ -183,8 +183,7 @@ impl<'a> Walk<'a> {
         let labor = relation.repeats.as_ref().map(|it| Labor::new(it, of_hop.branch(!from as u64)));
         let (random, weights) = (of_hop.branch(edge_type as u64), relation.weights.as_ref());
         let reads_columns = labor.is_some() || weights.is_some();
-        let mut draws =
-            Draws { rules, fanout, edges, weights, labor, scratch: &mut self.scratch };
+        let mut draws = Draws { rules, fanout, edges, weights, labor, scratch: &mut self.scratch };
         let most = columns.iter().map(|[start, end, _]| rules.most_drawn(fanout, end - start));
         let most = most.fold(0, usize::saturating_add);
         if most >= FEWEST_CHECKED_EDGES {

@@ -233,3 +233,26 @@ fn an_interrupted_batch_is_still_the_next() {
     assert!(matches!(stopped, Some(Err(Error::Interrupted))));
     assert_eq!(contents(batches), contents(loader.epoch(0).unwrap()));
 }
+
+/// Small batches are gathered many at a time.
+#[test]
+fn a_long_epoch_of_small_batches_is_the_same_however_it_is_made() {
+    let mut seeds = Vec::from_iter((0..1_001).map(|at| at % NODES));
+    seeds[500] = NODES;
+    let run = |options: LoaderOptions| {
+        let loader =
+            Loader::new([("x", table(NODES, 3)), ("y", table(NODES, 0))], &seeds, &options);
+        let mut batches = loader.unwrap().epoch(0).unwrap();
+        batches.push(&[7, 7]).unwrap();
+        let check = |batch: Batch| {
+            assert_rows(&batch["x"], &batch.ids);
+            assert_eq!(batch["y"].shape(), [batch.batch_size, 0]);
+            list(&batch.input_ids)
+        };
+        Vec::from_iter(batches.map(|batch| batch.ok().map(check)))
+    };
+    for options in [LoaderOptions::new(3).shuffle(true), LoaderOptions::new(2).shard(1, 2)] {
+        assert_eq!(run(options.clone()), run(options.prefetch(0)));
+    }
+    assert_eq!(run(LoaderOptions::new(3)).iter().filter(|batch| batch.is_none()).count(), 1);
+}

@@ -68,7 +68,7 @@ fn the_stored_form_is_fixed_and_damage_to_it_is_refused() {
         let file = fs::File::options().write(true).open(&path).unwrap();
         for at in (0..expected.len()).step_by(4) {
             file.write_all_at(&[9], 4096 + at as u64).unwrap();
-            assert_refused(Graph::load(&store, "g"), "it is damaged");
+            assert_refused(Graph::load(&store, "g"), "is damaged");
             file.write_all_at(expected, 4096).unwrap();
         }
     }
