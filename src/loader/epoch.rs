@@ -141,7 +141,9 @@ impl<B> Epoch<B> {
         let Some(mut workers) = self.workers().map(lock) else { return };
         let (maker, mut unordered) = (&self.recipe.maker, self.unordered);
         while unordered < self.left.end && workers.on_order() < maker.options.prefetch {
-            let order = self.order(unordered, maker.batches_an_order(&self.watched.tables));
+            // Orders start small and double, so that the first batch does not wait for many others.
+            let most = maker.batches_an_order(&self.watched.tables).min(unordered.max(4));
+            let order = self.order(unordered, most);
             unordered = order.batches.end;
             workers.order(order);
         }
