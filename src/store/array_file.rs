@@ -63,6 +63,8 @@ impl<'a> ArrayFile<'a> {
 
     /// The file's checksum, if every row has come. The file still has to be [synced](sync).
     pub(super) fn finish(self) -> Result<Option<u32>> {
+        // A length of 0 stands for all. The files of one change then reach the disk together.
+        let _ = write_back(&self.file, 0, 0, libc::SYNC_FILE_RANGE_WRITE);
         // Network file systems may report a failed write only here, and dropping would ignore it.
         // SAFETY: the descriptor is ours, and is not used again.
         match unsafe { libc::close(self.file.into_raw_fd()) } {

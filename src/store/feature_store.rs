@@ -16,7 +16,7 @@ use crate::error::{invalid, shown};
 use crate::format::{Container, Monitor, ReadOptions, Source};
 use crate::os::fork::PerProcess;
 use crate::os::lock;
-use crate::{Array, ArrayRef, Error, GatherOptions, IdMap, Result, UnifiedTensor};
+use crate::{Array, ArrayRef, DType, Error, GatherOptions, IdMap, Result, UnifiedTensor};
 
 /// Tables by name: a store's directory or, read-only, any file or data set that holds several.
 ///
@@ -156,6 +156,15 @@ impl FeatureStore {
     #[doc(hidden)]
     pub fn revision(&self, name: &str) -> Option<String> {
         self.snapshot().ok()?.find(name).map(ToString::to_string)
+    }
+
+    /// About how many bytes opening a store's table may read, if that is known without a look at
+    /// its files.
+    #[doc(hidden)]
+    pub fn opening_cost(&self, name: &str) -> Option<usize> {
+        let shape = self.snapshot().ok()?.find(name)?["shape"].as_array()?;
+        let widest = DType::Complex128.size();
+        shape.iter().try_fold(widest, |bytes, axis| bytes.checked_mul(axis.as_u64()? as usize))
     }
 
     /// Whether this handle has the table open.

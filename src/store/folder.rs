@@ -158,12 +158,15 @@ impl<'a> LockedFolder<'a> {
     /// Removes our own files that `manifest` does not name. What stays is left for the next writer.
     pub(super) fn sweep(&self, manifest: &Manifest) {
         let wanted: HashSet<_> = manifest.file_names().collect();
-        for file in fs::read_dir(self.directory).into_iter().flatten().flatten() {
-            if let Some(name) = file.file_name().to_str()
-                && (name == DRAFT || is_array_file(name) && !wanted.contains(name))
-            {
-                let _ = fs::remove_file(file.path());
-            }
+        let is_leftover =
+            |name: &str| name == DRAFT || is_array_file(name) && !wanted.contains(name);
+        let files = fs::read_dir(self.directory).into_iter().flatten().flatten();
+        let mut leftovers =
+            files.filter(|file| file.file_name().to_str().is_some_and(is_leftover)).peekable();
+        // A killed writer may have renamed without syncing, and the files of the manifest before
+        // must outlast it on disk.
+        if leftovers.peek().is_some() && sync(self.directory).is_ok() {
+            leftovers.for_each(|file| _ = fs::remove_file(file.path()));
         }
     }
 }

@@ -76,9 +76,6 @@ pub(super) fn commit(
     relaying(progress, nbytes, |progress| {
         let locked = LockedFolder::wait_for(directory, progress)?;
         let before = Manifest::read(directory, Some(known.manifest()))?;
-        // A killed writer may have renamed without syncing, and the files of the manifest before
-        // must outlast it on disk.
-        folder::sync(directory)?;
         locked.sweep(&before);
 
         let monitor = Monitor::new(progress, nbytes);

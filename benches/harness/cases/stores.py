@@ -1,7 +1,9 @@
 """Stores, and tables that are shared or stay on disk. TMPDIR must be on the disk to measure."""
 
+import itertools
 import multiprocessing
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +36,50 @@ def save(bench: Bench, gib: float) -> Race:
     return Race(
         ours=Call(lambda _: store.update(x=array), read=lambda _: np.asarray(store["x"])),
         peers={"`np.save` and `fsync`": numpys},
+        nbytes=array.nbytes,
+    )
+
+
+def saved_both_ways(bench: Bench, gib: float) -> tuple[Path, Path]:
+    """One table, as "x" in a store and as a .npy file."""
+    folder, array = bench.folder(), bench.table(WIDTH, gib=gib)[1].numpy()
+    hg.FeatureStore.create(folder / "store")["x"] = array
+    return folder / "store", save_durably(folder / "a.npy", array)
+
+
+@case(gib=[0.45])
+def load(bench: Bench, gib: float) -> Race:
+    """Loading {gib} GiB from a store, with its checksum checked"""
+    store, file = saved_both_ways(bench, gib)
+    ours = Call(lambda _: hg.FeatureStore.open(store, residency="load")["x"], read=np.asarray)
+    return Race(ours, {"`np.load`": lambda _: np.load(file)}, nbytes=file.stat().st_size)
+
+
+@case(gib=[0.45])
+def verify(bench: Bench, gib: float) -> Race:
+    """Checking {gib} GiB against its checksum"""
+    store, file = saved_both_ways(bench, gib)
+    recorded = zlib.crc32(np.load(file, mmap_mode="r"))
+
+    def check(_: None) -> bool:
+        hg.FeatureStore.open(store).verify()
+        return True
+
+    peers = {"`zlib.crc32`": lambda _: zlib.crc32(np.load(file, mmap_mode="r")) == recorded}
+    return Race(check, peers, nbytes=file.stat().st_size)
+
+
+@case(rows=[100, 200_000])
+def append(bench: Bench, rows: int) -> Race:
+    """Appending {rows:,} rows of 512 bytes to a stored table"""
+    folder, array = bench.folder(), np.ones((bench.size(rows, 10), WIDTH), np.float32)
+    store, shards = hg.FeatureStore.create(folder / "store"), itertools.count()
+    store["x"] = array
+    last_rows = np.arange(-len(array), 0)
+    numpys = Call(lambda _: save_durably(folder / f"{next(shards)}.npy", array), read=np.load)
+    return Race(
+        ours=Call(lambda _: store.append("x", array), read=lambda _: store["x"][last_rows]),
+        peers={"`np.save` and `fsync` of one more shard": numpys},
         nbytes=array.nbytes,
     )
 

@@ -116,8 +116,9 @@ impl Store {
 
     /// The table, and its revision.
     fn get(&self, py: Python<'_>, name: &str) -> PyResult<(Table, Option<String>)> {
-        let (table, revision) =
-            self.read_at_length(py, |store| Ok((store.get(name)?, store.revision(name))))?;
+        let cost = self.read(py, |store| Ok(store.opening_cost(name)))?.unwrap_or(usize::MAX);
+        let get = |store: &FeatureStore| Ok((store.get(name)?, store.revision(name)));
+        let (table, revision) = sized(py, cost, || self.reading(get))?;
         Ok((Table::new(table, true), revision))
     }
 
