@@ -122,7 +122,7 @@ def test_what_a_later_release_wrote(hg, x, field):
     later["entries"]["b"][field] = "novel"
     Path("store/hostgather.json").write_text(json.dumps(later))
     hg.refuses(f'{field} "novel"', "store", "--key", "b")
-    hg.json("import", "a.npz", "-o", "store", "--key", "a")
+    hg.json("import", "a.npz", "-o", "store", "--key", "a", "--replace")
     hg.check(x, "store", "--key", "a")
     assert manifest()["entries"]["b"] == later["entries"]["b"]
     assert (read_with_numpy()["b"] == x).all()
@@ -140,6 +140,6 @@ def test_the_bar_shows_only_on_a_terminal(hg, x):
     np.save("a.npy", x)
     assert hg.run("import", "a.npy", "-o", "store").stderr == ""
     screen, terminal = pty.openpty()
-    line, env = [hg.program, "import", "a.npy", "-o", "store"], {**os.environ, "TERM": "xterm"}
+    line, env = [hg.program, "import", "a.npy", "-o", "other"], {**os.environ, "TERM": "xterm"}
     subprocess.run(line, stderr=terminal, stdout=terminal, env=env, check=True)
     assert b" left" in os.read(screen, 4096)
