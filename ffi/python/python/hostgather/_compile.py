@@ -86,8 +86,13 @@ def _call_eagerly(source: Source, method: str, *arguments: Any) -> Any:
 
 def _number_of(source: Source) -> int:
     """Compiled graphs are cached by their contents, so only an exported one gets a random number."""
-    is_exporting = hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
-    return _unique_number(source.number) if is_exporting else source.number
+    return _unique_number(source.number) if _is_exporting() else source.number
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, unused-ignore]
+def _is_exporting() -> bool:
+    """If it were traced, torch's function would say yes for `torch.compile` too."""
+    return hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, unused-ignore]
