@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #define hostgather_backend example_backend
-#include "../../examples/backend/example.c"
+#include "../../../examples/backend/example.c"
 #undef hostgather_backend
 
 /* The optional functions that were called, in order. */
