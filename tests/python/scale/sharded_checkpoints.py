@@ -113,7 +113,7 @@ def a_store_for_each_rank_gets_its_shard(on):
 
 
 def torchs_checkpoints_load_anywhere(on):
-    for optimizer in ("Adagrad", "Adam"):
+    for optimizer in ("Adagrad", "AdamW"):
         path, first = new_path(), Run(on, optimizer).train(0, 1)
         keys = ("model", "optimizer")
         state = dict(zip(keys, get_state_dict(first.model, first.optimizer), strict=True))

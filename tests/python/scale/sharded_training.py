@@ -6,6 +6,7 @@ import threading
 import time
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -28,7 +29,7 @@ from torch.testing import assert_close
 
 import hostgather as hg
 import hostgather.torch as hgt
-from hostgather.distributed import _ranks
+from hostgather.distributed import ShardedTensor, _ranks
 
 LAST = RANK == RANKS - 1
 
@@ -90,6 +91,16 @@ def the_first_ranks_values_win_and_an_earlier_optimiser_goes_on(on):
         on.shard(ours)
     assert_same(ours, theirs)
     assert ours.tied.weight is ours.users.weight and type(frozen.table) is hg.UnifiedTensor
+
+
+def a_shard_in_a_file_is_trained_through_two_weights(on):
+    if on.kind == "by hand":
+        path = FOLDER / f"shard-{RANK}.npy"
+        table = ShardedTensor(hg.zeros((2, 4), path=path), on.group)
+        model = nn.ModuleList(hgt.Embedding.from_pretrained(table, freeze=False) for _ in range(2))
+        optimizer = hgt.optim.Adagrad(model.parameters(), lr=1)
+        sum(module(torch.arange(2 * RANKS)).sum() for module in model).backward(), optimizer.step()
+        assert_close(torch.from_numpy(np.load(path)), torch.full((2, 4), -1 - 0.5**0.5))
 
 
 def a_step_makes_three_collectives_for_any_number_of_tables(on):
@@ -287,7 +298,7 @@ def half_a_step_is_never_read(on):
     module = on.embedding()
     optimizer = hgt.optim.SGD(module.parameters(), lr=1)
     module(ALL).sum().backward()
-    fails = mock.patch("hostgather.torch._steps._apply_here", side_effect=MemoryError("short"))
+    fails = mock.patch("hostgather.torch._steps._apply_delivered", side_effect=MemoryError("short"))
     if LAST:
         with fails, pytest.raises(MemoryError):
             optimizer.step()
@@ -345,7 +356,7 @@ def the_others_raise_when_a_rank_dies_in_a_step():
     optimizer = hgt.optim.SGD(module.parameters(), lr=1)
     module(ALL).sum().backward()
     if LAST:
-        mock.patch("hostgather.torch._steps._apply_here", lambda _: os._exit(0)).start()
+        mock.patch("hostgather.torch._steps._apply_delivered", lambda *_: os._exit(0)).start()
     with pytest.raises(RuntimeError):
         optimizer.step()
     for use in (lambda: module(ALL), lambda: torch.save(module.state_dict(), FOLDER / "torn")):
@@ -372,6 +383,6 @@ if __name__ == "__main__":
             one_host_reads_one_copy_in_place,
             slow_work_outlasts_the_groups_timeout,
         ],
-        [ranks_match_one_process],
+        [ranks_match_one_process, a_shard_in_a_file_is_trained_through_two_weights],
         at_last=the_others_raise_when_a_rank_dies_in_a_step,
     )

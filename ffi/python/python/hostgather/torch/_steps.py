@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import weakref
+from collections import Counter
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from .._optimizer import Optimizer
 from ..distributed import ShardedTensor
+from ..distributed._owners import Delivered
 from ..distributed._ranks import Call
 from ..distributed._tensor import by_ranks, updating
 from . import _views
 from ._gradient import Contribution, Gradient, Pending, for_owners, join
-from ._joint import JointGradient, Share
+from ._joint import Batch, JointGradient, JointTables, Member, Share
 from ._lookup import local_part
 from ._weight import Weight
+
+# Sharded tables that take their steps in one call, by the first one's optimiser.
+_stepped_together: weakref.WeakKeyDictionary[Optimizer, JointTables] = weakref.WeakKeyDictionary()
 
 
 class TableStep(NamedTuple):
@@ -61,14 +68,29 @@ def apply(steps: list[TableStep]) -> list[TableStep]:
             tables = [step.weight._table for step in some]
             sent = for_owners(tables, [step.gradient for step in some])
             with updating(Call.STEP, tables, *sent) as delivered:
-                some = [
-                    step._replace(gradient=Contribution(ids, rows))
-                    for step, (ids, rows, is_used) in zip(some, delivered, strict=True)
-                    if is_used
-                ]
-                _apply_here(some)
+                _apply_delivered(some, delivered)
+            some = [step for step, each in zip(some, delivered, strict=True) if each.is_used]
         taken += some
     return taken
+
+
+def _apply_delivered(steps: list[TableStep], delivered: list[Delivered]) -> None:
+    """One native call for all the tables whose gradients have one type."""
+    alike: dict[object, list[tuple[TableStep, Delivered]]] = {}
+    turns: Counter[int] = Counter()
+    for step, each in zip(steps, delivered, strict=True):
+        # Two weights over one table take their steps in turn.
+        turns[table := id(local_part(step.weight._table))] += 1
+        alike.setdefault((each.rows.dtype, turns[table]), []).append((step, each))
+    for some in alike.values():
+        first, tables = some[0][0].optimizer, [step.weight._table for step, _ in some]
+        if first not in _stepped_together or _stepped_together[first].tables != tables:
+            members = [Member([str(number)], None) for number in range(len(tables))]
+            _stepped_together[first] = JointTables(tables, members, None)
+        optimizers = [step.optimizer if each.is_used else None for step, each in some]
+        ids, rows = [each.ids for _, each in some], [each.rows.flatten() for _, each in some]
+        batch = Batch(torch.cat(ids), None, None, [len(own) for own in ids])
+        _stepped_together[first].step(optimizers, batch, torch.cat(rows))
 
 
 def _apply_here(steps: list[TableStep]) -> None:
