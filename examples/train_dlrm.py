@@ -17,7 +17,6 @@ import torch
 from shared import ranks
 from torch import nn
 
-import hostgather as hg
 import hostgather.torch as hgt
 
 FEATURES = [f"category_{number}" for number in range(26)]
@@ -59,24 +58,17 @@ def own_share_of_batch(
     return numbers.to(device), categories.to(device), clicks.float().to(device)
 
 
-def open_store(path: Path) -> hg.FeatureStore:
-    if ranks.rank() == 0 and not (path / "hostgather.json").exists():
-        hg.FeatureStore.create(path)
-    ranks.wait_for_all()
-    return hg.FeatureStore.open(path)
-
-
 def train(options: argparse.Namespace, device: str) -> None:
     sizes = torch.logspace(0, 1, len(FEATURES), options.rows / 4).mul(4).round().long().tolist()
     torch.manual_seed(0)
     model = hgt.shard(DLRM(sizes)).to(device)
     optimizer = hgt.optim.RowwiseAdagrad(model.parameters(), lr=0.02, eps=1e-4)
-    store, done = open_store(options.checkpoint), 0
+    store, done = ranks.open_store(options.checkpoint), 0
     if len(store):
         saved = hgt.load(store)
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
-        done = saved.pop("step")
+        done = saved["step"]
         del saved  # Its tables would keep the old checkpoint's space on disk.
     print(f"ranks: {ranks.count()}, rows: {sum(sizes):,}, on {device}, from step {done}")
 

@@ -10,7 +10,7 @@
 
 A run that was stopped goes on from its last checkpoint when the same command is given again.
 With `--table file` the entities may be larger than RAM. Under torchrun, as in
-`torchrun --nproc-per-node 2 train_links.py fb15k-237`, each rank holds a shard of them.
+`torchrun --nproc-per-node 2 train_links.py fb15k-237`, the ranks train them together.
 
 It needs torch, tqdm and PyYAML.
 """
@@ -32,7 +32,7 @@ from shared import launch, ranks
 
 import hostgather as hg
 from hostgather.distributed import ShardedTensor
-from hostgather.torch import Embedding, exclude_from_ddp, optim
+from hostgather.torch import Embedding, optim, shard
 
 FOR_ENTITIES = {
     "adagrad": optim.Adagrad,
@@ -46,18 +46,21 @@ FOR_RELATIONS = {"adam": torch.optim.Adam, "adagrad": torch.optim.Adagrad, "sgd"
 @contextlib.contextmanager
 def new_model(task: data.Task, settings: Settings) -> Iterator[LinkModel]:
     """An untrained model. A table in a file lasts only for the run: the checkpoint is what is kept."""
-    work, path = settings.model / f"working-table-{ranks.rank()}", None
+    work, count = settings.model / f"working-table-{ranks.rank()}", task.entities.count
     shutil.rmtree(work, ignore_errors=True)
-    if settings.table == "file":
-        work.mkdir(parents=True)
-        path = work / "entities.npy"
     try:
-        own_rows = len(range(ranks.rank(), task.entities.count, ranks.count()))
-        table = hg.zeros((own_rows, settings.dimensions), torch.float32, path=path)
+        if settings.table == "file":
+            work.mkdir(parents=True)
+            own_rows = len(range(ranks.rank(), count, ranks.count()))
+            own = hg.zeros(
+                (own_rows, settings.dimensions), torch.float32, path=work / "entities.npy"
+            )
+            table = ShardedTensor(own, partition="remainder") if ranks.count() > 1 else own
+            entities = Embedding.from_pretrained(table, freeze=False)
+        else:
+            entities = shard(Embedding(count, settings.dimensions, device="meta"))
         seed_torch(settings, epoch=0)
-        draw_first_rows(table[:], task.entities.count)
-        whole = ShardedTensor(table, partition="remainder") if ranks.count() > 1 else table
-        entities = Embedding.from_pretrained(whole, freeze=False)
+        draw_first_rows(entities.weight.data, count)
         yield LinkModel(entities, task.relations.count, settings).to(settings.device)
     finally:
         shutil.rmtree(work, ignore_errors=True)
@@ -108,7 +111,6 @@ def train(model: LinkModel, task: data.Task, settings: Settings) -> None:
     optimizers, done = optimizers_for(model, settings), 0
     run = {"recipe": settings.recipe(), "fingerprint": task.fingerprint()}
     saved = checkpoints.latest(settings.model)
-    turn = saved["turn"] if saved else 0
     if saved and (saved["run"] != run or saved["epoch"] > settings.epochs):
         kept = checkpoints.set_aside(settings.model)
         print(f"starting afresh; the model that another run saved is now in {kept}")
@@ -123,8 +125,7 @@ def train(model: LinkModel, task: data.Task, settings: Settings) -> None:
 
     wrapped: torch.nn.Module = model
     if ranks.count() > 1:
-        exclude_from_ddp(model)
-        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+        wrapped = torch.nn.parallel.DistributedDataParallel(shard(model))
     triples = len(task.splits["train"])
     for epoch in range(done + 1, settings.epochs + 1):
         started = time.perf_counter()
@@ -141,8 +142,7 @@ def train(model: LinkModel, task: data.Task, settings: Settings) -> None:
                 "model": model.state_dict(),
                 "optimizers": [o.state_dict() for o in optimizers],
             }
-            turn += 1
-            checkpoints.save(state, settings.model, turn)
+            checkpoints.save(state, settings.model)
         if is_due(epoch, settings.validate_every):
             line += (
                 f"  valid {ranking.report(model, task, 'valid', settings.evaluation_batch_size)}"
@@ -159,13 +159,9 @@ def saved_model(saved: dict[str, Any], task: data.Task, settings: Settings) -> L
     """The model over the checkpoint's own file, which is read as it is needed."""
     if saved["run"]["fingerprint"] != task.fingerprint():
         raise ValueError(f"the model in {settings.model} was trained on other data")
-    relations = saved["model"].pop("relations")
-    (rows,) = saved["model"].values()
-    entities = Embedding.from_pretrained(rows.to_local() if hasattr(rows, "to_local") else rows)
-    if ranks.count() > 1:
-        entities = Embedding.from_pretrained(ShardedTensor(entities.table, partition="remainder"))
+    entities = Embedding.from_pretrained(saved["model"]["entities.weight"])
     model = LinkModel(entities, task.relations.count, replace(settings, **saved["run"]["recipe"]))
-    model.load_state_dict({"relations": relations})
+    model.load_state_dict({"relations": saved["model"]["relations"]}, strict=False)
     return model.to(settings.device)
 
 
@@ -208,7 +204,7 @@ def main() -> None:
         saved = None
         if arguments.evaluate or arguments.predict:
             if not (saved := checkpoints.latest(settings.model)):
-                raise ValueError(f"{settings.model} has no model for {ranks.count()} rank(s)")
+                raise ValueError(f"{settings.model} has no model")
             settings.data = settings.data or (saved["data"] and Path(saved["data"]))
         task = data.load(settings.data) if settings.data else data.make_up()
         print(f"{settings.data or 'a made-up graph'}: {task}; on {settings.device}")

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -11,6 +12,8 @@ import torch.distributed as dist
 # An optimiser would import this later. It would then keep the process group past its destruction,
 # and the group's threads can abort a process that is exiting.
 import torch.distributed.nn
+
+import hostgather as hg
 
 T = TypeVar("T")
 
@@ -42,6 +45,15 @@ def joined(device: str) -> Iterator[str]:
 def wait_for_all() -> None:
     if dist.is_initialized():
         dist.barrier()
+
+
+def open_store(path: Path) -> hg.FeatureStore:
+    """The same store on every rank. The first makes it, if it is not there."""
+    if rank() == 0 and not (path / "hostgather.json").exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        hg.FeatureStore.create(path)
+    wait_for_all()
+    return hg.FeatureStore.open(path)
 
 
 def summed(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,8 +9,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
+import torch
 
 import hostgather as hg
+import hostgather.torch as hgt
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
@@ -47,30 +50,54 @@ def test_shared_and_sharded_features_train_the_same_model(tmp_path):
     assert len(losses[0]) == 3 and losses[0] == losses[1]
 
 
-def test_links_are_learnt_on_shards_and_the_saved_shards_score_the_same(tmp_path):
-    options = ["--epochs=8", "--negatives=100", "--batch-size=499", "--validate-every=0"]
-    trained = torchrun(tmp_path, "train_links.py", *options).splitlines()
-    assert "ranks: 2" in trained[1] and float(trained[-1].split()[2]) > 0.15
-    assert torchrun(tmp_path, "train_links.py", "--evaluate").splitlines()[-1] == trained[-1]
+@pytest.fixture
+def alone(tmp_path, monkeypatch, capsys):
+    """Runs an example in this process, and gives what it printed."""
 
-
-def test_a_dlrm_resumes_on_another_number_of_ranks_to_one_processs_numbers(
-    tmp_path, monkeypatch, capsys
-):
-    options = ["--rows=1000", "--batch-size=201", "--device=cpu"]
-
-    def alone(*more):
-        monkeypatch.setattr(sys, "argv", ["train_dlrm.py", *options, *more])
-        runpy.run_path(str(EXAMPLES / "train_dlrm.py"), run_name="__main__")
+    def run(example, *options):
+        monkeypatch.setattr(sys, "argv", [example, "--device=cpu", *options])
+        runpy.run_path(str(EXAMPLES / example), run_name="__main__")
         return capsys.readouterr().out
 
     monkeypatch.chdir(tmp_path), monkeypatch.syspath_prepend(EXAMPLES)
-    alone("--steps=3")
-    assert "ranks: 2" in torchrun(tmp_path, "train_dlrm.py", *options, "--steps=6")
-    assert "from step 6" in alone("--steps=9")
-    alone("--steps=9", "--checkpoint=unbroken")
+    return run
+
+
+def test_links_are_learnt_on_two_ranks_and_score_the_same_in_one_process(tmp_path, alone):
+    options = ["--negatives=100", "--batch-size=499", "--validate-every=0"]
+    torchrun(tmp_path, "train_links.py", *options, "--epochs=2", "--table=file")
+    trained = torchrun(tmp_path, "train_links.py", *options, "--epochs=8").splitlines()
+    assert "ranks: 2" in trained[1] and "resuming after epoch 2" in trained[2]
+    assert float(trained[-1].split()[2]) > 0.15
+    assert alone("train_links.py", "--evaluate").splitlines()[-1] == trained[-1]
+
+
+def test_the_stores_that_the_first_releases_ranks_wrote_are_joined(tmp_path, alone):
+    from links import checkpoints
+
+    rows = torch.arange(10.0).view(5, 2)
+    # The second rank was killed before its third turn.
+    for rank, turn in [(0, 2), (0, 3), (1, 1), (1, 2)]:
+        own = hgt.as_tensor(hg.UnifiedTensor(turn * rows[rank::2]))
+        state = {
+            "turn": turn,
+            "model": {f"entities.weight_remainder_{rank}_of_2": own},
+            "optimizers": [{"state": {0: {"sum": own, "step": turn}}}],
+        }
+        hgt.save(state, hg.FeatureStore.create(f"rank-{rank}-of-2-{'ab'[turn % 2]}"))
+    saved = checkpoints.latest(tmp_path)
+    torch.testing.assert_close(saved["model"], {"entities.weight": 2 * rows})
+    torch.testing.assert_close(saved["optimizers"][0]["state"][0], {"sum": 2 * rows, "step": 2})
+
+
+def test_a_dlrm_resumes_on_another_number_of_ranks_to_one_processs_numbers(tmp_path, alone):
+    dlrm = ["train_dlrm.py", "--rows=1000", "--batch-size=201"]
+    alone(*dlrm, "--steps=3")
+    assert "ranks: 2" in torchrun(tmp_path, *dlrm, "--steps=6")
+    assert "from step 6" in alone(*dlrm, "--steps=9")
+    alone(*dlrm, "--steps=9", "--checkpoint=unbroken")
     resumed, unbroken = hg.FeatureStore.open("dlrm_model"), hg.FeatureStore.open("unbroken")
     assert list(resumed) == list(unbroken) and len(resumed) == 2 * 26 + 1
     for name in set(resumed) - {"checkpoint.pt"}:
         np.testing.assert_allclose(resumed[name][:], unbroken[name][:], rtol=1e-3, atol=1e-5)
-    assert float(alone("--steps=150").split()[-1]) < 0.3
+    assert float(alone(*dlrm, "--steps=100").split()[-1]) < 0.3
