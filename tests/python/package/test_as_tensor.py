@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import runpy
 import weakref
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 import hostgather as hg
+import hostgather.torch
 from hostgather.dgl import gather_pinned_tensor_rows, pin_memory_inplace, scatter_pinned_tensor_rows
 from hostgather.torch import as_tensor
 
@@ -96,3 +98,37 @@ def test_the_pinned_functions_share_the_tensor_and_hold_the_pin():
     del handle
     gc.collect()
     assert pin() is None
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.half().float(),
+        lambda x: x.long().unsqueeze(1).squeeze(),
+        lambda x: x.view(-1, 2, 2).double().flatten(1),
+        lambda x: pickle.loads(pickle.dumps(x.bool().unsqueeze(1))),
+    ],
+)
+def test_another_type_or_row_shape_is_given_to_rows_as_they_are_read(change):
+    rows = X / 7
+    x, expected = change(as_tensor(hg.UnifiedTensor(rows))), change(rows)
+    assert (x.shape, x.dtype) == (expected.shape, expected.dtype)
+    for read in (lambda x: x[IDS], lambda x: x.index_select(0, IDS), lambda x: x[1:3, 0]):
+        assert torch.equal(read(x), read(expected))
+
+
+@pytest.mark.parametrize("write", [lambda x: x.__setitem__(IDS, 0), lambda x: x[:, 1].zero_()])
+def test_a_conversion_takes_no_writes_and_never_shows_later_ones(write):
+    x = as_tensor(hg.zeros((6, 4)))
+    converted = x.double()
+    with pytest.raises(RuntimeError, match="takes no writes"):
+        write(converted)
+    write(x)
+    with pytest.raises(RuntimeError, match="convert it again"):
+        converted[IDS]
+
+
+def test_an_old_torch_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.3.1+cpu"))
+    with pytest.raises(ImportError, match="needs torch 2.4 or later, not 2.3.1"):
+        runpy.run_path(hostgather.torch._oldest_torch.__file__)

@@ -213,6 +213,13 @@ def test_a_move_maps_the_table_and_leaves_it_on_the_host(cuda, monkeypatch):
     assert [mapping["device"] for mapping in table.info()["mappings"]] == ["cuda:1"]
     assert table.cache(1 << 20) == len(X) and torch.equal(module.state_dict()["weight"], X)
 
+    # What torch would bring from the GPU is a copy.
+    saved = module.state_dict()["weight"]
+    copies = [saved.cpu(), saved.detach().to("cpu"), weight.detach().cpu(), copy.deepcopy(saved)]
+    saved.to(torch.float32).zero_()
+    assert all(torch.equal(rows, X) for rows in copies) and not table[:].any()
+    assert type(pickle.loads(pickle.dumps(saved))) is torch.Tensor
+
 
 def test_a_frozen_module_stands_on_any_table(frozen_table):
     rows = torch.from_numpy(frozen_table[np.arange(10)])

@@ -1,6 +1,7 @@
 """The custom ops that stand for gathers in `torch.compile`. Imported while torch traces."""
 
 import secrets
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,13 +10,39 @@ import torch
 from . import _indexing, _options
 from ._source import Source, by_number
 
+if torch.__version__ < "2.7":
+    raise RuntimeError(
+        f"torch.compile needs torch 2.7 or later for a hostgather table, not {torch.__version__}"
+    )
+
 # The op holds its ids past its return, and a capture would stop host writes from waiting for it.
-NO_CAPTURE: dict[str, Any] = (
+_NO_CAPTURE: dict[str, Any] = (
     {"tags": [torch.Tag.cudagraph_unsafe]} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
 )
 
 
-@torch.library.custom_op("hostgather::gather", mutates_args=(), **NO_CAPTURE)
+def custom_op(name: str) -> Callable[[Callable[..., Any]], Any]:
+    """Makes a function an op of the compiled graph, which stays out of CUDA graphs."""
+    define = torch.library.custom_op(f"hostgather::{name}", mutates_args=(), **_NO_CAPTURE)
+    return define if _NO_CAPTURE else lambda function: define(_refusing_capture(function))
+
+
+def _refusing_capture(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For torch 2.7, which cannot leave an op out of a CUDA graph."""
+
+    @functools.wraps(function)
+    def checked(*arguments: Any, **options: Any) -> Any:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+            raise RuntimeError(
+                'CUDA graphs, as in mode="reduce-overhead", need torch 2.8 or later for a '
+                f"hostgather table, not {torch.__version__}"
+            )
+        return function(*arguments, **options)
+
+    return checked
+
+
+@custom_op("gather")
 def _gather(
     ids: torch.Tensor, table: int, row_shape: Sequence[int], dtype: torch.dtype, bounds: str
 ) -> torch.Tensor:
@@ -31,7 +58,7 @@ def _(
     return ids.new_empty((*ids.shape, *row_shape), dtype=dtype)
 
 
-@torch.library.custom_op("hostgather::gather_pooled", mutates_args=(), **NO_CAPTURE)
+@custom_op("gather_pooled")
 def _gather_pooled(
     ids: torch.Tensor,
     table: int,

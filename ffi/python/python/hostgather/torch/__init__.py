@@ -4,6 +4,9 @@ embedding = hostgather.torch.Embedding(100_000_000, 128).to("cuda")  # the table
 optimizer = hostgather.torch.optim.RowwiseAdagrad(embedding.parameters(), lr=0.1)
 """
 
+from . import _oldest_torch  # noqa: F401  (It must refuse an old torch before the others use it.)
+
+# isort: split
 from . import optim
 from ._checkpoint import load, save
 from ._collections import EmbeddingBagCollection, EmbeddingCollection

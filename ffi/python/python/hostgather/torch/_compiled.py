@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch._dynamo.variables.builder import VariableBuilder
 
-from .._compile import NO_CAPTURE, eagerly
+from .._compile import custom_op, eagerly
 from . import _anchor, _lookup
 from ._gradient import Contribution
 from ._lookup import Lookup
@@ -43,7 +43,7 @@ def look_up(weight: Weight, is_trained: bool, lookup: Lookup) -> torch.Tensor:
     return result
 
 
-@torch.library.custom_op("hostgather::look_up", mutates_args=(), **NO_CAPTURE)
+@custom_op("look_up")
 def _look_up(
     anchor: torch.Tensor | None,
     weight: int,
@@ -70,7 +70,7 @@ def _(anchor: Any, weight: int, width: int, dtype: torch.dtype, *fields: Any) ->
     return ids.new_empty((*shape, width), dtype=dtype)  # type: ignore[no-any-return]
 
 
-@torch.library.custom_op("hostgather::add_gradient", mutates_args=(), **NO_CAPTURE)
+@custom_op("add_gradient")
 def _add_gradient(
     result_gradient: torch.Tensor,
     weight: int,

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._compile import NO_CAPTURE
+from .._compile import custom_op
 from . import _anchor, _compiled  # noqa: F401 (importing it gives the weights their anchors)
 from ._joint import Batch, JointGradient, JointTables, Share, collections
 
@@ -38,7 +38,7 @@ def _tables(collection: int, key_order: int) -> tuple[JointTables, list[Any]]:
     return module._joint_tables(weights, _key_orders[key_order]), weights
 
 
-@torch.library.custom_op("hostgather::look_up_collection", mutates_args=(), **NO_CAPTURE)
+@custom_op("look_up_collection")
 def _look_up(
     anchors: list[torch.Tensor],
     shape: list[int],
@@ -57,7 +57,7 @@ def _(anchors: Any, shape: list[int], collection: int, key_order: int, ids: Any,
     return ids.new_empty(shape, dtype=torch.float32)
 
 
-@torch.library.custom_op("hostgather::add_collection_gradient", mutates_args=(), **NO_CAPTURE)
+@custom_op("add_collection_gradient")
 def _add_gradient(
     result_gradient: torch.Tensor,
     call: int,

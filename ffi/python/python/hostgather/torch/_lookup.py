@@ -120,7 +120,8 @@ def _read_sharded(
 
 def pool(rows: torch.Tensor, lookup: Lookup) -> torch.Tensor:
     """Has torch pool rows that are gathered already, for the gradients that need their values."""
-    ids, offsets, weights = (None if part is None else part.to(rows.device) for part in lookup[:3])
+    arrays = lookup.ids, lookup.offsets, lookup.weights
+    ids, offsets, weights = (None if array is None else array.to(rows.device) for array in arrays)
     assert ids is not None and lookup.mode is not None
     count, rows = ids.numel(), rows.flatten(0, -2)
     if lookup.include_last_offset and offsets is not None:

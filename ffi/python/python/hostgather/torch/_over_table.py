@@ -17,6 +17,7 @@ from . import _views
 from ._anchor import Hold
 from ._lookup import Lookup, Table, local_part
 from ._sharded_checkpoint import with_shard_as
+from ._saved_rows import SavedRows
 from ._weight import Weight, parameter
 from ._whole_table import table_for, whole
 
@@ -42,7 +43,8 @@ class OverTable(nn.Module):
         self, rows: int, width: int, given: Any, freeze: bool, device: Any, dtype: Any
     ) -> None:
         if given is None:
-            device = torch.get_default_device() if device is None else device
+            # Before torch 2.8, `get_default_device` overlooks `with torch.device(...)`.
+            device = torch.empty(0).device if device is None else device
             dtype = dtype or torch.get_default_dtype()
         elif tuple(given.shape) != (rows, width):
             raise AssertionError("Shape of weight does not match num_embeddings and embedding_dim")
@@ -143,7 +145,9 @@ class OverTable(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if keep_vars or not isinstance(self.weight, Weight):
             return super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}weight"] = whole(self.table)
+        rows = whole(self.table)
+        is_moved = type(rows) is torch.Tensor and not self.weight.is_cpu
+        destination[f"{prefix}weight"] = SavedRows.over(rows) if is_moved else rows
         with self._without_weight():
             super()._save_to_state_dict(destination, prefix, keep_vars)
 
