@@ -132,3 +132,25 @@ def test_an_old_torch_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.3.1+cpu"))
     with pytest.raises(ImportError, match="needs torch 2.4 or later, not 2.3.1"):
         runpy.run_path(hostgather.torch._oldest_torch.__file__)
+
+
+@pytest.mark.parametrize(
+    "stand_in",
+    [
+        as_tensor,
+        lambda table: as_tensor(table).double(),
+        lambda table: hostgather.torch.Embedding.from_pretrained(table).weight,
+        lambda table: hostgather.torch.Embedding.from_pretrained(table).weight.narrow(0, 1, 5),
+    ],
+)
+def test_the_library_reads_a_tensor_that_has_no_memory_and_does_not_wrap_it(
+    table, stand_in, tmp_path
+):
+    x, store = stand_in(table), hg.FeatureStore.create(tmp_path / "store")
+    store["x"], written = x, hg.zeros(x.shape)
+    written[np.arange(len(x))] = x
+    for each in (store["x"], written, hg.UnifiedTensor(x, copy=True)):
+        assert np.array_equal(each[np.arange(len(x))], X[-len(x) :])
+    if type(x) is not torch.Tensor:
+        with pytest.raises(TypeError, match="no memory of its own"):
+            hg.UnifiedTensor(x)

@@ -21,7 +21,7 @@ _NO_CAPTURE: dict[str, Any] = (
 )
 
 
-def custom_op(name: str) -> Callable[[Callable[..., Any]], Any]:
+def custom_op(name: str) -> Callable[[Callable[..., Any]], "torch._library.custom_ops.CustomOpDef"]:
     """Makes a function an op of the compiled graph, which stays out of CUDA graphs."""
     define = torch.library.custom_op(f"hostgather::{name}", mutates_args=(), **_NO_CAPTURE)
     return define if _NO_CAPTURE else lambda function: define(_refusing_capture(function))

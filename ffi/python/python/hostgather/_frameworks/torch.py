@@ -32,6 +32,11 @@ def _by_capsule(tensor: Any) -> Array:
     return Array.from_capsule(to_dlpack(tensor))
 
 
+def _has_no_memory(tensor: Any) -> bool:
+    """DLPack would give such a subclass's elements at an address that is null, or just past it."""
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
 class Torch(Framework):
     name = "torch"
 
@@ -66,6 +71,11 @@ class Torch(Framework):
     def borrow(self, array: Any, stream: int = 0) -> Array:
         if array.layout != torch.strided or array.is_conj() or array.is_neg():
             raise ValueError("a sparse, conjugate or negated tensor does not hold its own values")
+        if type(array) is not torch.Tensor and _has_no_memory(array):
+            raise TypeError(
+                f"a {type(array).__name__} has no memory of its own to use in place; for an "
+                "embedding's weight use the module's .table, or else pass a plain tensor"
+            )
         memory = self.exchange.borrow(array) if self.exchange else _by_capsule(array)
         if array.is_cuda and stream != self.current_stream(memory.device):
             _stream(stream, array.device).wait_stream(torch.cuda.current_stream(array.device))
@@ -74,7 +84,7 @@ class Torch(Framework):
     def contiguous(self, array: Any) -> Any:
         if type(array) is not torch.Tensor:
             # A subclass that only wraps a tensor, such as PyG's `Index`, gives that up for this.
-            array = array.detach()
+            array = array._in_memory() if hasattr(array, "_in_memory") else array.detach()
         if array.is_conj() or array.is_neg():
             array = array.resolve_conj().resolve_neg()
         return array.contiguous()

@@ -111,6 +111,10 @@ class ReadOnly(torch.Tensor):
 
         return tree_map_only(torch.Tensor, guard, func(*args, **kwargs))
 
+    def _in_memory(self) -> torch.Tensor:
+        """The rows as a plain tensor, for the library to read."""
+        return self._rows()
+
     # These reach a tensor's memory without going through the dispatcher.
 
     def data_ptr(self) -> int:

@@ -14,7 +14,7 @@ from .._tensor import UnifiedTensor
 from .._torch_rows import rows_of, to_torch, torch_device
 from . import _keys, _lookup, _read_only, _views
 from ._lookup import Lookup, needs_gradient
-from ._read_only import Copied
+from ._read_only import Copied, ReadOnly
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -86,6 +86,15 @@ class StandIn(torch.Tensor):
 
     def _rows(self, ids: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         return rows_of(self._table, ids, self.device, out)
+
+    def _in_memory(self) -> torch.Tensor:
+        """All rows as a plain tensor, for the library to read."""
+        if (table := _views.table_of(self)) is None:
+            return self[:].detach().clone()
+        rows = _read_only.whole(table)
+        return (rows._in_memory() if isinstance(rows, ReadOnly) else rows).to(
+            self.device, self.dtype
+        )
 
     def _embed(self, ids: torch.Tensor) -> torch.Tensor:
         """`_rows`, where a negative id is an error."""
