@@ -72,7 +72,11 @@ def beside_baselines(
     peers["`index_select`, then a copy"] = Call(
         through_the_host, read=lambda _: driver.download(np.empty_like(pinned), out)
     )
-    inputs = cache_a_fifth(bench, feats, count, hits) if hits else bench.ids(len(table), count)
+
+    def uniform() -> torch.Tensor:
+        return torch.from_numpy(bench.random.integers(len(table), size=count))
+
+    inputs = cache_a_fifth(bench, feats, count, hits) if hits else uniform
     ids_stay_on_host, route = WAYS[way]
     # Beside torch's ids, the rows would be torch's, which has no device on the simulator.
     on_host = as_is if bench.torch_has_device else torch.Tensor.numpy
