@@ -8,12 +8,13 @@ from unittest import SkipTest
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 import hostgather as hg
 
 from ..baselines import STYLES, baseline
 from ..bench import Bench
-from ..case import Call, Race, as_is, case
+from ..case import Call, Function, Race, as_is, case
 from ..driver import Driver
 from ..inputs import GIB, power_law_edges
 from ..machine import memory_bytes
@@ -152,14 +153,12 @@ def filling(bench: Bench, full_size: bool, row_bytes: int) -> str:
     draw = bench.ids(len(feats), min(IDS, (28 << 20) // row_bytes))
     ids = draw()
     out, rows = tensor[ids], bench.place(tensor[ids] * 0)
-    calls = [
+    calls: list[Function] = [
         lambda ids: torch.index_select(tensor, 0, ids, out=out),
         lambda ids: feats.gather(ids.numpy(), out=rows),
     ]
     calls[1](ids)
-    assert torch.equal(
-        torch.from_dlpack(rows.copy_to("cpu")) if bench.is_simulated else rows.cpu(), out
-    )
+    assert torch.equal(from_dlpack(rows.copy_to("cpu")) if bench.is_simulated else rows.cpu(), out)
 
     def seconds(call: Any) -> float:
         ids = draw()

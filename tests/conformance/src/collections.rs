@@ -6,6 +6,7 @@ use hostgather::{
 };
 
 use crate::devices::accelerators;
+use crate::shares::paths_and_plans;
 use crate::support::{assert_refused, bad_id, on};
 
 const KEYS: [&str; 5] = ["c", "unused", "a", "d", "b"];
@@ -229,6 +230,26 @@ pub(crate) fn a_collection_gathers_and_trains_without_pooling() {
                 .unwrap();
             assert_close(&together.rows(device), &alone.rows(Device::CPU));
         }
+    }
+}
+
+pub(crate) fn the_cpu_may_take_any_share_of_a_collections_features() {
+    let (model, batch) = (Model::new(true), Batch::random(9, 4, &mut fastrand::Rng::with_seed(4)));
+    let read = |batch: &Batch, ids_device, options: &GatherOptions| {
+        let rows =
+            model.collection.gather(&on(ids_device, &batch.ids), &batch.ids_per_key(), options);
+        (rows, batch.on(ids_device, true, |bags| model.collection.gather_pooled(bags, options)))
+    };
+    let (rows, pooled) = read(&batch, Device::CPU, &GatherOptions::new());
+    let expected = (floats(rows), floats(pooled));
+    let mut bad = batch.clone();
+    bad.ids[batch.bags_of("d").flatten().next().unwrap()] = 7;
+    for (path, plan) in paths_and_plans() {
+        model.collection.cache(path.rows_on, 6000).unwrap();
+        let (rows, pooled) = read(&batch, path.ids_on, &path.options().plan(plan));
+        assert_eq!((floats(rows), floats(pooled)), expected, "{path:?} {plan}");
+        let (rows, pooled) = read(&bad, path.ids_on, &path.options().plan(plan));
+        [rows, pooled].into_iter().for_each(|outcome| assert_refused(outcome, "\"d\""));
     }
 }
 

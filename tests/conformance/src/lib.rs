@@ -68,6 +68,7 @@ macro_rules! with_cases {
             collections {
                 a_collection_pools_and_trains_as_its_tables_do_alone,
                 a_collection_gathers_and_trains_without_pooling,
+                the_cpu_may_take_any_share_of_a_collections_features,
                 a_bad_id_names_its_feature_and_changes_no_table,
                 collections_and_batches_that_make_no_sense_are_refused,
             }

@@ -6,7 +6,7 @@ use crate::floats::{encode, random_values, table_of};
 use crate::oracle::{Case, Path, table_at};
 use crate::support::{bytes_of, on};
 
-fn paths_and_plans() -> impl Iterator<Item = (Path, hostgather::Plan)> {
+pub(crate) fn paths_and_plans() -> impl Iterator<Item = (Path, hostgather::Plan)> {
     let plans = ["cpu_share=0", "cpu_share=0.03,order=on", "cpu_share=0.7,sms=1", "cpu_share=1"];
     let paths = Path::all().into_iter().filter(|path| path.route == Route::Split);
     paths.flat_map(move |path| plans.map(|plan| (path, plan.parse().unwrap())))

@@ -74,3 +74,11 @@ for found, expected in [
 
 def test_a_torch_device_with_no_kernel_is_served_through_torch():
     subprocess.run([sys.executable, "-c", ON_A_TORCH_DEVICE], cwd=Path(__file__).parent, check=True)
+
+
+def test_a_loader_tries_the_cpu_on_a_share_of_a_large_table(cuda):
+    feats, seeds = hg.zeros((1 << 22, 16), "int32"), np.arange(4 * 4096) * 255
+    feats[seeds] = np.repeat(seeds.astype(np.int32)[:, None], 16, axis=1)
+    batches = hg.Loader({"x": feats}, seeds, batch_size=4096, device="cuda:0")
+    assert np.array_equal(np.concatenate([cuda.read(b["x"])[:, 9] for b in batches]), seeds)
+    assert 0 < feats.stats()["cpu_rows"] < len(seeds)
