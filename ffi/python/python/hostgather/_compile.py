@@ -1,7 +1,7 @@
 """The custom ops that stand for gathers in `torch.compile`. Imported while torch traces."""
 
-import secrets
 import functools
+import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 

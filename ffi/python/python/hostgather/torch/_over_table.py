@@ -16,8 +16,8 @@ from ..distributed import ShardedTensor
 from . import _views
 from ._anchor import Hold
 from ._lookup import Lookup, Table, local_part
-from ._sharded_checkpoint import with_shard_as
 from ._saved_rows import SavedRows
+from ._sharded_checkpoint import with_shard_as
 from ._weight import Weight, parameter
 from ._whole_table import table_for, whole
 
