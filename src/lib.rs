@@ -44,9 +44,9 @@ pub use format::Progress;
 #[doc(hidden)]
 pub use graph::fingerprint;
 pub use graph::{
-    EdgeBatch, EdgeType, Exclude, Flow, Graph, KnnOptions, LinkSeeds, Method, Negatives,
-    NeighborSampler, NodeBatch, NodeSeeds, Sampler, SamplerOptions, Seeds, Subgraph, SubgraphKind,
-    TypedBatch, TypedGraph, TypedSampler, knn_graph,
+    EdgeBatch, EdgeType, Exclude, Flow, Graph, GraphOptions, KnnOptions, LinkSeeds, Method,
+    Negatives, NeighborSampler, NodeBatch, NodeSeeds, Sampler, SamplerOptions, Seeds, Subgraph,
+    SubgraphKind, TypedBatch, TypedGraph, TypedSampler, knn_graph,
 };
 pub use ids::{IdMap, OwnedIds, RawIds, TextIds};
 pub use loader::{

@@ -1,12 +1,13 @@
 //! `hostgather import --edges`: text files of raw ids into numbered edges and their maps.
 
 use std::fmt::Write;
-use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
 use super::report::Report;
 use crate::error::shown;
+use crate::graph::Parts;
+use crate::store::NumberedEdges;
 use crate::{EdgeOptions, FeatureStore, OpenOptions, Result};
 
 #[derive(clap::Args)]
@@ -28,26 +29,31 @@ pub(super) struct Arguments {
     text_ids: bool,
 }
 
-pub(super) fn run(
-    arguments: &Arguments,
-    sources: &[PathBuf],
-    output: &Path,
-    name: Option<&str>,
-    replace: bool,
-    reading: OpenOptions,
-) -> Result<Report> {
+pub(super) fn run(import: &super::import::Arguments, reading: OpenOptions) -> Result<Report> {
+    let super::import::Arguments {
+        sources, output, name, replace, edges: arguments, graph, ..
+    } = import;
     let mut for_store = OpenOptions::new();
     for_store.read.progress = reading.read.progress.clone();
-    let mut options = EdgeOptions::new().reading(reading).names(name).text_ids(arguments.text_ids);
+    let mut options = EdgeOptions::new()
+        .reading(reading)
+        .names(name)
+        .text_ids(arguments.text_ids)
+        .replace(*replace);
     if let Some(name) = &arguments.nodes {
         options = options.nodes(name);
     }
     if let Some(name) = &arguments.targets {
         options = options.targets(name);
     }
-    let imported = FeatureStore::with_opened_or_created(output, &for_store, |mut store| {
-        store.import_edges(sources, &options.replace(replace))
-    })?;
+    let (imported, store) =
+        FeatureStore::with_opened_or_created(output, &for_store, |mut store| {
+            let mut edges = NumberedEdges::read(&store, sources, &options)?;
+            let maps = edges.node_maps();
+            let parts = |tables: &[_]| Parts::of_numbered(tables, &maps);
+            let graph = graph.entry(&store, *replace, &mut edges.tables, parts)?;
+            Ok((edges.commit(&mut store, graph)?, store))
+        })?;
 
     let mut text = format!("imported into {}\n", shown(output));
     let names = imported.tables.iter().chain(&imported.id_maps);
@@ -61,5 +67,6 @@ pub(super) fn run(
     let (tables, id_maps) =
         (describe(&imported.tables, "edges"), describe(&imported.id_maps, "ids"));
     let json = json!({"store": output.to_string_lossy(), "tables": tables, "id_maps": id_maps});
-    Ok(Report { text, json })
+    let mut report = Report { text, json };
+    graph.add_to(&mut report, &store).map(|()| report)
 }

@@ -11,7 +11,8 @@ use super::progress::{with_bar, without_total};
 use super::report::Report;
 use super::source::ReadArguments;
 use crate::error::{invalid, shown};
-use crate::store::{Import, check_matched};
+use crate::graph::Parts;
+use crate::store::{Import, check_matched, stated_nodes};
 use crate::{FeatureStore, ImportOptions, OpenOptions, Result};
 
 #[derive(clap::Args)]
@@ -19,13 +20,13 @@ pub(super) struct Arguments {
     /// Files or directories. Several are shards of one table if they are Arrow or Parquet, or if
     /// --name is given
     #[arg(required = true)]
-    sources: Vec<PathBuf>,
+    pub sources: Vec<PathBuf>,
     /// The store, which is created if need be
     #[arg(short, long, value_name = "STORE")]
-    output: PathBuf,
+    pub output: PathBuf,
     /// What to call the table [default: its key, or else its file's name]
     #[arg(long)]
-    name: Option<String>,
+    pub name: Option<String>,
     /// Convert the values to this type, or to int8-rowwise; one that does not fit is an error.
     /// Integers, ids and labels are never rounded
     #[arg(long = "as", value_parser = storing_as, value_name = "DTYPE")]
@@ -38,12 +39,14 @@ pub(super) struct Arguments {
     partial: bool,
     /// Replace tables of the same names. Without this, only one that --name names is replaced
     #[arg(long)]
-    replace: bool,
+    pub replace: bool,
     #[command(flatten)]
     read: ReadArguments,
     #[cfg(feature = "csv")]
     #[command(flatten)]
-    edges: super::edges::Arguments,
+    pub edges: super::edges::Arguments,
+    #[command(flatten)]
+    pub graph: super::graph::Arguments,
 }
 
 fn storing_as(text: &str) -> Result<ImportOptions> {
@@ -55,7 +58,7 @@ fn storing_as(text: &str) -> Result<ImportOptions> {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<Report> {
-    let Arguments { sources, output, name, convert_to, read, .. } = arguments;
+    let Arguments { sources, output, name, convert_to, read, graph, .. } = arguments;
     if !arguments.partial {
         check_matched(sources)?;
     }
@@ -65,14 +68,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<Report> {
         if arguments.skip_unreadable || !read.key.is_empty() {
             return Err(invalid!("--key and --skip-unreadable do not apply to --edges"));
         }
-        return super::edges::run(
-            &arguments.edges,
-            sources,
-            output,
-            name.as_deref(),
-            arguments.replace,
-            reading,
-        );
+        return super::edges::run(arguments, reading);
     }
     reading.read.key = None;
     let options = convert_to.clone().unwrap_or_default().keys(&read.key);
@@ -83,7 +79,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<Report> {
         .replace(arguments.replace);
     options.sorts_shards = true;
     // The sources come first, so that a mistake in them makes no store.
-    let import = Import::find(sources, &without_total(&reading).read, &options)?;
+    let mut import = Import::find(sources, &without_total(&reading).read, &options)?;
     let skipped = import.skipped.iter().map(|(name, error)| json!({"name": name, "error": error}));
     let skipped: Vec<_> = skipped.collect();
     let mut for_store = OpenOptions::new();
@@ -91,7 +87,9 @@ pub(super) fn run(arguments: &Arguments) -> Result<Report> {
     let (before, names, store) =
         FeatureStore::with_opened_or_created(output, &for_store, |mut store| {
             let before: HashSet<_> = store.keys().into_iter().collect();
-            Ok((before, import.commit(&mut store, &reading)?, store))
+            let parts = |tables: &[_]| Parts::of_data_set(tables, stated_nodes(&sources[0]));
+            let graph = graph.entry(&store, arguments.replace, &mut import.tables, parts)?;
+            Ok((before, import.commit(&mut store, &reading, graph)?, store))
         })?;
 
     let mut text = format!("imported into {}\n", shown(output));
@@ -105,5 +103,6 @@ pub(super) fn run(arguments: &Arguments) -> Result<Report> {
         tables.push(json);
     }
     let json = json!({"store": output.to_string_lossy(), "tables": tables, "skipped": skipped});
-    Ok(Report { text, json })
+    let mut report = Report { text, json };
+    graph.add_to(&mut report, &store).map(|()| report)
 }

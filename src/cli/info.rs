@@ -1,8 +1,8 @@
 //! `hostgather info`: what a file, a data set or a store holds.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
@@ -11,7 +11,7 @@ use super::source::ReadArguments;
 use crate::error::shown;
 use crate::format::{Details, Source};
 use crate::store::{container, describe};
-use crate::{Error, Result};
+use crate::{Error, FeatureStore, Graph, IdMap, OpenOptions, Result, TypedGraph};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -25,7 +25,9 @@ pub(super) fn run(Arguments { path, read }: &Arguments) -> Result<Report> {
     let options = read.options().read;
     let container = container(path, &options)?;
     let picked = options.key.is_some() || options.columns.is_some();
-    let keys = if read.key.len() > 1 { read.key.clone() } else { container.keys() };
+    let mut keys = if read.key.len() > 1 { read.key.clone() } else { container.keys() };
+    let is_whole_store = container.format() == "store" && read.key.is_empty();
+    let not_tables = is_whole_store.then(|| take_other_kinds(path, &mut keys)).transpose()?;
     let (mut tables, mut notes) = (Vec::new(), Vec::new());
     let is_one_table = container.has_columns() || keys.is_empty() && container.format() != "store";
     if picked || is_one_table && read.key.is_empty() {
@@ -72,9 +74,40 @@ pub(super) fn run(Arguments { path, read }: &Arguments) -> Result<Report> {
         described.push(json);
     }
     notes.iter().for_each(|note| text += &format!("{note}\n"));
-    let json =
+    let mut json =
         json!({"path": path.to_string_lossy(), "format": container.format(), "tables": described});
+    if let Some(Report { text: lines, json: lists }) = not_tables {
+        text += &lines;
+        (json["graphs"], json["id_maps"]) = (lists["graphs"].clone(), lists["id_maps"].clone());
+    }
     Ok(Report { text, json })
+}
+
+/// Describes the graphs and the id maps of a store, and takes their names out of `keys`.
+fn take_other_kinds(path: &Path, keys: &mut Vec<String>) -> Result<Report> {
+    let store = FeatureStore::open(path, &OpenOptions::new())?;
+    let id_map = |store: &FeatureStore, name: &str| {
+        let ids = IdMap::load(store, name)?.len();
+        Ok((format!("an id map of {ids} ids"), json!({"name": name, "ids": ids})))
+    };
+    let (mut text, mut taken) = (String::new(), HashSet::new());
+    let mut describe = |names: Vec<String>, summary: fn(&FeatureStore, &str) -> Result<_>| {
+        let entry = |name: String| {
+            let failed = |error: Error| {
+                (error.to_string(), json!({"name": name, "error": error.to_string()}))
+            };
+            let (line, json) = summary(&store, &name).unwrap_or_else(failed);
+            let _ = writeln!(text, "  {}  {line}", label(Some(&name)));
+            taken.insert(name);
+            json
+        };
+        names.into_iter().map(entry).collect::<Value>()
+    };
+    let graphs =
+        describe([Graph::names(&store), TypedGraph::names(&store)].concat(), super::graph::summary);
+    let id_maps = describe(IdMap::names(&store), id_map);
+    keys.retain(|key| !taken.contains(key));
+    Ok(Report { text, json: json!({"graphs": graphs, "id_maps": id_maps}) })
 }
 
 fn table(key: Option<&str>, source: &Source) -> (String, Value) {

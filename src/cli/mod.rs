@@ -5,6 +5,7 @@ mod doctor;
 #[cfg(feature = "csv")]
 mod edges;
 mod gather;
+mod graph;
 mod ids;
 mod import;
 mod info;

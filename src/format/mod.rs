@@ -18,6 +18,7 @@ mod recognise;
 mod safetensors;
 mod sink;
 mod source;
+mod spool;
 mod stamp;
 mod vecs;
 mod word2vec;
@@ -40,6 +41,7 @@ pub(crate) use recognise::recognise;
 pub(crate) use sink::{Checksums, Shifted, Sink, Writer, load};
 pub(crate) use source::Plain;
 pub(crate) use source::{BATCH_BYTES, Checksum, Decode, Source, Typing, for_each_part};
+pub(crate) use spool::Spool;
 pub(crate) use stamp::Stamp;
 
 use crate::error::list;

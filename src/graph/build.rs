@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::slice::IterMut;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use super::csc::{MOST_NARROW_NODES, Word};
+use super::csc::Word;
 use super::tasks::try_for_each;
 use super::typed::Schema;
 use super::{EdgeType, Integers, TypedGraph};
@@ -71,9 +71,7 @@ struct Stretch<'a> {
 
 pub(super) fn graph(num_nodes: Vec<(String, usize)>, lists: &[EdgeList<'_>]) -> Result<TypedGraph> {
     let schema = schema_of(num_nodes, lists)?;
-    let is_narrow = schema.node_types.iter().all(|&(_, count)| count <= MOST_NARROW_NODES)
-        && lists.iter().all(|list| list.num_edges() <= 1 << 32);
-    if is_narrow { in_words::<u32>(schema, lists) } else { in_words::<u64>(schema, lists) }
+    if schema.is_narrow() { in_words::<u32>(schema, lists) } else { in_words::<u64>(schema, lists) }
 }
 
 /// Checks the edges, and counts the nodes of the types that `nodes` leaves out.
@@ -130,13 +128,22 @@ fn nodes_needed(nodes: &Integers<'_>, end: &str, given: Option<usize>) -> Result
         culprit = culprit.or((node as usize >= limit).then_some((edge, node)));
     });
     let (edge, node) = culprit.ok_or_else(changed)?;
+    Err(no_such_node(edge, end, node, given))
+}
+
+pub(super) fn no_such_node(
+    edge: usize,
+    end: &str,
+    node: i128,
+    given: Option<usize>,
+) -> crate::Error {
     let rule = given.map_or("nodes are numbered from 0".into(), |nodes| {
         format!("the graph has {nodes} nodes, numbered from 0")
     });
-    Err(invalid!("edge {edge} has the {end} {node}, but {rule}"))
+    invalid!("edge {edge} has the {end} {node}, but {rule}")
 }
 
-fn changed() -> crate::Error {
+pub(super) fn changed() -> crate::Error {
     invalid!("the edges changed while the graph was being built")
 }
 

@@ -1,5 +1,7 @@
 //! A typed graph from one of the Open Graph Benchmark's heterogeneous data sets.
 
+use std::path::Path;
+
 use super::build::{self, EdgeList};
 use super::{EdgeType, Integers, TypedGraph};
 use crate::error::invalid;
@@ -58,18 +60,29 @@ impl TypedGraph {
             }
         }
         for key in &keys {
-            if let Some(name) = key.strip_prefix("num_nodes_dict/") {
-                num_nodes.push((name.into(), count_in(store, key)?));
-            } else if let Some(name) = key.strip_suffix("/node_feat").filter(|n| !n.contains('/')) {
-                // The large-scale layout has its counts only in a pickle.
-                num_nodes.push((name.into(), store.get(key)?.len()));
+            match counted_type_in(key) {
+                Some((name, true)) => {
+                    let counts = store.get(key)?.host()?.copy(Numa::default())?;
+                    num_nodes.push((name.into(), only_count(&counts, store.path(), key)?));
+                }
+                Some((name, false)) => num_nodes.push((name.into(), store.get(key)?.len())),
+                None => {}
             }
         }
         build::graph(num_nodes, &lists)
     }
 }
 
-fn edge_type_in(key: &str) -> Option<(EdgeType, bool)> {
+/// The type of node that a table counts, and whether it holds the count or has a row for each node.
+/// The large-scale layout has its counts only in a pickle.
+pub(super) fn counted_type_in(key: &str) -> Option<(&str, bool)> {
+    let by_rows = key.strip_suffix("/node_feat").filter(|name| !name.contains('/'));
+    key.strip_prefix("num_nodes_dict/")
+        .map(|name| (name, true))
+        .or(by_rows.map(|name| (name, false)))
+}
+
+pub(super) fn edge_type_in(key: &str) -> Option<(EdgeType, bool)> {
     LAYOUTS.into_iter().find_map(|(before, after, row_an_edge)| {
         let names = key.strip_prefix(before)?.strip_suffix(after)?;
         let [source, relation, target] = names.split("___").collect::<Vec<_>>().try_into().ok()?;
@@ -94,10 +107,10 @@ fn ends_of(store: &FeatureStore, key: &str, row_an_edge: bool) -> Result<[HostTe
     Ok([end(0)?, end(1)?])
 }
 
-fn count_in(store: &FeatureStore, key: &str) -> Result<usize> {
-    let counts = store.get(key)?.host()?.copy(Numa::default())?;
-    match Integers::of_table(&counts, "node counts")?.to_vec()?[..] {
+/// `counts` is the contiguous table `key` of `path`.
+pub(super) fn only_count(counts: &HostTensor, path: &Path, key: &str) -> Result<usize> {
+    match Integers::of_table(counts, "node counts")?.to_vec()?[..] {
         [count] if count >= 0 => Ok(count as usize),
-        _ => Err(Error::format(store.path(), format!("{key:?} must count the nodes of one graph"))),
+        _ => Err(Error::format(path, format!("{key:?} must count the nodes of one graph"))),
     }
 }

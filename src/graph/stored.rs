@@ -10,7 +10,7 @@ use crate::error::invalid;
 use crate::format::Source;
 use crate::os::{stop, threads};
 use crate::store::NewEntry;
-use crate::{DType, Error, FeatureStore, Result};
+use crate::{DType, Error, FeatureStore, HostTensor, Result};
 
 const KIND: &str = "graph";
 const HOMOGENEOUS: &str = "csc";
@@ -45,8 +45,7 @@ impl Graph {
     /// # Errors
     /// Those of [`FeatureStore::update`], such as [`Error::Io`] if the disk is full.
     pub fn save(&self, store: &mut FeatureStore, name: &str) -> Result<()> {
-        let entry = new_entry(&self.0, store, HOMOGENEOUS)?;
-        store.commit(&[(name.into(), Some(entry))])
+        save(&self.0, store, name, false)
     }
 
     /// The graph that [`save`](Self::save) wrote. Its files are mapped, so all the processes of a
@@ -91,14 +90,7 @@ impl TypedGraph {
     /// # Errors
     /// Those of [`FeatureStore::update`], such as [`Error::Io`] if the disk is full.
     pub fn save(&self, store: &mut FeatureStore, name: &str) -> Result<()> {
-        let edges = self.edge_types().iter().cloned().zip(&self.schema().places);
-        let edges = edges.map(|(EdgeType { source, relation, target }, place)| {
-            ((source, relation, target), place.edges.len())
-        });
-        let types = Types { nodes: self.node_types().to_vec(), edges: edges.collect() };
-        let mut entry = new_entry(self, store, TYPED)?;
-        entry.meaning.attributes.insert(TYPES.into(), json!(types));
-        store.commit(&[(name.into(), Some(entry))])
+        save(self, store, name, true)
     }
 
     /// The graph that [`save`](Self::save) wrote, mapped and checked as by [`Graph::load`].
@@ -120,15 +112,52 @@ impl TypedGraph {
     }
 }
 
-fn new_entry(graph: &TypedGraph, store: &FeatureStore, encoding: &str) -> Result<NewEntry> {
+fn save(graph: &TypedGraph, store: &mut FeatureStore, name: &str, has_types: bool) -> Result<()> {
     let [offsets, edges] = graph.arrays().map(|array| Source::of_tensor(store.path(), array));
-    let counts = graph.node_types().iter().map(|&(_, count)| count);
-    let mut entry = NewEntry::table(edges?);
-    (entry.meaning.kind, entry.meaning.encoding) = (KIND.into(), encoding.into());
+    store.commit(&[(name.into(), Some(new_entry(graph.schema(), [offsets?, edges?], has_types)))])
+}
+
+/// The edges are written before the offsets.
+pub(super) fn new_entry(
+    schema: &Schema,
+    [offsets, edges]: [Source; 2],
+    has_types: bool,
+) -> NewEntry {
+    let counts = schema.node_types.iter().map(|&(_, count)| count);
+    let mut entry = NewEntry::table(edges);
+    entry.meaning.kind = KIND.into();
+    entry.meaning.encoding = if has_types { TYPED } else { HOMOGENEOUS }.into();
     entry.meaning.shape = vec![counts.fold(0, usize::saturating_add); 2];
     entry.arrays[0].0 = EDGES;
-    entry.arrays.push((OFFSETS, offsets?));
-    Ok(entry)
+    entry.arrays.push((OFFSETS, offsets));
+    if has_types {
+        let edges = schema.edge_types.iter().cloned().zip(&schema.places);
+        let edges = edges.map(|(EdgeType { source, relation, target }, place)| {
+            ((source, relation, target), place.edges.len())
+        });
+        let types = Types { nodes: schema.node_types.clone(), edges: edges.collect() };
+        entry.meaning.attributes.insert(TYPES.into(), json!(types));
+    }
+    entry
+}
+
+/// A saved graph's types, each with its count, and its size.
+#[cfg(feature = "cli")]
+pub(crate) struct Outline {
+    pub nodes: Vec<(String, usize)>,
+    pub edges: Vec<(EdgeType, usize)>,
+    pub bytes: usize,
+}
+
+/// Reads none of the graph's edges.
+#[cfg(feature = "cli")]
+pub(crate) fn outline(store: &FeatureStore, name: &str) -> Result<Outline> {
+    let has_types = store.snapshot()?.meaning(name)?.encoding == TYPED;
+    let (schema, arrays) = map(store, name, if has_types { TYPED } else { HOMOGENEOUS })?;
+    let counts = schema.places.iter().map(|place| place.edges.len());
+    let edges = schema.edge_types.into_iter().zip(counts).collect();
+    let bytes = arrays.iter().map(|array| array.layout().nbytes()).sum();
+    Ok(Outline { nodes: schema.node_types, edges, bytes })
 }
 
 fn names(store: &FeatureStore, typed: bool) -> Vec<String> {
@@ -140,7 +169,8 @@ fn names(store: &FeatureStore, typed: bool) -> Vec<String> {
     store.keys().into_iter().filter(is_wanted).collect()
 }
 
-fn load(store: &FeatureStore, name: &str, encoding: &str) -> Result<TypedGraph> {
+/// The entry's offsets and edges, whose values have not been checked.
+fn map(store: &FeatureStore, name: &str, encoding: &str) -> Result<(Schema, [HostTensor; 2])> {
     let snapshot = store.snapshot()?;
     let refuse = |reason: &str| Error::format(store.path(), format!("entry {name:?}: {reason}"));
     let meaning = snapshot.meaning(name)?;
@@ -177,9 +207,15 @@ fn load(store: &FeatureStore, name: &str, encoding: &str) -> Result<TypedGraph> 
     if schema.lengths() != [num_offsets, num_edges] {
         return Err(misshapen());
     }
+    Ok((schema, [offsets, edges]))
+}
+
+fn load(store: &FeatureStore, name: &str, encoding: &str) -> Result<TypedGraph> {
+    let (schema, [offsets, edges]) = map(store, name, encoding)?;
     let graph = TypedGraph::of_parts(schema, offsets, edges);
     for (index, place) in graph.schema().places.iter().enumerate() {
-        let damaged = || refuse("it is damaged: an index is out of range");
+        let reason = "it is damaged: an index is out of range";
+        let damaged = || Error::format(store.path(), format!("entry {name:?}: {reason}"));
         let sources = graph.node_types()[place.ends[0]].1;
         check_indices(graph.csc(index), sources, place.edges.len(), damaged)?;
     }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::build::{self, EdgeList};
-use super::csc::{Csc, Edges, elements};
+use super::csc::{Csc, Edges, MOST_NARROW_NODES, elements};
 use crate::backend::ArrayRef;
 use crate::error::{invalid, list};
 use crate::memory::fallible;
@@ -136,6 +136,12 @@ impl Schema {
             schema.edge_types.push(edge_type);
         }
         Ok(schema)
+    }
+
+    /// Whether `u32` holds every node and every edge's id.
+    pub(super) fn is_narrow(&self) -> bool {
+        self.node_types.iter().all(|&(_, count)| count <= MOST_NARROW_NODES)
+            && self.places.iter().all(|place| place.edges.len() <= 1 << 32)
     }
 
     /// The numbers of offsets and of edges in all.

@@ -299,6 +299,10 @@ impl FeatureStore {
         describe(self.container(), &options)
     }
 
+    pub(crate) fn progress(&self) -> Option<&crate::format::ProgressFn> {
+        self.options.read.progress.as_ref()
+    }
+
     fn table(&self, name: &str) -> Result<Arc<Served>> {
         if let Some(served) = self.served.find(name) {
             return Ok(served);

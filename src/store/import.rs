@@ -103,14 +103,14 @@ impl FeatureStore {
         options: &ImportOptions,
     ) -> Result<Vec<String>> {
         self.snapshot()?;
-        Import::find(sources, &reading.read, options)?.commit(self, reading)
+        Import::find(sources, &reading.read, options)?.commit(self, reading, None)
     }
 }
 
 /// Tables that have been found and checked, but not yet read.
 pub(crate) struct Import<'a> {
     options: &'a ImportOptions,
-    tables: Vec<(String, Source)>,
+    pub tables: Vec<(String, Source)>,
     /// Whether each source makes a table of its own, beside others.
     has_several_sources: bool,
     /// The tables and the columns that are left out, each with the reason.
@@ -152,13 +152,17 @@ impl<'a> Import<'a> {
         }
     }
 
+    /// Writes the tables, whose names it gives, and any entry that is `derived` from them.
     pub(crate) fn commit(
         self,
         store: &mut FeatureStore,
         reading: &OpenOptions,
+        derived: Option<(String, NewEntry)>,
     ) -> Result<Vec<String>> {
         let entry = |(name, rows)| (name, Some(NewEntry::table(rows)));
-        let changes: Vec<_> = self.tables.into_iter().map(entry).collect();
+        let mut changes: Vec<_> = self.tables.into_iter().map(entry).collect();
+        let count = changes.len();
+        changes.extend(derived.map(|(name, entry)| (name, Some(entry))));
         let may_replace = self.options.replace || self.options.name.is_some();
         let names = changes.iter().map(|(name, _)| name.as_str()).filter(|_| !may_replace);
         let entries = changes.iter().flat_map(|(_, entry)| entry);
@@ -167,7 +171,7 @@ impl<'a> Import<'a> {
             draft.check_unused(names)?;
             draft.apply(&changes)
         })?;
-        Ok(changes.into_iter().map(|(name, _)| name).collect())
+        Ok(changes.into_iter().take(count).map(|(name, _)| name).collect())
     }
 
     /// Adds the tables that were picked, or else all of them.
@@ -320,6 +324,10 @@ struct Named(String, Source);
 
 impl Named {
     fn wrap(name: String, rows: Source) -> Source {
+        // Bare bytes have no fault left to show.
+        if rows.as_plain().is_ok_and(|plain| plain.checksum.is_none()) {
+            return rows;
+        }
         let (path, layout) = (rows.path.clone(), rows.layout.clone());
         let (quantized, details) = (rows.quantized.clone(), rows.details.clone());
         Source {

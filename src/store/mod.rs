@@ -33,7 +33,9 @@ use std::path::Path;
 pub use arrow::{from_arrow, from_arrow_stream};
 pub(crate) use describe::{container, describe};
 #[cfg(feature = "cli")]
-pub(crate) use directory::check_matched;
+pub(crate) use directory::{check_matched, stated_nodes};
+#[cfg(all(feature = "cli", feature = "csv"))]
+pub(crate) use edges::NumberedEdges;
 #[cfg(feature = "csv")]
 pub use edges::{EdgeOptions, ImportedEdges};
 pub use feature_store::FeatureStore;

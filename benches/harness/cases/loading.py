@@ -117,3 +117,27 @@ def build_graph(bench: Bench, edges: int) -> Race:
         read=lambda graph: np.asarray(graph.in_degrees(), np.int64),
     )
     return Race(ours, {"`torch.sort`": Call(torchs, read=lambda made: made[0])})
+
+
+@case(edges=[10_000_000], mib=[32])
+def import_graph(bench: Bench, edges: int, mib: int) -> Race:
+    """Building and saving a graph of {edges:,} stored edges in {mib} MiB"""
+    nodes = bench.size(edges // 20)
+    store = hg.FeatureStore.create(bench.folder() / "store")
+    sources, targets = power_law_edges(nodes, 20 * nodes)
+    store["edge"] = np.stack([sources, targets], 1)
+
+    def in_memory(_: None) -> None:
+        hg.Graph.from_edges(sources, targets, nodes).save(store, "graph")
+
+    def on_disk(_: None) -> None:
+        store.import_graph("graph", "edge", num_nodes=nodes, memory_bytes=mib << 20)
+
+    def degrees(_: None) -> np.ndarray:
+        return hg.Graph.load(store, "graph").in_degrees()
+
+    return Race(
+        Call(on_disk, read=degrees),
+        {"`from_edges` and `save`": Call(in_memory, read=degrees)},
+        ceilings={"`from_edges` alone": lambda _: hg.Graph.from_edges(sources, targets, nodes)},
+    )

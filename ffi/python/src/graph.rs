@@ -1,5 +1,6 @@
 //! Graphs, and the graph of nearest neighbours.
 
+mod import;
 mod pace;
 mod sampler;
 
@@ -172,6 +173,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Sampler>()?;
     module.add_class::<Seeds>()?;
     module.add_function(wrap_pyfunction!(fingerprint, module)?)?;
+    module.add_function(wrap_pyfunction!(import::import_graph, module)?)?;
     module.add_function(wrap_pyfunction!(knn_graph, module)?)?;
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 use super::fields::{Cell, Notation, is_text, not_a_number, quote};
 use super::sample::Line;
+use super::split::Syntax;
 use crate::format::{ReadOptions, holds_unread_numbers};
 
 pub(crate) struct Column {
@@ -74,11 +75,20 @@ impl Column {
     }
 }
 
-pub(super) fn find_notation(rows: &[Line<'_>], options: &ReadOptions) -> Result<Notation, String> {
+/// `above` is the header or the last title.
+pub(super) fn find_notation(
+    above: Option<&Line<'_>>,
+    rows: &[Line<'_>],
+    syntax: Syntax,
+    options: &ReadOptions,
+) -> Result<Notation, String> {
     match options.decimal {
         Some('.') => return Ok(Notation::POINT.with_groups()),
         Some(',') => return Ok(Notation::COMMA.with_groups()),
         Some(mark) => return Err(format!("the decimal mark must be \".\" or \",\", not {mark:?}")),
+        None if syntax.separator == b',' && options.separator.is_none() => {
+            doubt_commas(above, rows)?
+        }
         None => {}
     }
     let cells = || rows.iter().flat_map(|row| row.cells.iter().map(|&cell| (row.number, cell)));
@@ -97,5 +107,35 @@ pub(super) fn find_notation(rows: &[Line<'_>], options: &ReadOptions) -> Result<
         Err(format!(
             "line {line}: the comma in {example} could mark decimals or thousands; set decimal"
         ))
+    }
+}
+
+/// One column with decimal commas looks like two columns of integers.
+fn doubt_commas(above: Option<&Line<'_>>, rows: &[Line<'_>]) -> Result<(), String> {
+    let pairs = || rows.iter().filter(|row| row.cells.len() == 2);
+    // Nobody writes an integer as -0, 05 or 25e-3.
+    let no_integer = |row: &Line<'_>| {
+        let (whole, fraction) = (row.cells[0], row.cells[1]);
+        whole == b"-0"
+            || matches!(fraction, [b'0', _, ..])
+            || fraction.len() > 2 && fraction[2..].iter().any(|byte| b"eE".contains(byte))
+    };
+    let ends_with_number = |row: &Line<'_>| {
+        let mut words = row.bytes.trim_ascii().rsplit(|&byte| byte == b' ');
+        words.next().is_some_and(|last| Notation::COMMA.with_groups().read(last).is_number())
+            && words.all(|word| !word.contains(&b','))
+    };
+    let names = above.map(|line| line.cells.len());
+    let has_label = |row: &Line<'_>| row.cells[0].contains(&b' ') && names != Some(2);
+    let is_doubtful = rows.iter().all(ends_with_number)
+        && (names == Some(1)
+            || pairs().any(|row| no_integer(row) || has_label(row))
+            || pairs().count() < rows.len());
+    match pairs().next().filter(|_| is_doubtful) {
+        Some(Line { number, bytes, .. }) => Err(format!(
+            "line {number}, {}, could hold one number or two; set decimal or separator to \",\"",
+            quote(bytes)
+        )),
+        None => Ok(()),
     }
 }

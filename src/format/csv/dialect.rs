@@ -4,16 +4,18 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::columns::{Column, Role, find_notation};
-use super::declared::{self, Matrix};
+use super::declared::{Declared, Matrix};
 use super::fields::{Notation, integer};
 use super::header::Top;
 use super::sample::{Line, MOST_COLUMNS, Sample, Shape};
-use super::split::{Splitter, Syntax, has_comment_mark};
+use super::separator;
+use super::split::{Syntax, has_comment_mark};
 use super::text::Blocks;
-use super::{names, separator};
 use crate::Result;
-use crate::format::recognise::is_json;
 use crate::format::{Input, Names, ReadOptions};
+
+/// With fewer, a first row would too often hold their number by chance.
+const FEWEST_COUNTED_ROWS: usize = 8;
 
 /// What the caller wants of the cells.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,78 +53,14 @@ impl Dialect {
         let (text, is_all) = Blocks::sample(input, options.skip_lines.unwrap_or(0))?;
         let ends_with_footer = is_all && options.footer == Some(true);
         let sample = Sample { text: &text, start: 0, skipped: 0, ends_with_footer };
-        Self::sniff(sample, options.clone(), content).map_err(|doubt| input.damaged(doubt))
+        let declared = Declared::by(sample, options, content == Content::Ids);
+        declared.and_then(|own| Self::guess(own, content)).map_err(|doubt| input.damaged(doubt))
     }
 
-    /// Whatever the file declares becomes an option, and the rest is guessed.
-    fn sniff(
-        whole: Sample<'_>,
-        mut options: ReadOptions,
-        content: Content,
-    ) -> Result<Self, String> {
-        let mut sample = whole.after(options.skip_lines.unwrap_or(0));
-        let lines = sample.lines(Syntax::BLANKS, usize::MAX);
-        let (matrix, holds_ids) = (declared::matrix(&lines)?, content == Content::Ids);
-        let may_be_vectors = !holds_ids
-            && options.separator.as_ref().is_none_or(|given| given == " ")
-            && options.decimal != Some(',');
-        let (mut vectors, mut stated_rows, mut declaring_lines) = (None, None, None);
-        if let Some(Matrix { size_line, entries, .. }) = matrix {
-            if !holds_ids {
-                return Err(format!(
-                    "this is a sparse Matrix Market file, which `hostgather import --edges` reads; \
-                     for the entries as they are listed, set skip_lines to {size_line}"
-                ));
-            }
-            (stated_rows, declaring_lines) = (Some(entries), Some(size_line));
-        } else if let [b's', b'e', b'p', b'=', mark, b'\r' | b'\n', ..] = *sample.text {
-            options.separator.get_or_insert(char::from(mark).into());
-            sample = sample.after(sample.skipped + 1);
-        } else if declared::is_rdf(&lines, holds_ids) {
-            // Where blanks set the dots apart, columns can pick the terms.
-            if options.columns.is_none()
-                || lines.last().is_some_and(|l| l.cells.last() != Some(&&b"."[..]))
-            {
-                return Err("this is N-Triples or other RDF, which is not read; load it with \
-                            rdflib, and save its triples as TSV"
-                    .into());
-            }
-            options.separator = Some(" ".into());
-        } else if may_be_vectors {
-            if let Some((counted, rows)) = declared::counted_vectors(&lines, &options) {
-                (vectors, stated_rows) = (Some(counted), Some(rows));
-                declaring_lines = Some(lines[0].number);
-            } else {
-                // Counts that are skipped, in a file that was cut short, still give the width.
-                let all = (sample.skipped == 1).then(|| whole.lines(Syntax::BLANKS, usize::MAX));
-                let counted = all.and_then(|all| declared::counted_vectors(&all, &options));
-                vectors = counted.map(|c| c.0).or_else(|| declared::bare_vectors(&lines, &options));
-                declaring_lines = vectors.map(|_| sample.skipped);
-            }
-        }
-        if let Some(last) = declaring_lines {
-            (sample, options.skip_lines, options.header) =
-                (sample.after(last), Some(last), Some(false));
-        } else if sample.text.iter().take(4096).any(|&byte| byte < b'\t') {
-            return Err("it is not text; unpack it if it is a compressed binary file".into());
-        } else if is_json(sample.text) {
-            return Err("this is JSON, which is not read; save the table as Parquet or .npy".into());
-        }
-        let syntax = match &options.separator {
-            _ if declaring_lines.is_some() => Syntax { vectors, ..Syntax::BLANKS },
-            Some(given) => separator::syntax(given, &options)?,
-            None => separator::guess(sample, &options)?,
-        };
-        let found = Self::describe(sample, syntax, &options, content)?;
-        Ok(Self { matrix, stated_rows: stated_rows.or(found.stated_rows), ..found })
-    }
-
-    fn describe(
-        sample: Sample<'_>,
-        syntax: Syntax,
-        options: &ReadOptions,
-        content: Content,
-    ) -> Result<Self, String> {
+    /// Works out all that the file and the caller have left open.
+    fn guess(declared: Declared<'_>, content: Content) -> Result<Self, String> {
+        let Declared { rest: sample, ref options, syntax, matrix, stated_rows } = declared;
+        let syntax = syntax.map_or_else(|| separator::find(sample, options), Ok)?;
         let (mut lines, holds_ids) = (sample.lines(syntax, usize::MAX), content == Content::Ids);
         if let Some(line) = lines.iter().find(|line| line.cells.len() > MOST_COLUMNS) {
             return Err(format!("line {} is over the limit of {MOST_COLUMNS} cells", line.number));
@@ -131,97 +69,50 @@ impl Dialect {
         let shape = Shape::of(&lines, holds_ids);
         let is_comment = |line: &mut Line<'_>| syntax.vectors.is_none() && shape.is_comment(line);
         let comments: Vec<_> = lines.extract_if(.., is_comment).collect();
+        let start =
+            Top { lines: &lines, shape: &shape, holds_ids, options }.start(&comments, syntax)?;
+        let mut rows = lines.split_off(start.first_row);
+        let header = lines.last().filter(|_| start.has_header);
+        let is_repeat = |row: &Line<'_>| header.is_some_and(|header| row.bytes == header.bytes);
+        // Among rows of integers, a line like a header of integers is one more row.
+        let mut others = rows.iter().filter(|row| !is_repeat(row));
+        let header_line = header
+            .filter(|own| own.counts().is_empty() || others.all(|row| row.counts().is_empty()));
+        rows.retain(|row| header_line.is_none() || !is_repeat(row));
 
-        let top = Top { lines: &lines, shape: &shape, holds_ids, options };
-        let is_settled = options.header == Some(false) && options.skip_lines.is_some();
-        let (mut first, is_names) = if is_settled { (0, false) } else { top.past_titles()? };
-        let lone_count = lines.get(first).map(declared::counts).filter(|counts| counts.len() == 1);
-        let stated_rows = lone_count.map(|counts| counts[0]).filter(|_| {
-            let is_decimal = lines.iter().all(|line| Notation::any_reads(line.bytes));
-            shape.used > 1 && !is_decimal && options.skip_lines.is_none()
-        });
-        first += usize::from(stated_rows.is_some());
-        let above = |line: &Line<'_>| comments.iter().rfind(|own| own.number < line.number);
-        let comment =
-            lines.get(first).and_then(|row| above(row).filter(|c| c.last + 1 == row.number));
-        let commented = comment.and_then(|comment| names_in(comment, syntax, &top));
-        let is_header = match (options.header, &commented) {
-            (Some(false), _) => false,
-            _ if is_names || first == lines.len() => is_names,
-            (None, _) if stated_rows.is_some() => false,
-            (Some(true), names) => names.is_none(),
-            (None, Some(names)) if names::are_usual(names) => false,
-            (None, _) => top.numbers_are_names(first)?,
+        let notation = match holds_ids || syntax.vectors.is_some() {
+            true => Notation::POINT,
+            false => find_notation(lines.last(), &rows, syntax, options)?,
         };
-        let rows = lines.split_off(first + usize::from(is_header));
-        let header = lines.last().filter(|_| is_header);
-        let is_unlike_rows = |header: &&Line<'_>| {
-            let is_integer = |cell: &&[u8]| integer(cell).is_some();
-            !header.cells.iter().all(is_integer)
-                || !rows
-                    .iter()
-                    .any(|row| row.bytes != header.bytes && row.cells.iter().all(is_integer))
-        };
-        let header_line = header.filter(is_unlike_rows).map(|header| header.bytes.to_vec());
-        // Empty cells above the first row may be a row too, unless titles are padded with them.
-        let skipped = match (header, rows.first()) {
-            (Some(header), _) => header.last,
-            (None, None) => usize::MAX,
-            (None, Some(row)) => {
-                match lines.last().into_iter().chain(above(row)).map(|l| l.last).max() {
-                    Some(_) if shape.width == 1 || lines.iter().any(|l| shape.fits(l)) => {
-                        row.number - 1
-                    }
-                    last => last.unwrap_or(0),
-                }
-            }
-        };
-        let rows: Vec<_> =
-            rows.into_iter().filter(|r| Some(r.bytes) != header_line.as_deref()).collect();
-
-        let has_numbers = !holds_ids && syntax.vectors.is_none();
-        if has_numbers
-            && syntax.separator == b','
-            && options.separator.is_none()
-            && options.decimal.is_none()
-        {
-            separator::doubt_commas(lines.last(), &rows)?;
-        }
         let names = match header {
             Some(header) => names_of(header, &rows, &shape, holds_ids)?,
-            None => {
-                check_rows_alone(&rows, &shape, syntax, options)?;
-                commented.filter(|_| options.header != Some(false)).unwrap_or_default()
-            }
+            None if syntax.vectors.is_some() => Vec::new(),
+            None => check_rows_alone(&rows, &shape, options).map(|()| start.commented_names)?,
         };
-        let notation = if has_numbers { find_notation(&rows, options)? } else { Notation::POINT };
-        let width = match syntax.vectors {
-            Some(vectors) => vectors.width + 1,
-            None if rows.is_empty() => names.len(),
-            None => shape.width.max(names.len()),
-        };
+        let width = if rows.is_empty() { 0 } else { shape.width };
+        let width = syntax.vectors.map_or(width.max(names.len()), |vectors| vectors.width + 1);
         let mut columns: Vec<_> =
             (0..width).map(|at| Column::of(at, &names, &rows, notation, options)).collect();
         if syntax.vectors.is_some() {
             columns[0].role = Role::Index;
         }
-        let Sample { start, skipped, .. } = sample.after(skipped);
+        let body = sample.after(start.skipped);
+        let may_be_counts = header.is_none() && options.skip_lines.is_none();
         Ok(Self {
-            matrix: None,
             has_header: !names.is_empty(),
-            possible_count: possible_count(&rows)
-                .filter(|_| !is_header && options.skip_lines.is_none()),
+            start: body.start,
+            skipped: body.skipped,
+            header_line: header_line.map(|header| header.bytes.into()),
+            stated_rows: stated_rows.or(start.stated_rows),
+            possible_count: possible_count(&rows).filter(|_| may_be_counts),
             names: columns.iter().map(|column| &column.name).collect(),
             folded: columns.iter().map(|column| column.name.to_lowercase()).collect(),
             columns,
+            matrix,
             content,
             syntax,
             notation,
             shape,
-            start,
-            skipped,
-            header_line,
-            stated_rows,
         })
     }
 
@@ -253,18 +144,7 @@ impl Dialect {
     }
 }
 
-/// The names in the comment just above the rows, as NumPy and SNAP write them.
-fn names_in(comment: &Line<'_>, syntax: Syntax, top: &Top<'_>) -> Option<Vec<String>> {
-    let marks = comment.bytes.iter().take_while(|byte| b"#% ".contains(byte)).count();
-    let line = Line::new(&comment.bytes[marks..], &Splitter::new(syntax));
-    // Any few words are cells where blanks part them.
-    let is_plausible = syntax.separator != b' ' || !has_comment_mark(comment.bytes);
-    let is_asked = top.options.header == Some(true);
-    let is_names = (is_plausible || is_asked) && top.is_names(&line);
-    let names = line.names();
-    (names.len() == top.shape.width && (is_names || names::are_usual(&names))).then_some(names)
-}
-
+/// R gives its row labels, which it quotes, no name at all.
 fn names_of(
     header: &Line<'_>,
     rows: &[Line<'_>],
@@ -287,13 +167,8 @@ fn names_of(
 }
 
 /// With no header to go by, the rows must agree with each other.
-fn check_rows_alone(
-    rows: &[Line<'_>],
-    shape: &Shape,
-    syntax: Syntax,
-    options: &ReadOptions,
-) -> Result<(), String> {
-    let Some(first) = rows.first().filter(|_| syntax.vectors.is_none()) else { return Ok(()) };
+fn check_rows_alone(rows: &[Line<'_>], shape: &Shape, options: &ReadOptions) -> Result<(), String> {
+    let Some(first) = rows.first() else { return Ok(()) };
     let widths: BTreeSet<_> = rows.iter().map(|row| row.cells.len()).collect();
     let (number, is_settled) = (first.last, options.skip_lines.is_some());
     if widths.len() > 2 && 4 * rows.iter().filter(|row| !shape.fits(row)).count() > rows.len() {
@@ -317,8 +192,8 @@ fn check_rows_alone(
 
 /// Some lists of edges start with the counts of nodes and edges. No id is then above the first.
 fn possible_count(rows: &[Line<'_>]) -> Option<usize> {
-    let counts = declared::counts(rows.first()?);
-    let ([nodes, edges] | [nodes, _, edges]) = counts[..] else { return None };
+    let ([nodes, edges] | [nodes, _, edges]) = rows.first()?.counts()[..] else { return None };
     let is_node = |cell: &&[u8]| integer(cell).is_some_and(|id| id <= nodes as i128);
-    (rows.len() > 8 && rows[1..].iter().all(|row| is_node(&row.cells[0]))).then_some(edges)
+    (rows.len() > FEWEST_COUNTED_ROWS && rows[1..].iter().all(|row| is_node(&row.cells[0])))
+        .then_some(edges)
 }

@@ -1,8 +1,11 @@
 //! Telling titles and the header from the first row. A line that may be a row is never passed over.
 
+use std::collections::HashSet;
+
 use super::fields::{Notation, integer, is_text};
 use super::names;
 use super::sample::{Line, Shape};
+use super::split::{Splitter, Syntax, has_comment_mark};
 use crate::format::ReadOptions;
 
 /// `0` and `0,1` start many a table of floats, but `0,1,2` hardly any.
@@ -17,14 +20,86 @@ pub(super) struct Top<'a> {
     pub options: &'a ReadOptions,
 }
 
+/// Where the rows start.
+pub(super) struct Start {
+    /// A place among the top's lines. Any header is just before it.
+    pub first_row: usize,
+    pub has_header: bool,
+    /// The names in a comment above the first row, as NumPy and SNAP write them.
+    pub commented_names: Vec<String>,
+    /// The number on a line of its own above the rows, as OpenKE writes it.
+    pub stated_rows: Option<usize>,
+    /// The lines of the file that come before the rows.
+    pub skipped: usize,
+}
+
 impl Top<'_> {
+    pub(super) fn start(&self, comments: &[Line<'_>], syntax: Syntax) -> Result<Start, String> {
+        let Self { lines, shape, options, .. } = *self;
+        let is_settled = options.header == Some(false) && options.skip_lines.is_some();
+        let (mut first, is_names) = if is_settled { (0, false) } else { self.past_titles()? };
+        let is_one_column =
+            shape.used < 2 || lines.iter().all(|line| Notation::any_reads(line.bytes));
+        let stated_rows = match lines.get(first).map(Line::counts).as_deref() {
+            Some(&[count]) if !is_one_column && options.skip_lines.is_none() => Some(count),
+            _ => None,
+        };
+        first += usize::from(stated_rows.is_some());
+        let number = lines.get(first).map_or(usize::MAX, |line| line.number);
+        let comment = comments.iter().rfind(|comment| comment.number < number);
+        let commented_names =
+            comment.filter(|own| own.last + 1 == number && options.header != Some(false));
+        let commented_names = commented_names.and_then(|own| self.names_in(own, syntax));
+        let has_header = match (options.header, &commented_names) {
+            (Some(false), _) => false,
+            _ if is_names || first == lines.len() => is_names,
+            (Some(true), names) => names.is_none(),
+            (None, Some(names)) if names::are_usual(names) => false,
+            (None, _) => stated_rows.is_none() && self.numbers_are_names(first)?,
+        };
+        // Empty cells above the first row may be a row too, unless titles are padded with them.
+        let above = lines[..first].last().into_iter().chain(comment).map(|line| line.last).max();
+        let is_padded = shape.width == 1 || lines[..first].iter().any(|title| shape.fits(title));
+        let skipped = match above {
+            _ if has_header => lines[first].last,
+            Some(_) if is_padded => number - 1,
+            last => last.unwrap_or(0),
+        };
+        let (first_row, commented_names) =
+            (first + usize::from(has_header), commented_names.unwrap_or_default());
+        Ok(Start { first_row, has_header, commented_names, stated_rows, skipped })
+    }
+
+    fn names_in(&self, comment: &Line<'_>, syntax: Syntax) -> Option<Vec<String>> {
+        let marks = comment.bytes.iter().take_while(|byte| b"#% ".contains(byte)).count();
+        let line = Line::new(&comment.bytes[marks..], &Splitter::new(syntax));
+        // Where blanks part the cells, any few words of prose would pass for names.
+        let may_be_prose = syntax.separator == b' ' && has_comment_mark(comment.bytes);
+        let is_names = (!may_be_prose || self.options.header == Some(true)) && self.is_names(&line);
+        Some(line.names())
+            .filter(|own| own.len() == self.shape.width && (is_names || names::are_usual(own)))
+    }
+
     /// The place of the first line that is no title, and whether it is surely a line of names.
-    pub(super) fn past_titles(&self) -> Result<(usize, bool), String> {
+    fn past_titles(&self) -> Result<(usize, bool), String> {
         let Self { lines, shape, options, .. } = *self;
         let is_row = |line: &Line<'_>| shape.is_full(line) && !self.is_names(line);
         let mut end = lines.iter().position(is_row).unwrap_or(lines.len());
         if options.skip_lines.is_some() {
             end = lines[..end].iter().position(|line| shape.fits(line)).map_or(end, |at| at + 1);
+        }
+        // Among ids that are words, a title can look like a row.
+        let is_foreign = |line: &Line<'_>| line.has_text() && !self.recurs(line);
+        let set_apart = (end..MOST_TITLE_LINES).find(|&at| self.has_gap_after(at));
+        let set_apart = set_apart.filter(|&at| {
+            self.holds_ids && options.skip_lines.is_none() && lines[..=at].iter().all(is_foreign)
+        });
+        match set_apart.filter(|_| !lines[..end].iter().any(|line| shape.is_full(line))) {
+            Some(at) if self.is_names(&lines[at + 1]) => return Ok((at + 1, true)),
+            Some(at) if !self.has_gap_after(at + 1) => {
+                return Err(title_or_row(&lines[end], lines[at + 1].number - 1));
+            }
+            _ => {}
         }
         let full = || (0..end).filter(|&at| shape.is_full(&lines[at]));
         let header = (full().find(|&at| !self.has_gap_after(at)).or(full().next()))
@@ -47,7 +122,7 @@ impl Top<'_> {
     }
 
     /// Whether it has words where rows have numbers, or else the usual names of an edge's columns.
-    pub(super) fn is_names(&self, line: &Line<'_>) -> bool {
+    fn is_names(&self, line: &Line<'_>) -> bool {
         let is_words = match self.shape.has_numbers() {
             true => self.shape.any(line, is_text) && !self.shape.any(line, Notation::any_reads),
             false if self.holds_ids => names::are_usual(&line.names()),
@@ -59,8 +134,8 @@ impl Top<'_> {
     /// Whether a different line has one of its cells.
     fn recurs(&self, line: &Line<'_>) -> bool {
         let others = self.lines.iter().filter(|other| other.bytes != line.bytes);
-        let mut cells = others.flat_map(|other| other.cells.iter().take(MOST_TITLE_LINES));
-        cells.any(|cell| !cell.is_empty() && line.cells.contains(cell))
+        let own: HashSet<_> = line.cells.iter().filter(|cell| !cell.is_empty()).collect();
+        others.flat_map(|other| &other.cells).any(|cell| own.contains(cell))
     }
 
     /// R gives its row labels no name. It quotes them, but not its numbers.
@@ -80,9 +155,6 @@ impl Top<'_> {
     fn count_titles(&self, end: usize) -> Result<usize, String> {
         let Self { lines, shape, options, .. } = *self;
         let is_settled = options.skip_lines.is_some();
-        let doubt = |line: &Line<'_>, last: usize| {
-            line.doubt(&format!("a title or a row; set skip_lines to {last}, or to 0 for a row"))
-        };
         let worded = lines[..end].iter().take_while(|line| line.has_text()).count();
         let gap = (0..worded).rfind(|&at| self.has_gap_after(at) && !self.has_gap_after(at + 1));
         for (at, line) in lines[..worded].iter().enumerate() {
@@ -96,18 +168,10 @@ impl Top<'_> {
                 2u8.. if !(is_settled && shape.fits(line)) => {}
                 1 if !is_settled && options.header != Some(true) => {
                     let last = gap.filter(|&gap| gap >= at).map(|gap| lines[gap + 1].number - 1);
-                    return Err(doubt(line, last.unwrap_or(line.last)));
+                    return Err(title_or_row(line, last.unwrap_or(line.last)));
                 }
                 _ => return Ok(at),
             }
-        }
-        // Notes such as "Author,Ann" fill a row of ids. Only a gap, and ids unlike the rest, tell.
-        let gap = (worded..MOST_TITLE_LINES).find(|&at| self.has_gap_after(at));
-        if let Some(gap) = gap.filter(|_| self.holds_ids && !is_settled && options.header.is_none())
-            && lines[worded..=gap].iter().all(|line| line.has_text() && !self.recurs(line))
-            && self.recurs(&lines[gap + 1])
-        {
-            return Err(doubt(&lines[worded], lines[gap + 1].number - 1));
         }
         Ok(worded)
     }
@@ -152,4 +216,9 @@ impl Top<'_> {
             false => Ok(false),
         }
     }
+}
+
+/// `last` is where the titles would end.
+fn title_or_row(line: &Line<'_>, last: usize) -> String {
+    line.doubt(&format!("a title or a row; set skip_lines to {last}, or to 0 for a row"))
 }

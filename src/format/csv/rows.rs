@@ -126,6 +126,18 @@ impl Rows {
 
     #[inline]
     fn kind(&self, record: &[u8], splitter: &Splitter) -> Kind {
+        match (record, self.dialect.header_line.as_deref()) {
+            // Most records are told by their first byte.
+            ([first @ (b'0'..=b'9' | b'-'), ..], header)
+                if header.is_none_or(|own| own[0] != *first) =>
+            {
+                Kind::Row
+            }
+            _ => self.kind_of_any(record, splitter),
+        }
+    }
+
+    fn kind_of_any(&self, record: &[u8], splitter: &Splitter) -> Kind {
         let Dialect { syntax, header_line, shape, columns, .. } = &*self.dialect;
         let mut marks = record.iter().filter(|&&byte| !syntax.is_padding(byte));
         let is_header = |header: &[u8]| {

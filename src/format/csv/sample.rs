@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::fields::{Notation, is_text, quote};
+use super::fields::{Notation, integer, is_text, quote};
 use super::split::{BYTE_ORDER_MARK, Splitter, Syntax, has_comment_mark};
 use super::text::FEWEST_SAMPLED_LINES;
 
@@ -87,6 +87,12 @@ impl<'a> Line<'a> {
 
     pub(super) fn has_number(&self) -> bool {
         self.cells.iter().any(|cell| Notation::any_reads(cell))
+    }
+
+    /// Its cells, if all are whole numbers and none is negative.
+    pub(super) fn counts(&self) -> Vec<usize> {
+        let counts = self.cells.iter().map(|cell| usize::try_from(integer(cell)?).ok());
+        counts.collect::<Option<_>>().unwrap_or_default()
     }
 
     pub(super) fn names(&self) -> Vec<String> {

@@ -1,6 +1,6 @@
 //! What parts the cells of a line.
 
-use super::fields::{Notation, is_text, quote};
+use super::fields::{Notation, is_text};
 use super::sample::{Line, Sample, likely_rows, median};
 use super::split::{Syntax, has_comment_mark};
 use super::text::FEWEST_SAMPLED_LINES;
@@ -9,7 +9,7 @@ use crate::format::ReadOptions;
 /// Each with its rank: a cell may well hold a space or `::`, and hardly a tab.
 const SEPARATORS: [(&str, u8); 6] = [("::", 0), (" ", 1), (",", 2), ("|", 2), (";", 2), ("\t", 3)];
 
-pub(super) fn syntax(separator: &str, options: &ReadOptions) -> Result<Syntax, String> {
+fn syntax(separator: &str, options: &ReadOptions) -> Result<Syntax, String> {
     let (separator, is_doubled) = match *separator.as_bytes() {
         [b':', b':'] => (b':', true),
         [mark] if !mark.is_ascii_alphanumeric() && !b"\"\r\n.+-".contains(&mark) => (mark, false),
@@ -21,7 +21,10 @@ pub(super) fn syntax(separator: &str, options: &ReadOptions) -> Result<Syntax, S
 
 /// The best separator parts most lines evenly, then leaves only numbers, then has the highest rank,
 /// and then leaves the most text as numbers.
-pub(super) fn guess(sample: Sample<'_>, options: &ReadOptions) -> Result<Syntax, String> {
+pub(super) fn find(sample: Sample<'_>, options: &ReadOptions) -> Result<Syntax, String> {
+    if let Some(given) = &options.separator {
+        return syntax(given, options);
+    }
     let comma_is_decimal = options.decimal == Some(',') && !sample.text.contains(&b'"');
     let mut best = (None, syntax(if comma_is_decimal { "\t" } else { "," }, options)?);
     for (separator, rank) in SEPARATORS {
@@ -52,34 +55,4 @@ pub(super) fn guess(sample: Sample<'_>, options: &ReadOptions) -> Result<Syntax,
         }
     }
     Ok(best.1)
-}
-
-/// One column with decimal commas looks like two columns of integers.
-pub(super) fn doubt_commas(above: Option<&Line<'_>>, rows: &[Line<'_>]) -> Result<(), String> {
-    let pairs = || rows.iter().filter(|row| row.cells.len() == 2);
-    // Nobody writes an integer as -0, 05 or 25e-3.
-    let no_integer = |row: &Line<'_>| {
-        let (whole, fraction) = (row.cells[0], row.cells[1]);
-        whole == b"-0"
-            || matches!(fraction, [b'0', _, ..])
-            || fraction.len() > 2 && fraction[2..].iter().any(|byte| b"eE".contains(byte))
-    };
-    let ends_with_number = |row: &Line<'_>| {
-        let mut words = row.bytes.trim_ascii().rsplit(|&byte| byte == b' ');
-        words.next().is_some_and(|last| Notation::COMMA.with_groups().read(last).is_number())
-            && words.all(|word| !word.contains(&b','))
-    };
-    let names = above.map(|line| line.cells.len());
-    let has_label = |row: &Line<'_>| row.cells[0].contains(&b' ') && names != Some(2);
-    let is_doubtful = rows.iter().all(ends_with_number)
-        && (names == Some(1)
-            || pairs().any(|row| no_integer(row) || has_label(row))
-            || pairs().count() < rows.len());
-    match pairs().next().filter(|_| is_doubtful) {
-        Some(Line { number, bytes, .. }) => Err(format!(
-            "line {number}, {}, could hold one number or two; set decimal or separator to \",\"",
-            quote(bytes)
-        )),
-        None => Ok(()),
-    }
 }

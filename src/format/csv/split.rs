@@ -182,14 +182,12 @@ impl<'a> Iterator for Records<'_, 'a> {
         let (bytes, line, mut at) =
             (Some(self.rest).filter(|rest| !rest.is_empty())?, self.line, 0);
         // Only a cell with a quote in it can hide the end of a line.
-        let has_quotes = self.splitter.syntax.has_quotes && !has_comment_mark(bytes);
         let end = loop {
-            if !has_quotes {
-                break memchr2(b'\n', b'\r', bytes).unwrap_or(bytes.len());
-            }
             let found = at + memchr3(b'\n', b'\r', b'"', &bytes[at..]).unwrap_or(bytes.len() - at);
             if bytes.get(found) != Some(&b'"') {
                 break found;
+            } else if !self.splitter.syntax.has_quotes || has_comment_mark(bytes) {
+                break memchr2(b'\n', b'\r', bytes).unwrap_or(bytes.len());
             }
             let before =
                 bytes[at..found].iter().rposition(|&byte| self.splitter.syntax.parts_cells(byte));

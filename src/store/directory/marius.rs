@@ -7,13 +7,14 @@ use super::manifests::read_yaml;
 use crate::format::{Input, ReadOptions, Source};
 use crate::{DType, Layout, Result};
 
+pub(super) const DESCRIPTION: &str = "dataset.yaml";
 const FLOATS: &[DType] = &[DType::F32, DType::F64];
 const IDS: &[DType] = &[DType::I32, DType::I64];
 /// What Marius writes for a count that it has not set.
 const UNSET: i64 = -1;
 
 pub(super) fn members(root: &Path) -> Result<Vec<Member>> {
-    let yaml = read_yaml(&root.join("dataset.yaml"))?;
+    let yaml = read_yaml(&root.join(DESCRIPTION))?;
     let number = |key: &str| yaml[key].as_i64().unwrap_or(UNSET);
     let mut members = Vec::new();
     let mut add = |name: &str, file: &str, shape: &[i64], dtypes| {

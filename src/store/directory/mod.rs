@@ -35,7 +35,7 @@ pub(super) fn recognise(path: &Path, options: &ReadOptions) -> Result<Box<dyn Co
     let has = |name| path.join(name).exists();
     if has(MANIFEST) {
         Ok(Box::new(Snapshot::open(path)?))
-    } else if has("dataset.yaml") {
+    } else if has(marius::DESCRIPTION) {
         DataSet::of(path, "marius", marius::members(path)?)
     } else if has(graphbolt::METADATA) {
         DataSet::of(path, "graphbolt", graphbolt::members(path)?)
@@ -89,6 +89,13 @@ pub(crate) fn check_matched(paths: &[PathBuf]) -> Result<()> {
         [_] => shard_sets::check_complete(&folder, &files(&folder, &[""], 0, &|_| false)?),
         _ => Err(incomplete),
     })
+}
+
+/// The number of nodes that a data set states outside its tables, as Marius does.
+#[cfg(feature = "cli")]
+pub(crate) fn stated_nodes(folder: &Path) -> Option<usize> {
+    let description = manifests::read_yaml(&folder.join(marius::DESCRIPTION)).ok()?;
+    description["num_nodes"].as_i64()?.try_into().ok()
 }
 
 /// Spark and Dask write a table as a folder with a name such as `x.parquet`.

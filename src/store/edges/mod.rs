@@ -4,7 +4,6 @@ mod columns;
 mod numbering;
 mod options;
 mod reader;
-mod spool;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,11 +11,11 @@ use std::path::{Path, PathBuf};
 use self::numbering::Numbering;
 pub use self::options::EdgeOptions;
 use self::reader::Reader;
-use self::spool::Spool;
 use super::directory::stem;
 use super::{FeatureStore, NewEntry};
 use crate::error::{invalid, shown};
-use crate::{Error, Result};
+use crate::format::{Source, Spool};
+use crate::{DType, Error, Layout, Result};
 
 /// The files of a folder that are imported, in this order.
 const SPLITS: [&str; 6] = ["train", "valid", "val", "validation", "dev", "test"];
@@ -67,31 +66,68 @@ impl FeatureStore {
         paths: &[impl AsRef<Path>],
         options: &EdgeOptions,
     ) -> Result<ImportedEdges> {
+        NumberedEdges::read(self, paths, options)?.commit(self, None)
+    }
+}
+
+/// Edges that have been numbered, and wait in a temporary file.
+pub(crate) struct NumberedEdges<'a> {
+    options: &'a EdgeOptions,
+    pub tables: Vec<(String, Source)>,
+    maps: Vec<Numbering>,
+}
+
+impl<'a> NumberedEdges<'a> {
+    pub(crate) fn read(
+        store: &FeatureStore,
+        paths: &[impl AsRef<Path>],
+        options: &'a EdgeOptions,
+    ) -> Result<Self> {
         options.check()?;
-        let (known, tables) = (self.snapshot()?, tables_of(paths, options)?);
-        let (mut reader, spool) = (Reader::new(self, options)?, Spool::new(self.path())?);
-        let (mut changes, mut counts) = (Vec::new(), Vec::new());
-        for (name, files) in tables {
+        store.snapshot()?;
+        let (mut reader, spool) = (Reader::new(store, options)?, Spool::new(store.path())?);
+        let mut tables = Vec::new();
+        for (name, files) in tables_of(paths, options)? {
             let start = spool.len()?;
             files.iter().try_for_each(|file| reader.read(file, &spool))?;
-            let edges = spool.table_from(start, reader.width())?;
-            counts.push((name.clone(), edges.layout.rows()));
-            changes.push((name, Some(NewEntry::table(edges))));
+            let rows = (spool.len()? - start) / size_of::<i64>() / reader.width();
+            let layout = Layout::new(&[rows, reader.width()], DType::I64)?;
+            tables.push((name, spool.table(start, layout)?));
         }
-        let mut id_maps = Vec::new();
-        for Numbering { name, map, is_fixed, .. } in reader.finish()? {
-            if counts.iter().any(|(table, _)| *table == name) {
-                return Err(invalid!("{name:?} names an id map, so give its edges another name"));
+        let maps = reader.finish()?;
+        match tables.iter().find(|(name, _)| maps.iter().any(|map| map.name == *name)) {
+            Some((name, _)) => {
+                Err(invalid!("{name:?} names an id map, so give its edges another name"))
             }
-            id_maps.push((name.clone(), map.len()));
-            if !is_fixed {
-                changes.push((name, Some(NewEntry::id_map(&map))));
-            }
+            None => Ok(Self { options, tables, maps }),
         }
+    }
+
+    /// The name and the size of the sources' map, and of the targets' if that is another.
+    #[cfg(feature = "cli")]
+    pub(crate) fn node_maps(&self) -> Vec<(String, usize)> {
+        let maps = self.maps.iter().filter(|own| own.name != reader::RELATIONS);
+        maps.map(|own| (own.name.clone(), own.map.len())).collect()
+    }
+
+    /// Writes the edges and their maps, and any entry that is `derived` from them.
+    pub(crate) fn commit(
+        self,
+        store: &mut FeatureStore,
+        derived: Option<(String, NewEntry)>,
+    ) -> Result<ImportedEdges> {
+        let (Self { options, tables, maps }, known) = (self, store.snapshot()?);
+        let counts: Vec<_> =
+            tables.iter().map(|(name, own)| (name.clone(), own.layout.rows())).collect();
+        let id_maps: Vec<_> = maps.iter().map(|own| (own.name.clone(), own.map.len())).collect();
+        let tables = tables.into_iter().map(|(name, edges)| (name, NewEntry::table(edges)));
+        let grown = maps.into_iter().filter(|own| !own.is_fixed);
+        let entries = tables.chain(grown.map(|own| (own.name, NewEntry::id_map(&own.map))));
+        let changes: Vec<_> = entries.chain(derived).map(|(name, own)| (name, Some(own))).collect();
         let started_from: Vec<_> =
             id_maps.iter().map(|(name, _)| (name, known.find(name).cloned())).collect();
         let nbytes = changes.iter().flat_map(|(_, entry)| entry).map(NewEntry::nbytes).sum();
-        self.change(options.reading.read.progress.as_ref(), nbytes, &[], |draft| {
+        store.change(options.reading.read.progress.as_ref(), nbytes, &[], |draft| {
             if options.names.is_empty() && !options.replace {
                 draft.check_unused(counts.iter().map(|(name, _)| name.as_str()))?;
             }

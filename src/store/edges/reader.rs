@@ -7,15 +7,14 @@ use std::sync::Arc;
 use super::EdgeOptions;
 use super::columns::{self, GIVE_COLUMNS};
 use super::numbering::{Numbering, plain_integer};
-use super::spool::Spool;
 use crate::error::invalid;
 use crate::format::csv::{Content, Dialect, Rows};
-use crate::format::{Input, Monitor};
+use crate::format::{Input, Monitor, Spool};
 use crate::memory::fallible;
 use crate::{Error, FeatureStore, Result};
 
 const NODES: &str = "nodes";
-const RELATIONS: &str = "relations";
+pub(super) const RELATIONS: &str = "relations";
 const BATCH_EDGES: usize = 1 << 15;
 const BATCH_BYTES: usize = 8 << 20;
 /// With fewer edges, or fewer relations, their statistics mean nothing.
@@ -175,7 +174,20 @@ impl<'a> Reader<'a> {
             }
         }
         self.edges += lines.len();
-        spool.push(&edges)
+        spool.write_at(spool.len()?, bytemuck::cast_slice(&edges))
+    }
+
+    /// The number of relations that are also the source of an edge.
+    fn relations_among_sources(&self) -> Result<usize> {
+        let [(nodes, uses), (relations, _)] = [0, 1].map(|column| &self.maps[self.map_of[column]]);
+        if nodes.map.is_text() != relations.map.is_text() {
+            return Ok(0);
+        }
+        let rows = nodes.map.to_rows_or(relations.map.ids(), -1)?.to_vec::<i64>()?;
+        Ok(rows
+            .iter()
+            .filter(|&&row| uses.get(row as usize).is_some_and(|used| used & 1 == 1))
+            .count())
     }
 
     /// The maps, unless the edges as a whole show that a guess about the files was wrong.
@@ -202,11 +214,11 @@ impl<'a> Reader<'a> {
             }
         }
         if let (Some(path), &[sources, relations, targets]) = (&self.assumed_triples, &counts[..])
-            && relations >= ENOUGH_TO_JUDGE
-            && 2 * targets <= sources.min(relations)
+            && (relations >= ENOUGH_TO_JUDGE && 2 * targets <= sources.min(relations)
+                || self.edges >= ENOUGH_TO_JUDGE && 2 * self.relations_among_sources()? > relations)
         {
             let reason = format!(
-                "its second column has {relations} values and its third only {targets}, \
+                "its second column has {relations} values and its third {targets}, \
                  so the relation may not be the second; {GIVE_COLUMNS}"
             );
             return Err(Error::format(path, reason));

@@ -1,6 +1,9 @@
 """The manual's Python examples, in order on each page, on simulated GPUs or a real one."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -66,7 +69,21 @@ def test_store():
     assert_array_equal(run("docs/store.md", json=json)["y"], Y)
 
 
+def import_ogb_products():
+    splits = {"split/sales_ranking/train": IDS, "raw/num-node-list": [NODES]}
+    tables = {"raw/edge": EDGES.T, "raw/node-feat": X, "raw/node-label": Y, **splits}
+    for name, rows in tables.items():
+        path = Path(f"ogbn_products/{name}.csv.gz")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        np.savetxt(path, rows, "%s", ",")
+    (command,) = [code for code in examples("docs/loaders.md", "sh") if "--graph" in code]
+    subprocess.run(
+        command.replace("hostgather", f"{sys.executable} -m hostgather"), shell=True, check=True
+    )
+
+
 def test_loaders():
+    import_ogb_products()
     hg.FeatureStore.create("products").update(x=X, y=Y)
     graph = {"sources": EDGES[0], "targets": EDGES[1], "num_nodes": NODES}
 
@@ -79,6 +96,7 @@ def test_loaders():
     expected = add_neighbours(add_neighbours(x, edge_index), edge_index)
     assert_allclose(np.load("layer1.npy"), expected, rtol=1e-5)
     assert sorted(names["scores"].tolist()) == sorted(X[IDS].tolist())
+    assert_array_equal(names["first"]["node_feat"][: len(IDS)], X[IDS])
 
 
 @pytest.mark.filterwarnings("ignore:.*pyg-lib")

@@ -188,6 +188,9 @@ CASES = {
         lambda n: table().gather_pooled(ONE, [n]),
         lambda n: table().gather_pooled(ONE, ONE, padding_idx=n),
     ],
+    "FeatureStore.import_graph": [
+        lambda n: store(edge=np.array([[0, 1]])).import_graph("g", "edge", num_nodes=n)
+    ],
     "Optimizer": [lambda: optimizer(tall())],
     "Optimizer.step": [
         lambda: optimizer().step(MANY, ROW[None], offsets=ONE),

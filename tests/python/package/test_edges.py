@@ -67,6 +67,9 @@ SPELLINGS = {
     ),
     "double colons": lambda edges: lines(edges, "::"),
     "comma and space": lambda edges: lines(edges, ", "),
+    "title like a row": lambda edges: (
+        "My graph\n\n" + lines(names_for(edges, "src", "rel", "dst"), " ")
+    ),
     "count": lambda edges: "12\n" + lines(edges, " "),
     "ruled comments": lambda edges: "%----\n% a b\n% a b c\n%----\n" + lines(edges, " "),
     "joined": lambda edges: "".join(
@@ -98,6 +101,7 @@ RATINGS = [[user, 100 + user * 7 % 20, user % 3] for user in range(40)]
             lines([f"u{a}", f"i{b}", f"r{c}"] for a, b, c in RATINGS),
             "relation may not be the second",
         ),
+        (lines([a, b, r] for a, r, b in TRIPLES), "relation may not be the second"),
         (lines(RATINGS), "looks like weights or times"),
         (lines([a, b, 5] for a, _, b in TRIPLES), "looks like weights or times"),
         (lines([*edge, "cites"] for edge in PAIRS), "relation may be its third"),
@@ -166,7 +170,9 @@ def test_options_settle_what_is_unclear(store):
     assert raw_edges(store, "named") == [[tail, head] for head, _, tail in TRIPLES]
     store.import_edges(path, header=False)
     assert raw_edges(store)[1:] == TRIPLES
-    store.import_edges(write(lines(RATINGS)), columns=[0, 1], nodes="users", targets="items")
+    store.import_edges(
+        write(lines(RATINGS)), columns=[0, 1], nodes="users", targets="items", replace=True
+    )
     assert raw_edges(store, maps=["users", "items"]) == [edge[:2] for edge in RATINGS]
     assert [len(hg.IdMap.load(store, name)) for name in ("users", "items")] == [40, 20]
 

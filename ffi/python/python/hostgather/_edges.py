@@ -1,4 +1,4 @@
-"""Importing edges between raw ids."""
+"""Importing edges between raw ids, and the graphs that they make."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from . import _native, _options
+from ._arrays import count
 from ._options import Path
 
 
@@ -64,3 +65,38 @@ class ImportingEdges:
         )
         maps = nodes, targets, bool(text_ids)
         return _native.import_edges(self._native, paths, names, maps, reading, replace)
+
+    def import_graph(
+        self,
+        name: str,
+        edges: str | Mapping[tuple[str, str, str], str],
+        *,
+        num_nodes: int | Mapping[str, int] | None = None,
+        undirected: bool = False,
+        memory_bytes: int | None = None,
+    ) -> None:
+        """Saves the graph of a stored table of edges, in bounded memory however many they are.
+
+        It is the graph that `Graph.from_edges` would make, and `Graph.load` opens it. The edges are
+        sorted in temporary files in the store's folder. It is atomic, and Ctrl-C changes nothing.
+
+        Args:
+            name: The graph's name. It replaces any graph of that name.
+            edges: The name of a table with a row for each edge, (source, target) or (source,
+                relation, target), or with two rows as `edge_index` has. A dict from edge types to
+                such names makes a `TypedGraph`.
+            num_nodes: A count, or a dict by node type. By default, the last node is the highest
+                that an edge names.
+            undirected: Add the reverses, as `from_edges` does.
+            memory_bytes: The most memory to sort in. By default 1 GiB, or a quarter of the
+                available memory if that is less.
+        """
+        if num_nodes is not None and isinstance(edges, Mapping) != isinstance(num_nodes, Mapping):
+            raise TypeError(
+                "num_nodes must be a mapping by type if edges is, and otherwise a count"
+            )
+        tables = list(edges.items()) if isinstance(edges, Mapping) else [(("", "", ""), edges)]
+        counts = num_nodes if isinstance(num_nodes, Mapping | None) else {"": num_nodes}
+        nodes = [(kind, count(number, "num_nodes")) for kind, number in (counts or {}).items()]
+        limit = None if memory_bytes is None else count(memory_bytes, "memory_bytes")
+        _native.import_graph(self._native, name, tables, nodes, bool(undirected), limit)

@@ -72,3 +72,11 @@ def fingerprint(ids: Array) -> int: ...
 def knn_graph(
     x: Array, k: int, batch: Array | None, loops: bool, flow: str, cosine: bool
 ) -> Array: ...
+def import_graph(
+    store: Store,
+    name: str,
+    edges: Sequence[tuple[tuple[str, str, str], str]],
+    nodes: Sequence[tuple[str, int]],
+    undirected: bool,
+    memory_bytes: int | None,
+) -> None: ...
