@@ -203,7 +203,7 @@ WITHOUT_A_SIZE = """
 Batch Graph TypedGraph load_backend UnifiedTensor.plan UnifiedTensor.stats UnifiedTensor.to
 UnifiedTensor.with_id_map FeatureStore.verify FeatureStore.import_edges FeatureStore.import_all Graph.load Graph.names Graph.save IdMap.load
 IdMap.names IdMap.save TypedGraph.from_ogb TypedGraph.in_degrees TypedGraph.load TypedGraph.names
-TypedGraph.save TypedGraph.to_edges
+TypedGraph.save TypedGraph.to_edges Loader.stats
 """.split()  # noqa: SIM905
 
 

@@ -80,6 +80,13 @@ def test_typed(store, undirected):
     assert (built.num_nodes, built.num_edges) == (expected.num_nodes, expected.num_edges)
 
 
+def test_sources_past_32_bits(store):
+    ends = {RATES: [TARGETS["even"] << 30, TARGETS["one hub"]]}
+    store["rates"] = np.stack(ends[RATES], 1)
+    store.import_graph("built", {RATES: "rates"}, memory_bytes=1)
+    assert_is_saved_as(store, hg.TypedGraph.from_edges(ends))
+
+
 @pytest.mark.parametrize(
     ("table", "options", "error", "message"),
     [

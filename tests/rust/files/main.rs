@@ -132,3 +132,30 @@ fn progress_comes_on_the_calling_thread_and_can_stop_the_work() {
     assert!(matches!(store.insert("x", &filled(1)), Err(Error::Interrupted)));
     assert_eq!((store.keys().len(), folder.path().read_dir().unwrap().count()), (0, 2));
 }
+
+#[test]
+fn a_graph_s_import_reports_progress_and_can_be_stopped_by_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let edges = HostTensor::from_vec((0..2000i64).collect(), &[1000, 2]).unwrap();
+    FeatureStore::create(folder.path(), &OpenOptions::new())
+        .unwrap()
+        .insert("edge", &edges)
+        .unwrap();
+    // Only the last pass, which writes the graph, has a total.
+    for stops_in_last_pass in [false, true] {
+        let options = OpenOptions::new().progress(move |progress| {
+            if (progress.total > 0) == stops_in_last_pass {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        });
+        let mut store = FeatureStore::open(folder.path(), &options).unwrap();
+        let outcome = store.import_graph("graph", "edge", &hostgather::GraphOptions::new());
+        assert!(matches!(outcome, Err(Error::Interrupted)));
+        assert_eq!(
+            FeatureStore::open(folder.path(), &OpenOptions::new()).unwrap().keys(),
+            ["edge"]
+        );
+    }
+}
