@@ -16,6 +16,7 @@ pub(crate) struct Details {
     /// What the values count, if they are times: "days", "s", "ms", "us" or "ns".
     pub unit: Option<String>,
     /// The columns that were passed over because the caller picked none.
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
     pub left_out: Vec<String>,
 }
 
