@@ -151,9 +151,14 @@ def one_rank_saves_everything_or_raises(on):
         with pytest.raises(RuntimeError, match=r"hostgather\.torch\.save"):
             safetensors.torch.save_file(state["model"], path)
         if on.kind == "one host":
+            dcp.save(state, checkpoint_id=f"{path}-alone", no_dist=True)
+            dcp.load((alone := Run(rows=-X)).state(), checkpoint_id=f"{path}-alone", no_dist=True)
+            assert_same(alone.model, first.model)
             torch.save(state, path)
             assert_same(Run(rows=-X).load(torch.load(path)).train(1).model, Run().train(0, 1).model)
         else:
+            with pytest.raises(dcp.CheckpointException, match="only its own"):
+                dcp.save(state, checkpoint_id=f"{path}-alone", no_dist=True)
             for each in (state["model"], state["optimizer"], kept):
                 with pytest.raises(RuntimeError, match="only its own"):
                     torch.save(each, path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from dataclasses import dataclass, replace
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn, final
@@ -13,7 +14,7 @@ from ..distributed import ShardedTensor
 from ..distributed._partition import Partition, as_slice
 from ..distributed._tensor import change_in_place, reading
 from . import _read_only, _views
-from ._own_rows import OwnRows
+from ._own_rows import OwnRows, Write
 
 _aten = torch.ops.aten
 _CPU = torch.device("cpu")
@@ -131,9 +132,9 @@ class ShardedView(torch.Tensor):
 
         if self._is_one_row and func.overloadpacket in (_aten.index_put_, _aten.eye):
             return False
-        is_reloaded = func is _aten.copy_.default and self._has_same_memory(args[0])
-        if is_reloaded:
-            write: Any = lambda: None
+        # torch.distributed.checkpoint loads in place, and then gives back the same tensor.
+        if func is _aten.copy_.default and self._has_same_memory(args[0]):
+            write: Write | None = lambda: None
         else:
             write = self._own.writer(func, *tree_map_only(ShardedView, operand, (args, options)))
         if write is None:
@@ -259,6 +260,8 @@ class ShardedView(torch.Tensor):
         own, ranks = self._own, self._own.ranks
         if self._live is not None:
             self._live.table._check_whole()
+        if ranks is not None and 0 < _ranks_that_are_saving() < ranks.count:
+            return range(own.rows), self._all_rows()
         if own.own.step == 1:
             return own.own, own.local
         if self._live is None or ranks is None:
@@ -283,6 +286,17 @@ def _refuse_one_ranks_rows() -> NoReturn:
         "save it with hostgather.torch.save or torch.distributed.checkpoint, or read rows with "
         "module.table[ids]"
     )
+
+
+def _ranks_that_are_saving() -> int:
+    """How many take part in this call of torch.distributed.checkpoint, or 0 if that is unknown.
+
+    With `no_dist=True` it would save one rank's rows as the whole, and it tells tensors nothing.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "_save_state_dict" and "distW" in frame.f_locals:
+            return int(frame.f_locals["distW"].get_world_size())
+    return 0
 
 
 def _for_a_saving_process(view: ShardedView) -> tuple[Any, ...]:
