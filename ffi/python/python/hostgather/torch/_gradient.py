@@ -18,6 +18,7 @@ from ..distributed._tensor import by_ranks
 from ._lookup import Lookup, Table, dtype_of
 
 _aten = torch.ops.aten
+_DETACH = _aten.detach.default
 # An id that `bounds="zero"` skips.
 _NO_ROW = -1
 # What `foreach=True` does to a list of gradients.
@@ -53,12 +54,13 @@ class Contribution(NamedTuple):
                 return torch.from_numpy(tensor.numpy(force=True).copy())
             return tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
-        ids = own(lookup.ids, torch.int64).view(-1)
-        rows = own(result_gradient, dtype)
+        ids, rows = own(lookup.ids, torch.int64), own(result_gradient, dtype)
+        is_flat = ids.ndim == 1
+        ids = ids if is_flat else ids.view(-1)
         if lookup.padding_idx is not None:
             ids.masked_fill_(ids == lookup.padding_idx, _NO_ROW)
         if lookup.mode is None:
-            return cls(ids, rows.view(len(ids), table.shape[1]))
+            return cls(ids, rows if is_flat else rows.view(ids.numel(), rows.shape[-1]))
 
         if lookup.offsets is None:
             edges = torch.arange(len(rows) + 1, device=device) * lookup.ids.shape[1]
@@ -199,6 +201,9 @@ class Gradient(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        # Autograd detaches each gradient that it stores.
+        if func is _DETACH:
+            return args[0]._like(args[0]._contributions)
         this, options, operation = args[0], kwargs or {}, func.overloadpacket
         if operation is _aten._amp_foreach_non_finite_check_and_unscale_:
             return _unscale(func, *args)
@@ -227,9 +232,7 @@ class Gradient(torch.Tensor):
         """The result, if the operation can be done on the contributions."""
         own = self._contributions
         other: Any = args[0] if args else None
-        if operation in (_aten.detach, _aten.alias) or (
-            operation is _aten.view and other == list(self.shape)
-        ):
+        if operation is _aten.alias or (operation is _aten.view and other == list(self.shape)):
             return self._like(own)
         if operation in (_aten.clone, _aten._to_copy):
             return self._like(list(own), options.get("device"), options.get("dtype"))
@@ -258,8 +261,12 @@ class Gradient(torch.Tensor):
     def _like(
         self, contributions: list[Pending], device: Any = None, dtype: Any = None
     ) -> Gradient:
+        arguments = self._table, contributions, device or self.device, dtype or self.dtype
+        if self.is_inference() == torch.is_inference_mode_enabled():
+            return Gradient(*arguments)
+        # An alias shares its version counter, which a tensor made in inference mode lacks.
         with torch.inference_mode(self.is_inference()):
-            return Gradient(self._table, contributions, device or self.device, dtype or self.dtype)
+            return Gradient(*arguments)
 
     def _is_like(self, other: object) -> bool:
         return isinstance(other, Gradient) and other.shape == self.shape

@@ -349,8 +349,10 @@ class _LookUp(torch.autograd.Function):
         return _lookup.read(weight._table, lookup, lookup.ids.device, weight.dtype).detach()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, result_gradient: torch.Tensor) -> tuple[Any, ...]:
+        # Only under `create_graph` is there a graph to keep the gradient out of.
+        if torch.is_grad_enabled():
+            return once_differentiable(_LookUp.backward)(ctx, result_gradient)  # type: ignore[no-any-return]
         lookup = Lookup(*ctx.saved_tensors, *ctx.options)
         return ctx.weight.gradient_of(lookup, result_gradient), *[None] * len(lookup)
 
