@@ -55,12 +55,11 @@ class Contribution(NamedTuple):
             return tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
         ids, rows = own(lookup.ids, torch.int64), own(result_gradient, dtype)
-        is_flat = ids.ndim == 1
-        ids = ids if is_flat else ids.view(-1)
+        ids = ids if ids.ndim == 1 else ids.view(-1)
         if lookup.padding_idx is not None:
             ids.masked_fill_(ids == lookup.padding_idx, _NO_ROW)
         if lookup.mode is None:
-            return cls(ids, rows if is_flat else rows.view(ids.numel(), rows.shape[-1]))
+            return cls(ids, rows if rows.ndim == 2 else rows.view(len(ids), table.shape[1]))
 
         if lookup.offsets is None:
             edges = torch.arange(len(rows) + 1, device=device) * lookup.ids.shape[1]

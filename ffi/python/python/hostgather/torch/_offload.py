@@ -12,6 +12,7 @@ from torch import nn
 
 from .._errors import warn
 from . import _base_optimizer, _views
+from ._gradient import Contribution, Gradient
 from ._lookup import Lookup
 from ._modules import Embedding, EmbeddingBag
 from ._over_table import OverTable, weight_over
@@ -114,7 +115,8 @@ def _take_place_of(dense: Any) -> Any:
         weight.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
     if dense.grad is not None:
         rows = dense.grad.to_sparse(1).coalesce()
-        weight.grad = weight.gradient_of(Lookup(rows.indices()[0]), rows.values())
+        pending = Contribution.of(Lookup(rows.indices()[0]), rows.values(), weight._table)
+        weight.grad = Gradient(weight._table, [pending], weight.device, weight.dtype)
     return weight
 
 

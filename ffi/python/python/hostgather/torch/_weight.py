@@ -121,11 +121,6 @@ class Weight(StandIn):
             return _LookUp.apply(self, *lookup)  # type: ignore[no-untyped-call, no-any-return]
         return _lookup.read(self._table, lookup, lookup.ids.device, self._handle.dtype)
 
-    def gradient_of(self, lookup: Lookup, result_gradient: torch.Tensor) -> Gradient:
-        contribution = Contribution.of(lookup, result_gradient, self._table)
-        with torch._C.DisableTorchFunctionSubclass():
-            return Gradient(self._table, [contribution], self.device, self.dtype)
-
     _pool = look_up
 
     @classmethod
@@ -230,7 +225,9 @@ class Weight(StandIn):
         The caller has turned `__torch_function__` off.
         """
         is_watched = self._backward_hooks or self._post_accumulate_grad_hooks
-        if is_watched or _GRAD.__get__(self) is not None or not self.requires_grad:
+        if is_watched or torch.is_anomaly_enabled() or not (self.is_leaf and self.requires_grad):
+            return False
+        if _GRAD.__get__(self) is not None:
             return False
         self._handle.deferred.append(gradient)
         return True
@@ -353,8 +350,15 @@ class _LookUp(torch.autograd.Function):
         # Only under `create_graph` is there a graph to keep the gradient out of.
         if torch.is_grad_enabled():
             return once_differentiable(_LookUp.backward)(ctx, result_gradient)  # type: ignore[no-any-return]
-        lookup = Lookup(*ctx.saved_tensors, *ctx.options)
-        return ctx.weight.gradient_of(lookup, result_gradient), *[None] * len(lookup)
+        weight, lookup = ctx.weight, Lookup(*ctx.saved_tensors, *ctx.options)
+        contribution = Contribution.of(lookup, result_gradient, weight._table)
+        # This is true for `backward()`, and false where the caller has named the gradients it wants.
+        fills_grad = torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
+        with torch._C.DisableTorchFunctionSubclass():
+            if fills_grad and weight.defer(contribution):
+                return (None,) * (1 + len(lookup))
+            gradient = Gradient(weight._table, [contribution], weight.device, weight.dtype)
+        return gradient, *[None] * len(lookup)
 
 
 class _AsView(torch.autograd.Function):
