@@ -1,5 +1,6 @@
 //! Bags: runs of ids whose rows are pooled into one. `kernels/bags.cuh` has the same rules for CUDA.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -154,32 +155,67 @@ impl Offsets {
         self.0[1..].partition_point(|&end| end <= position)
     }
 
-    /// Share number `share` of `bags`, cut into `shares` that have about as many ids and bags each.
-    pub(crate) fn share(&self, bags: &Range<usize>, share: usize, shares: usize) -> Range<usize> {
-        let work_before = |bag: usize| self.0[bag] - self.0[bags.start] + bag - bags.start;
-        let first_bag = |share: usize| {
-            let work = work_before(bags.end).div_ceil(shares) * share;
+    /// How many rows pooling `bags` reads and writes.
+    #[inline]
+    pub(crate) fn rows_moved(&self, bags: &Range<usize>) -> usize {
+        self.0[bags.end] - self.0[bags.start] + bags.len()
+    }
+
+    /// Those of `bags` that begin within that stretch of their [`rows_moved`](Self::rows_moved).
+    pub(crate) fn share(&self, bags: &Range<usize>, rows: Range<usize>) -> Range<usize> {
+        let first_bag = |row: usize| {
             let (mut low, mut high) = (bags.start, bags.end);
             while low < high {
                 let middle = low.midpoint(high);
-                (low, high) =
-                    if work_before(middle) < work { (middle + 1, high) } else { (low, middle) };
+                let is_before = self.rows_moved(&(bags.start..middle)) < row;
+                (low, high) = if is_before { (middle + 1, high) } else { (low, middle) };
             }
             low
         };
-        first_bag(share)..first_bag(share + 1)
+        first_bag(rows.start)..first_bag(rows.end)
     }
 }
 
-/// Copies the floats in `bytes`.
-pub(crate) fn read_weights(dtype: DType, bytes: &[u8]) -> Result<Vec<f64>> {
-    let weights = bytes.chunks_exact(dtype.size());
-    match dtype {
-        // The usual type gets a loop of its own.
-        DType::F32 => fallible::collect(
-            bytes.as_chunks().0.iter().map(|&weight| f32::from_ne_bytes(weight).into()),
-        ),
-        _ => fallible::collect(weights.map(|weight| Number::read(dtype, weight).float())),
+/// A weight for each id.
+pub(crate) enum Weights<'a> {
+    /// From any float that `f32` holds exactly.
+    Single(Cow<'a, [f32]>),
+    Double(Vec<f64>),
+}
+
+impl<'a> Weights<'a> {
+    /// The floats in `bytes`. Aligned `f32`, the usual type, is not copied.
+    pub(crate) fn read(dtype: DType, bytes: &'a [u8]) -> Result<Self> {
+        let each = bytes.chunks_exact(dtype.size()).map(|one| Number::read(dtype, one).float());
+        Ok(match (dtype, bytemuck::try_cast_slice(bytes)) {
+            (DType::F32, Ok(weights)) => Self::Single(Cow::Borrowed(weights)),
+            (DType::F64, _) => Self::Double(fallible::collect(each)?),
+            _ => Self::Single(fallible::collect(each.map(|weight| weight as f32))?.into()),
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn get(&self, position: usize) -> f64 {
+        match self {
+            Self::Single(weights) => weights[position].into(),
+            Self::Double(weights) => weights[position],
+        }
+    }
+
+    /// Where a weight lies, so that it can be prefetched.
+    #[inline(always)]
+    pub(crate) fn address(&self, position: usize) -> *const u8 {
+        match self {
+            Self::Single(weights) => weights.as_ptr().wrapping_add(position).cast(),
+            Self::Double(weights) => weights.as_ptr().wrapping_add(position).cast(),
+        }
+    }
+
+    fn into_doubles(self) -> Result<Vec<f64>> {
+        match self {
+            Self::Single(weights) => fallible::collect(weights.iter().map(|&one| one.into())),
+            Self::Double(weights) => Ok(weights),
+        }
     }
 }
 
@@ -187,8 +223,7 @@ pub(crate) fn read_weights(dtype: DType, bytes: &[u8]) -> Result<Vec<f64>> {
 pub(crate) struct HostBags<'a> {
     pub ids: HostIds<'a>,
     pub offsets: Offsets,
-    /// One for each id.
-    pub weights: Option<Vec<f64>>,
+    pub weights: Option<Weights<'a>>,
     pub mode: Pooling,
     pub padding_row: Option<u64>,
 }
@@ -199,9 +234,11 @@ impl HostBags<'_> {
         let (before, starts) = (self.offsets.ids(), &more.offsets.0[1..]);
         fallible::reserve(&mut self.offsets.0, starts.len())?;
         self.offsets.0.extend(starts.iter().map(|start| before + start));
-        if let Some((weights, more)) = self.weights.as_mut().zip(more.weights) {
-            fallible::reserve(weights, more.len())?;
+        if let Some((weights, more)) = self.weights.take().zip(more.weights) {
+            let (mut weights, more) = (weights.into_doubles()?, more.into_doubles()?);
+            fallible::reserve(&mut weights, more.len())?;
             weights.extend(more);
+            self.weights = Some(Weights::Double(weights));
         }
         Ok(())
     }
@@ -215,9 +252,10 @@ mod tests {
     fn shares_cover_every_bag_once() {
         let offsets = Offsets(vec![0, 0, 0, 50, 51, 51, 60, 99, 100, 100]);
         for bags in [0..9, 2..7, 4..4] {
-            for shares in 1..20 {
-                let each = (0..shares).flat_map(|share| offsets.share(&bags, share, shares));
-                assert!(each.eq(bags.clone()), "{bags:?} in {shares}");
+            for len in 1..120 {
+                let starts = (0..offsets.rows_moved(&bags)).step_by(len);
+                let each = starts.flat_map(|start| offsets.share(&bags, start..start + len));
+                assert!(each.eq(bags.clone()), "{bags:?} in shares of {len}");
             }
         }
     }

@@ -1,13 +1,13 @@
 //! Quantising a table.
 
+use crate::backend::cpu::{encode, encoded_bytes};
 use crate::error::invalid;
 use crate::os::{stop, threads};
 use crate::table::UnifiedTensor;
-use crate::tensor::{DType, Encoding, HostTensor, SCALE_BYTES};
+use crate::tensor::{DType, Encoding, HostTensor};
 use crate::{GatherOptions, Numa, Result};
 
-/// Of `f32`, widened at a time.
-const BATCH_BYTES: usize = 16 << 20;
+/// Of encoded rows. The floats for them stay in a core's own cache.
 const TASK_BYTES: usize = 64 << 10;
 
 impl UnifiedTensor {
@@ -36,18 +36,23 @@ impl UnifiedTensor {
     pub fn quantize(&self, encoding: Encoding) -> Result<Self> {
         let encoded = encoding.encoded_layout(self.shape())?;
         let (elements, row_bytes) = (self.layout.row_elements(), encoded.row_bytes());
-        let batch = (BATCH_BYTES / 4 / row_bytes).max(1);
+        let task_rows = TASK_BYTES.div_ceil(row_bytes);
         let as_f32 = GatherOptions::new().dtype(DType::F32);
         self.conversion(&as_f32)
             .map_err(|_| invalid!("only floats can be quantised, not {}", self.dtype()))?;
         self.verify_checksums()?;
         let stored = HostTensor::build(encoded.shape(), DType::U8, Numa::default(), |bytes| {
-            for (out, first) in bytes.chunks_mut(batch * row_bytes).zip((0..).step_by(batch)) {
-                stop::check()?;
-                let ids: Vec<usize> = (first..first + out.len() / row_bytes).collect();
-                encode_rows(self.gather_with(&ids, &as_f32)?.as_slice()?, elements, first, out)?;
+            let in_place = self.stored.in_memory().filter(|_| self.encoding.is_none());
+            let encode_all = |values: &[f32]| encode_rows(values, elements, 0, bytes);
+            if let Some(outcome) = in_place.and_then(|table| table.with_elements(encode_all)) {
+                return outcome;
             }
-            Ok(())
+            threads::try_for_each_chunk(bytes, task_rows * row_bytes, |task, out| {
+                stop::check()?;
+                let ids: Vec<usize> = (task * task_rows..).take(out.len() / row_bytes).collect();
+                let values = threads::alone(|| self.gather_with(&ids, &as_f32))?;
+                encode_task(values.as_slice()?, elements, task * task_rows, out)
+            })
         })?;
         Self::from_encoded(stored, encoding, self.layout.row_shape(), self.device())?
             .with_id_maps(self.id_maps().clone())
@@ -61,35 +66,19 @@ pub(crate) fn encode_rows(
     first_row: usize,
     out: &mut [u8],
 ) -> Result<()> {
-    if let Some(at) = values.iter().position(|value| !value.is_finite()) {
-        let (row, element) = (first_row + at / elements, at % elements);
-        return Err(invalid!(
-            "cannot quantise element {element} of row {row}: as float32 it is {}",
-            values[at]
-        ));
-    }
-    let row_bytes = SCALE_BYTES + elements.next_multiple_of(SCALE_BYTES);
+    let row_bytes = encoded_bytes(elements);
     let task_rows = TASK_BYTES.div_ceil(row_bytes);
-    threads::for_each_chunk(out, task_rows * row_bytes, |task, out| {
-        for (out, row) in out.chunks_mut(row_bytes).zip(task * task_rows..) {
-            encode_row(&values[row * elements..][..elements], out);
-        }
-    });
-    Ok(())
+    threads::try_for_each_chunk(out, task_rows * row_bytes, |task, out| {
+        stop::check()?;
+        let first = task * task_rows;
+        encode_task(&values[first * elements..], elements, first_row + first, out)
+    })
 }
 
-fn encode_row(values: &[f32], out: &mut [u8]) {
-    let largest = values.iter().fold(0f32, |largest, value| largest.max(value.abs()));
-    let mut scale = (largest / 127.0).max(f32::MIN_POSITIVE);
-    if (scale * 127.0).is_infinite() {
-        scale = scale.next_down();
-    }
-    let (header, codes) = out.split_at_mut(SCALE_BYTES);
-    header.copy_from_slice(&scale.to_le_bytes());
-    codes[values.len()..].fill(0);
-    for (code, value) in codes.iter_mut().zip(values) {
-        // Adding this rounds to a whole number, which lands in the low bits.
-        const ROUNDER: f32 = (3 << 22) as f32;
-        *code = (value / scale + ROUNDER).to_bits() as u8;
-    }
+/// Like [`encode_rows`], on this thread.
+fn encode_task(values: &[f32], elements: usize, first_row: usize, out: &mut [u8]) -> Result<()> {
+    encode(values, elements, out).map_err(|at| {
+        let (row, element, value) = (first_row + at / elements, at % elements, values[at]);
+        invalid!("cannot quantise element {element} of row {row}: as float32 it is {value}")
+    })
 }

@@ -11,18 +11,20 @@ mod helpers;
 mod openmp;
 mod pace;
 mod pool;
+mod shares;
 mod tasks;
 mod team;
 
 use std::convert::Infallible;
-use std::sync::{Mutex, OnceLock};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use self::cores::Allowance;
 use self::helpers::Helpers;
-#[allow(unused_imports, reason = "for jobs over many tables")]
 pub(crate) use self::helpers::{alone, on_pool};
 pub(crate) use self::pace::for_bytes;
 pub(crate) use self::pool::while_waiting;
+pub(crate) use self::shares::Shares;
 use self::tasks::Tasks;
 use self::team::Team;
 use super::lock;
@@ -69,7 +71,8 @@ fn share_out(tasks: usize, threads: usize, run: &(dyn Fn(usize) + Sync)) {
     });
 }
 
-/// Like [`for_each`] on every thread, for tasks that can fail. Tasks not begun by then are skipped.
+/// Like [`for_each`] on every thread, for tasks that can fail. The error is that of the lowest task
+/// that fails, and higher ones that have not begun by then are skipped.
 pub(crate) fn try_for_each<E: Send + Sync>(
     tasks: usize,
     run: impl Fn(usize) -> Result<(), E> + Sync,
@@ -78,20 +81,27 @@ pub(crate) fn try_for_each<E: Send + Sync>(
 }
 
 /// Like [`try_for_each`], on at most `threads` threads.
+#[inline]
 pub(crate) fn try_for_each_on<E: Send + Sync>(
     tasks: usize,
     threads: usize,
     run: impl Fn(usize) -> Result<(), E> + Sync,
 ) -> Result<(), E> {
-    let failure = OnceLock::new();
+    if threads.min(tasks) <= 1 {
+        return (0..tasks).try_for_each(run);
+    }
+    let (lowest, failure) = (AtomicUsize::new(tasks), Mutex::new(None));
     for_each(tasks, threads, |task| {
-        if failure.get().is_none()
+        if task < lowest.load(Relaxed)
             && let Err(error) = run(task)
         {
-            failure.get_or_init(|| error);
+            let mut failure = lock(&failure);
+            if task < lowest.fetch_min(task, Relaxed) {
+                *failure = Some(error);
+            }
         }
     });
-    failure.into_inner().map_or(Ok(()), Err)
+    lock(&failure).take().map_or(Ok(()), Err)
 }
 
 /// Like [`for_each_chunk`], for chunks that can fail. Chunks not begun by then are skipped.
@@ -123,7 +133,6 @@ pub(crate) fn for_each_chunk<T: Send>(
 #[cfg(test)]
 mod tests {
     use std::panic;
-    use std::sync::atomic::{AtomicUsize, Ordering};
 
     use super::*;
 
@@ -132,10 +141,10 @@ mod tests {
         let runs: Vec<_> = (0..40 * 50).map(|_| AtomicUsize::new(0)).collect();
         for_each(40, usize::MAX, |outer| {
             for_each(50, usize::MAX, |inner| {
-                runs[outer * 50 + inner].fetch_add(1, Ordering::Relaxed);
+                runs[outer * 50 + inner].fetch_add(1, Relaxed);
             });
         });
-        assert!(runs.iter().all(|count| count.load(Ordering::Relaxed) == 1));
+        assert!(runs.iter().all(|count| count.load(Relaxed) == 1));
     }
 
     #[test]
@@ -154,7 +163,17 @@ mod tests {
     fn a_panic_reaches_the_caller_and_spares_the_pool() {
         let outcome = panic::catch_unwind(|| for_each(64, 8, |task| assert_ne!(task, 33)));
         assert!(outcome.is_err());
-        let fail_at_five = |task| if task == 5 { Err(task) } else { Ok(()) };
-        assert_eq!(try_for_each(64, fail_at_five), Err(5));
+        for_each(64, 8, |task| assert!(task < 64));
+    }
+
+    #[test]
+    fn the_lowest_task_gives_the_error_even_if_it_fails_last() {
+        let fail_from_five = |task| {
+            if task == 5 {
+                std::thread::sleep(std::time::Duration::from_millis(30));
+            }
+            if task >= 5 { Err(task) } else { Ok(()) }
+        };
+        assert_eq!(try_for_each(64, fail_from_five), Err(5));
     }
 }

@@ -1,7 +1,6 @@
 //! Gathers and pooling on the CPU.
 
 use std::ops::Range;
-use std::sync::Mutex;
 
 use smallvec::SmallVec;
 
@@ -9,10 +8,9 @@ use super::host_arguments::HostArguments;
 use super::{NewArrays, Output, Part, RowSlice, Submission};
 use crate::backend::cpu::HostRows;
 use crate::backend::cpu_form::{self, HostOperands, RunReader};
-use crate::backend::work::Work;
 use crate::backend::{Array, Place};
 use crate::memory::access::Access;
-use crate::os::{lock, threads};
+use crate::os::threads;
 use crate::tensor::HostIds;
 use crate::{Error, Result};
 
@@ -63,11 +61,11 @@ impl Submission<'_> {
                 }
             });
         }
-        // A bad id must leave the caller's memory as it was. Pooling checks a part's ids itself.
-        if new.is_empty() && matches!(self.parts[0].work, Work::Gather(_)) {
+        // A bad id must leave the caller's memory as it was.
+        if new.is_empty() {
             for part in self.parts {
-                let ids = self.host_operands(part, &arguments).ids;
-                ids.check().map_err(|error| part.name_in(error))?;
+                let checked = self.host_operands(part, &arguments).check(&part.work);
+                checked.map_err(|error| part.name_in(error))?;
             }
         }
         // SAFETY: the outputs are new or borrowed mutably, have passed `check_outputs_are_apart`,
@@ -158,18 +156,11 @@ unsafe fn run_as_one_job<'a>(mut reads: impl Iterator<Item = &'a Read<'a>> + Clo
         let task_bytes =
             (bytes / (threads * TASKS_PER_THREAD)).clamp(LEAST_TASK_BYTES, MOST_TASK_BYTES);
         let tasks: Vec<_> = reads.flat_map(|read| read.tasks(task_bytes)).collect();
-        let first_error = Mutex::new(None::<(usize, Error)>);
-        threads::for_each(tasks.len(), threads, |task| {
+        threads::try_for_each_on(tasks.len(), threads, |task| {
             let (read, rows) = tasks[task].clone();
             // SAFETY: the caller answers for the memory, and no two tasks have the same rows.
-            if let Err(error) = threads::alone(|| unsafe { read.run(rows) }) {
-                let mut known = lock(&first_error);
-                if known.as_ref().is_none_or(|&(earlier, _)| task < earlier) {
-                    *known = Some((task, error));
-                }
-            }
-        });
-        first_error.into_inner().unwrap_or_default().map_or(Ok(()), |(_, error)| Err(error))
+            threads::alone(|| unsafe { read.run(rows) })
+        })
     })
 }
 

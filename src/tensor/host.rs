@@ -15,7 +15,7 @@ pub(crate) use self::pieces::MappedPieces;
 use super::{DType, Element, Layout};
 use crate::Result;
 use crate::error::invalid;
-use crate::memory::access::{self, Span};
+use crate::memory::access::{self, Access, Span};
 use crate::memory::{Backing, Buffer, Numa, Pooled, Supply, fallible};
 use crate::os::threads;
 
@@ -275,6 +275,23 @@ impl HostTensor {
             self.copy_into(out);
             Ok(())
         })
+    }
+
+    /// Lends the elements to `read` under a guard, if they are `T`, contiguous and aligned. The holes
+    /// of a sparse file are not lent, since reading them takes space.
+    pub(crate) fn with_elements<T: Element>(
+        &self,
+        read: impl FnOnce(&[T]) -> Result<()>,
+    ) -> Option<Result<()>> {
+        let (start, len) = (self.as_ptr().cast::<T>(), self.layout.nbytes() / size_of::<T>());
+        let is_plain = self.dtype() == T::DTYPE && self.layout.is_contiguous();
+        if !is_plain || len == 0 || !start.is_aligned() || self.buffer.reads_take_space() {
+            return None;
+        }
+        Some(access::for_host(&[(self.span(), Access::Read)]).and_then(|_reading| {
+            // SAFETY: they are `len` aligned elements, and the guard keeps writers away.
+            self.buffer.while_intact(|| read(unsafe { std::slice::from_raw_parts(start, len) }))
+        }))
     }
 
     /// Fills `out`, which is as long as the rows together.

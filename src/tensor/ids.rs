@@ -163,6 +163,13 @@ impl HostIds<'_> {
         self.table_rows as usize
     }
 
+    /// Where the ids at `positions` lie, so that they can be prefetched.
+    #[inline]
+    pub(crate) fn addresses(&self, positions: Range<usize>) -> Range<*const u8> {
+        let address = |position: usize| self.start.wrapping_add(position * self.dtype.size());
+        address(positions.start)..address(positions.end)
+    }
+
     /// The ids at `positions`, widened.
     #[inline(always)]
     fn read<T: Into<i128>>(&self, positions: Range<usize>) -> impl Iterator<Item = i128> {
@@ -207,8 +214,9 @@ impl HostIds<'_> {
     ) -> (&'r mut [u64], bool) {
         let (positions, n) = (first..first + rows.len(), self.table_rows);
         let all_named = with_id_type!(self.dtype, Id => {
-            let ids = self.read::<Id>(positions);
+            let ids = self.read::<Id>(positions.clone());
             match self.bounds {
+                _ if copy_plain(rows, n, self.read::<Id>(positions)) => true,
                 Bounds::Raise => fill(rows, n, ids.map(|id| counting_back(id, n))),
                 Bounds::Strict | Bounds::Zero => fill(rows, n, ids.map(|id| id as u64)),
                 Bounds::Remainder => fill(rows, n, ids.map(|id| remainder(id, n))),
@@ -260,6 +268,19 @@ impl HostIds<'_> {
         let position = self.first_position + position;
         Error::IdOutOfRange { id, position, rows: self.table_rows(), feature: None }
     }
+}
+
+/// Copies the ids, and returns whether all are from 0 to `n - 1`, and so are rows under any rule.
+///
+/// That holds if an id's top bit is clear and subtracting `n` sets it. With no comparison and no early
+/// exit, this uses vectors on any CPU.
+#[inline(always)]
+fn copy_plain(rows: &mut [MaybeUninit<u64>], n: u64, ids: impl Iterator<Item = i128>) -> bool {
+    let signs = rows.iter_mut().zip(ids).fold(!0, |signs, (row, id)| {
+        let id = *row.write(id as u64);
+        signs & !id & id.wrapping_sub(n)
+    });
+    signs >> 63 == 1
 }
 
 /// Returns whether every candidate is below `n`.

@@ -8,7 +8,7 @@ use super::lanes::Lanes;
 use super::line::{InstructionSet, LINE, Vectors};
 use crate::tensor::{Float, Stored};
 
-const WIDE: usize = 16;
+pub(super) const WIDE: usize = 16;
 const NARROW: usize = 4;
 
 /// A type that sums are kept in.
@@ -77,6 +77,15 @@ impl Arithmetic {
     pub(super) fn new(table: Stored, elements: usize) -> Self {
         let double = table == Stored::Float(Float::F64);
         Self { elements, double, instructions: InstructionSet::best() }
+    }
+
+    /// How many chunks a row has, if it is computed in `f32`.
+    pub(super) fn chunks(self) -> usize {
+        match self.elements {
+            ..NARROW => self.elements,
+            NARROW..WIDE => self.elements.div_ceil(NARROW),
+            _ => self.elements.div_ceil(WIDE),
+        }
     }
 
     /// Room for the chunks of one row, in whole cache lines.

@@ -57,9 +57,10 @@ impl RowLoop for Block<'_> {
                         #[inline(always)]
                         |_, values, column| {
                             prefetcher.ask(ahead.wrapping_add((column + N) * size - 1));
-                            prefetch_near(
-                                out.wrapping_add(LINES_AHEAD * LINE + column * to.size()),
-                            );
+                            if !prefetcher.is_deep() {
+                                let lead = LINES_AHEAD * LINE + column * to.size();
+                                prefetch_near(out.wrapping_add(lead));
+                            }
                             lanes.store_chunk(to, out, column, values, None);
                         },
                     );

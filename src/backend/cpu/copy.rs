@@ -94,6 +94,7 @@ unsafe fn copy_wide<L: Line>(block: &Block<'_>) {
 unsafe fn store_rows<L: Line>(block: &Block<'_>) {
     let &Block { sources, row_bytes, mut out, out_stride, .. } = block;
     let (prefetcher, last) = (Prefetcher::new(), row_bytes - LINE);
+    let asks_for_output = !prefetcher.is_deep() || out_stride != row_bytes;
     let out_lead = match out_stride == row_bytes {
         true => LINES_AHEAD * LINE,
         false => out_stride.wrapping_mul((LINES_AHEAD * LINE).div_ceil(row_bytes)),
@@ -106,7 +107,9 @@ unsafe fn store_rows<L: Line>(block: &Block<'_>) {
         |source, ahead| {
             let copy_line = |at: usize| {
                 prefetcher.ask(ahead.wrapping_add(at + LINE - 1));
-                prefetch_near(out.wrapping_add(out_lead).wrapping_add(at));
+                if asks_for_output {
+                    prefetch_near(out.wrapping_add(out_lead).wrapping_add(at));
+                }
                 // SAFETY: every line starts at or before `last`, so it lies within the row on each side.
                 unsafe { L::load(source.add(at)).store(out.add(at)) };
             };

@@ -100,16 +100,9 @@ impl<T: Real, const N: usize> Row<'_, T, N> {
                     lr
                 }
             };
-            lanes.read(
-                stored,
-                row,
-                g,
-                #[inline(always)]
-                |g, w, _| update(g, |at, g| kept * w[at] - distance * g),
-            );
             let row_seed =
                 step.rule.rounding_seed.map(|seed| split_seed(seed, number as u64) as u32);
-            lanes.store(step.table.float, row, g, row_seed);
+            lanes.modify(step.table.float, row, g, row_seed, |w, g| kept * w - distance * g);
         }
     }
 }

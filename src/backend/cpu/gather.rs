@@ -2,24 +2,16 @@
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::sync::Mutex;
 
 use super::InstructionSet;
-use super::ahead::PADDING;
+use super::ahead::{LEAST_SHARE_BYTES, MOST_BLOCK_IDS, PADDING, for_each_block};
 use super::convert::{self, convert_block};
 use super::copy::{self, copy_block};
 use super::line::{LINE, streams_slowly};
-use crate::os::{lock, stop, threads};
+use crate::Result;
+use crate::os::threads::{self, Shares};
 use crate::tensor::{Conversion, HostIds, HostTensor, NO_ROW};
-use crate::{Error, Result};
 
-/// A block's addresses are kept on the stack.
-const MOST_BLOCK_IDS: usize = 1024;
-/// Large enough to hide the start of a block, when nothing has been prefetched yet.
-const BLOCK_BYTES: usize = 256 << 10;
-const LEAST_BLOCK_BYTES: usize = 8 << 10;
-/// So that threads that join at different times finish together.
-const BLOCKS_A_THREAD: usize = 4;
 /// A smaller result is better left in the caches for its reader.
 const STREAMING_BYTES: usize = 16 << 20;
 const STREAMING_BYTES_FOR_A_DEVICE: usize = 256 << 10;
@@ -45,9 +37,10 @@ unsafe impl Sync for HostRows {}
 unsafe impl Send for HostRows {}
 
 impl HostRows {
+    /// Any index gives an address that may be prefetched.
     #[inline(always)]
     pub(super) fn row(&self, index: usize) -> *mut u8 {
-        self.start.wrapping_add(index * self.row_stride)
+        self.start.wrapping_add(index.wrapping_mul(self.row_stride))
     }
 }
 
@@ -73,14 +66,6 @@ pub(crate) struct Source {
     pub is_for_device: bool,
 }
 
-/// How many ids make a block, when `threads` are worth using and each id fetches `cost` bytes.
-#[inline]
-fn ids_a_block(ids: usize, cost: usize, threads: usize) -> usize {
-    let sharers = if threads > 2 { threads.min(threads::count()).max(2) } else { 2 };
-    let bytes = ids.saturating_mul(cost) / (BLOCKS_A_THREAD * sharers);
-    (bytes.clamp(LEAST_BLOCK_BYTES, BLOCK_BYTES) / cost).clamp(1, MOST_BLOCK_IDS)
-}
-
 #[inline]
 fn should_stream(result_bytes: usize, is_for_device: bool) -> bool {
     result_bytes >= if is_for_device { STREAMING_BYTES_FOR_A_DEVICE } else { STREAMING_BYTES }
@@ -104,37 +89,24 @@ pub(crate) unsafe fn gather(
     // A narrow row still costs a whole line.
     let (count, cost) = (positions.len(), out.row_bytes.max(LINE));
     let stream = should_stream(count * out.row_bytes, source.is_for_device);
-    let (out, first_error) = (&out, Mutex::new(None::<(usize, Error)>));
-    let gather_block = |block: usize, block_ids: usize| {
-        let first = block * block_ids;
-        let mut rows = [MaybeUninit::uninit(); MOST_BLOCK_IDS];
-        let rows = &mut rows[..block_ids.min(count - first)];
-        match stop::check().and_then(|()| ids.resolve(positions.start + first, rows)) {
-            // SAFETY: `resolve` gives rows of the table, and no two blocks share output rows.
-            Ok(rows) => unsafe {
-                fill_rows(&source, rows, HostRows { start: out.row(first), ..*out }, stream)
-            },
-            Err(error) => {
-                let mut known = lock(&first_error);
-                if known.as_ref().is_none_or(|(lowest, _)| block < *lowest) {
-                    *known = Some((block, error));
-                }
-            }
-        }
-    };
+    let ids = &ids.slice(positions);
     threads::for_bytes(count.saturating_mul(cost), |threads| {
-        let block_ids = ids_a_block(count, cost, threads);
-        let blocks = count.div_ceil(block_ids);
-        threads::for_each(blocks, threads, |block| gather_block(block, block_ids));
-    });
-    let first_error = first_error.into_inner().unwrap_or_default();
-    first_error.map_or(Ok(()), |(_, error)| Err(error))
+        let shares = Shares::new(count, LEAST_SHARE_BYTES / cost, threads);
+        threads::try_for_each_on(shares.count(), threads, |share| {
+            for_each_block(ids, shares.get(share), cost, |block, rows| {
+                let out = HostRows { start: out.row(block.start), ..out };
+                // SAFETY: they are rows of the table, and no two blocks share output rows.
+                unsafe { fill_rows(&source, rows, out, stream) };
+                Ok(())
+            })
+        })
+    })
 }
 
 /// Makes the rows of `out` from `rows` of the table, or from zeros for [`NO_ROW`].
 ///
 /// # Safety
-/// `rows` must be readable rows of the table, and `out` writable for as many.
+/// Up to their [`PADDING`], `rows` must be readable rows of the table, and `out` writable for as many.
 #[inline]
 unsafe fn fill_rows(source: &Source, rows: &[u64], out: HostRows, stream: bool) {
     let HostRows { start, row_bytes, row_stride: out_stride } = out;
@@ -148,10 +120,9 @@ unsafe fn fill_rows(source: &Source, rows: &[u64], out: HostRows, stream: bool) 
             row => source.table.row(row as usize).wrapping_add(skipped),
         });
     }
-    sources[rows.len()..][..PADDING].fill(MaybeUninit::new(ZEROS.as_ptr()));
     // SAFETY: that many were just written.
     let sources: &[*const u8] =
-        unsafe { std::slice::from_raw_parts(sources.as_ptr().cast(), rows.len() + PADDING) };
+        unsafe { std::slice::from_raw_parts(sources.as_ptr().cast(), rows.len()) };
     let instructions = InstructionSet::best();
 
     // SAFETY: the caller checked the table's rows and lent the output's, and `ZEROS` is used only if long enough.
@@ -170,7 +141,7 @@ unsafe fn fill_rows(source: &Source, rows: &[u64], out: HostRows, stream: bool) 
             );
         } else {
             // The hardware prefetches runs this long by itself.
-            for (index, source) in sources[..rows.len()].iter().enumerate() {
+            for (index, source) in sources[..rows.len() - PADDING].iter().enumerate() {
                 match source.is_null() {
                     true => out.row(index).write_bytes(0, row_bytes),
                     false => source.copy_to_nonoverlapping(out.row(index), row_bytes),
@@ -188,11 +159,5 @@ mod tests {
     fn only_large_results_leave_the_cache() {
         assert!(!should_stream(4 << 20, false) && !should_stream(512, true));
         assert!(streams_slowly() || should_stream(80 << 20, false) && should_stream(4 << 20, true));
-    }
-
-    #[test]
-    fn every_thread_gets_several_blocks() {
-        assert!(8192 / ids_a_block(8192, 512, usize::MAX) >= 4 * threads::count().min(128));
-        assert_eq!(ids_a_block(3, 1 << 30, 1), 1);
     }
 }

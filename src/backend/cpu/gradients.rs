@@ -5,7 +5,7 @@ use super::arithmetic::{Arithmetic, Real, RowLoop};
 use super::lanes::{Lanes, update};
 use super::line::Prefetcher;
 use crate::Result;
-use crate::backend::bags::{HostBags, Pooling};
+use crate::backend::bags::{HostBags, Pooling, Weights};
 use crate::memory::{Pooled, fallible};
 use crate::os::{stop, threads};
 use crate::tensor::{Float, NO_ROW, Stored};
@@ -17,11 +17,11 @@ pub(crate) struct FloatRows {
     pub float: Float,
 }
 
-/// The gradient of each position among a step's ids.
+/// The gradient of each id of a step, by its [place](super::touches::Touches).
 pub(super) struct Gradients<'a> {
     /// One for each bag or, without bags, for each position.
     given: FloatRows,
-    /// For each position. Empty without bags.
+    /// For each position. Empty if places are the rows of `given`.
     bag_of: Vec<u32>,
     shares: Shares<'a>,
 }
@@ -30,7 +30,7 @@ pub(super) struct Gradients<'a> {
 enum Shares<'a> {
     Whole,
     /// For each position.
-    Weights(&'a [f64]),
+    Weights(&'a Weights<'a>),
     /// For each bag: one over the number of its rows.
     Equal(Vec<f64>),
     /// For each column of each bag: the position whose row had the largest value, and gets it all.
@@ -52,11 +52,14 @@ impl<'a> Gradients<'a> {
         let Some(bags) = bags else {
             return Ok(Self { given, bag_of: Vec::new(), shares: Shares::Whole });
         };
-        let (count, mut bag_of) = (bags.offsets.bags(), fallible::with_capacity(rows.len())?);
-        (0..count).for_each(|bag| bag_of.resize(bags.offsets.start(bag + 1), bag as u32));
-        let members = |bag| {
-            let rows = rows[bags.offsets.positions(bag)].iter();
-            rows.filter(|&&row| Some(row) != bags.padding_row).count()
+        let (count, mut bag_of) = (bags.offsets.bags(), Vec::new());
+        if !Self::depend_on_bag_alone(bags) {
+            fallible::reserve(&mut bag_of, rows.len())?;
+            (0..count).for_each(|bag| bag_of.resize(bags.offsets.start(bag + 1), bag as u32));
+        }
+        let members = |bag| match (&rows[bags.offsets.positions(bag)], bags.padding_row) {
+            (rows, Some(padding_row)) => rows.iter().filter(|&&row| row != padding_row).count(),
+            (rows, None) => rows.len(),
         };
         let shares = match (bags.mode, &bags.weights) {
             (Pooling::Sum, None) => Shares::Whole,
@@ -72,50 +75,72 @@ impl<'a> Gradients<'a> {
         Ok(Self { given, bag_of, shares })
     }
 
-    #[inline(always)]
-    fn bag(&self, position: usize) -> usize {
-        self.bag_of.get(position).map_or(position, |&bag| bag as usize)
+    /// Whether all ids of a bag have the same gradient, so that their place is their bag.
+    pub(super) fn depend_on_bag_alone(bags: &HostBags<'_>) -> bool {
+        bags.mode != Pooling::Max && bags.weights.is_none()
     }
 
-    /// Asks for what [`row`](Self::row) will need to find the gradient.
+    /// Whether each column of a bag's gradient goes to an id of its own.
+    pub(super) fn has_winners(&self) -> bool {
+        matches!(self.shares, Shares::Winners(_))
+    }
+
+    /// A copy that a loop can keep in registers. `float` is the given rows' type.
     #[inline(always)]
-    pub(super) fn ask_for_place(&self, position: usize, prefetcher: Prefetcher) {
+    pub(super) fn reader(&self, float: Float) -> Reader<'_> {
+        Reader {
+            given: FloatRows { float, ..self.given },
+            bag_of: &self.bag_of,
+            shares: &self.shares,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Reader<'a> {
+    given: FloatRows,
+    bag_of: &'a [u32],
+    shares: &'a Shares<'a>,
+}
+
+impl Reader<'_> {
+    /// Which of the given rows holds the gradient of the id at `place`.
+    #[inline(always)]
+    pub(super) fn row(self, place: usize) -> usize {
+        self.bag_of.get(place).map_or(place, |&bag| bag as usize)
+    }
+
+    /// Asks for what [`row`](Self::row) and the id's share will need.
+    #[inline(always)]
+    pub(super) fn ask_for_place(self, place: usize, prefetcher: Prefetcher) {
         if !self.bag_of.is_empty() {
-            prefetcher.ask(self.bag_of.as_ptr().wrapping_add(position).cast());
-        }
-        if let Shares::Weights(weights) = self.shares {
-            prefetcher.ask(weights.as_ptr().wrapping_add(position).cast());
+            prefetcher.ask(self.bag_of.as_ptr().wrapping_add(place).cast());
+            if let Shares::Weights(weights) = self.shares {
+                prefetcher.ask(weights.address(place));
+            }
         }
     }
 
-    /// The row that holds the gradient of the id at `position`.
-    #[inline(always)]
-    pub(super) fn row(&self, position: usize) -> *const u8 {
-        self.given.rows.row(self.bag(position))
-    }
-
-    /// Adds the gradient of the id at `position` to `sums`, or to zeros if it `is_first`. On the way
-    /// it calls `ask` with the first column of each chunk.
+    /// Adds the gradient of the id at `place` to `sums`, or to zeros if it `is_first`.
     ///
     /// # Safety
     /// The given rows must be readable, one for each bag or position, and as wide as `lanes` reads.
     #[inline(always)]
     pub(super) unsafe fn add_to<T: Real, const N: usize, const F16C: bool>(
-        &self,
+        self,
         lanes: Lanes<T, N, F16C>,
-        position: usize,
+        place: usize,
         is_first: bool,
         sums: &mut [[T; N]],
-        ask: impl Fn(usize),
+        may_have_winners: bool,
     ) {
         let before = |sum: T| if is_first { T::ZERO } else { sum };
-        let bag = self.bag(position);
+        let bag = self.row(place);
         let (from, row) = (Stored::Float(self.given.float), self.given.rows.row(bag));
-        let share = T::from_f64(match &self.shares {
-            Shares::Whole => 1.0,
-            Shares::Weights(weights) => weights[position],
+        let share = T::from_f64(match self.shares {
+            Shares::Weights(weights) => weights.get(place),
             Shares::Equal(shares) => shares[bag],
-            Shares::Winners(winners) => {
+            Shares::Winners(winners) if may_have_winners => {
                 let winners = &winners[bag * lanes.elements()..];
                 // SAFETY: the row is the bag's.
                 return unsafe {
@@ -125,9 +150,8 @@ impl<'a> Gradients<'a> {
                         sums,
                         #[inline(always)]
                         |sum, gradient, column| {
-                            ask(column);
                             let winners = &winners[column..][..N];
-                            let won = |lane: usize| winners[lane] == position as u32;
+                            let won = |lane: usize| winners[lane] == place as u32;
                             update(sum, |lane, old| {
                                 before(old) + if won(lane) { gradient[lane] } else { T::ZERO }
                             });
@@ -135,6 +159,7 @@ impl<'a> Gradients<'a> {
                     );
                 };
             }
+            _ => 1.0,
         });
         // SAFETY: the row is the bag's, or the position's.
         unsafe {
@@ -143,10 +168,7 @@ impl<'a> Gradients<'a> {
                 row,
                 sums,
                 #[inline(always)]
-                |sum, gradient, column| {
-                    ask(column);
-                    update(sum, |lane, old| before(old) + share * gradient[lane]);
-                },
+                |sum, gradient, _| update(sum, |lane, old| before(old) + share * gradient[lane]),
             );
         }
     }

@@ -44,7 +44,6 @@ macro_rules! with_constant {
         }
     };
 }
-pub(super) use with_constant;
 
 /// Sets each lane of `chunk` to `value(lane, its old value)`.
 #[inline(always)]
@@ -106,6 +105,8 @@ impl<T: Real, const N: usize, const F16C: bool> Lanes<T, N, F16C> {
         for chunk in others {
             update(&mut sums, |lane, sum| sum + chunk[lane] * chunk[lane]);
         }
+        // Otherwise the compiler works back from the single sum below, and uses narrow vectors above.
+        std::hint::black_box(&mut sums);
         let mut half = N / 2;
         while half > 0 {
             (0..half).for_each(|lane| sums[lane] = sums[lane] + sums[lane + half]);
@@ -209,6 +210,37 @@ impl<T: Real, const N: usize, const F16C: bool> Lanes<T, N, F16C> {
             // SAFETY: `first_column` leaves `N` elements of the row to write.
             unsafe { self.store_chunk(to, row, self.first_column(index), values, row_seed) };
         }
+    }
+
+    /// Replaces each chunk of a row with `change(its values, its chunk of others)`, rounded as
+    /// [`store`](Self::store) does.
+    ///
+    /// # Safety
+    /// `row` must be readable and writable for a row of `float`, at any alignment.
+    #[inline(always)]
+    pub(super) unsafe fn modify(
+        self,
+        float: Float,
+        row: *mut u8,
+        others: &[[T; N]],
+        row_seed: Option<u32>,
+        change: impl Fn(T, T) -> T,
+    ) {
+        let (last, others) = others.split_last().expect("a row has a chunk");
+        let (from, last_column) = (Stored::Float(float), self.elements - N);
+        // SAFETY: every chunk lies within the row.
+        with_constant!(from => unsafe {
+            let Stored::Float(float) = from else { unreachable!("it was made from a float") };
+            // The last chunk may overlap the one before, so it is read before that is written.
+            let mut last_values = self.read_chunk(from, row, last_column);
+            for (index, other) in others.iter().enumerate() {
+                let mut values = self.read_chunk(from, row, index * N);
+                update(&mut values, |lane, value| change(value, other[lane]));
+                self.store_chunk(float, row, index * N, values, row_seed);
+            }
+            update(&mut last_values, |lane, value| change(value, last[lane]));
+            self.store_chunk(float, row, last_column, last_values, row_seed);
+        })
     }
 
     /// # Safety

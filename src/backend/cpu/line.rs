@@ -37,6 +37,20 @@ impl InstructionSet {
         Self::available().next().expect("the portable one is always there")
     }
 
+    /// Runs `work` compiled for these instructions, as far as it is marked `#[inline(always)]`.
+    #[inline]
+    pub(crate) fn enable<T>(self, work: impl FnOnce() -> T) -> T {
+        match self.0 {
+            Vectors::Portable => work(),
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: `self` proves that the CPU has them.
+            Vectors::Avx2 => unsafe { x86::with_avx2(work) },
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: as above.
+            Vectors::Avx512 => unsafe { x86::with_avx512(work) },
+        }
+    }
+
     #[cfg(feature = "cli")]
     pub(crate) fn name(self) -> &'static str {
         match self.0 {
@@ -109,6 +123,13 @@ impl Prefetcher {
         return Self { to_first_level: is_x86_feature_detected!("sse4a") };
         #[cfg(not(target_arch = "x86_64"))]
         Self { to_first_level: false }
+    }
+
+    /// Whether the first level can wait for a hundred lines or more. Then it is best to ask for whole
+    /// rows far ahead, and for nothing else.
+    #[inline(always)]
+    pub(super) fn is_deep(self) -> bool {
+        self.to_first_level
     }
 
     /// Runs `requests` with the choice of cache made once, and not for each line.
@@ -191,6 +212,16 @@ pub(super) mod x86 {
     use std::arch::x86_64::*;
 
     use super::{LINE, Line};
+
+    #[target_feature(enable = "avx2,f16c")]
+    pub(super) fn with_avx2<T>(work: impl FnOnce() -> T) -> T {
+        work()
+    }
+
+    #[target_feature(enable = "avx512bw,f16c")]
+    pub(super) fn with_avx512<T>(work: impl FnOnce() -> T) -> T {
+        work()
+    }
 
     #[derive(Clone, Copy)]
     #[repr(transparent)]

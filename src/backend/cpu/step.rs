@@ -6,28 +6,19 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::HostRows;
-use super::arithmetic::{Arithmetic, Real, RowLoop};
-use super::formulas::{Numbers, Row};
+use super::ahead::LEAST_SHARE_BYTES;
+use super::arithmetic::Arithmetic;
 use super::gradients::{FloatRows, Gradients};
-use super::lanes::Lanes;
-use super::line::{LINE, Prefetcher};
+use super::line::LINE;
+use super::step_task::{BUFFERS, Task};
 use super::touches::Touches;
 use crate::Result;
 use crate::backend::bags::HostBags;
-use crate::backend::rule::{Algorithm, Rule};
+use crate::backend::rule::Rule;
 use crate::memory::Pooled;
-use crate::os::{stop, threads};
+use crate::os::stop;
+use crate::os::threads::{self, Shares};
 use crate::tensor::Stored;
-
-/// Enough to hide the start of a task, when nothing has been prefetched yet.
-const MOST_TASK_BYTES: usize = 512 << 10;
-/// So that threads that join at different times finish together.
-const TASKS_PER_THREAD: usize = 4;
-/// How far ahead of the arithmetic rows are asked for.
-const BYTES_AHEAD: usize = 8192;
-const MOST_ROWS_AHEAD: usize = 32;
-/// A thread's rows: the gradient, and two of state.
-const BUFFERS: usize = 3;
 
 /// One step, in host memory.
 #[derive(Clone, Copy)]
@@ -66,7 +57,8 @@ impl<'a> Step<'a> {
     }
 
     /// The bytes that are fetched for one row. A narrow row still costs a whole line.
-    fn row_cost(&self) -> usize {
+    #[inline(always)]
+    pub(super) fn row_cost(&self) -> usize {
         self.state.iter().chain([&self.table.rows]).map(|table| table.row_bytes.max(LINE)).sum()
     }
 
@@ -77,7 +69,9 @@ impl<'a> Step<'a> {
         arithmetic: Arithmetic,
         threads: usize,
     ) -> Result<PreparedStep<'a>> {
-        let touches = Touches::new(self.rows, self.padding_row, self.table_rows)?;
+        let by_bag = self.bags.filter(|bags| Gradients::depend_on_bag_alone(bags));
+        let by_bag = by_bag.map(|bags| &bags.offsets);
+        let touches = Touches::new(self.rows, by_bag, self.padding_row, self.table_rows, threads)?;
         // SAFETY: the caller answers for the table, and `Touches` has limited the number of ids.
         let gradients = unsafe {
             Gradients::new(self.gradients, self.bags, self.rows, self.table, arithmetic)
@@ -119,92 +113,19 @@ impl PreparedStep<'_> {
         else {
             return;
         };
-        let (keys, row_cost) = (touches.keys().len(), step.row_cost());
-        let task_keys = match threads {
-            1 => keys,
-            _ => (keys / (threads * TASKS_PER_THREAD)).min(MOST_TASK_BYTES / row_cost),
-        }
-        .max(1);
-        let rows_ahead = (BYTES_AHEAD / row_cost).clamp(1, MOST_ROWS_AHEAD);
-        let (next_task, thread_bytes) = (AtomicUsize::new(0), buffers.bytes().len() / threads);
+        let shares =
+            Shares::new(touches.keys().len(), LEAST_SHARE_BYTES / step.row_cost(), threads);
+        let (next_share, thread_bytes) = (AtomicUsize::new(0), buffers.bytes().len() / threads);
         threads::for_each_chunk(buffers.bytes_mut(), thread_bytes, |_, buffers| {
-            let firsts = std::iter::repeat_with(|| next_task.fetch_add(task_keys, Relaxed));
-            for first in firsts.take_while(|&first| first < keys) {
-                let keys = touches.whole_rows(first..first + task_keys);
+            let claims = std::iter::repeat_with(|| next_share.fetch_add(1, Relaxed));
+            for share in claims.take_while(|&share| share < shares.count()) {
+                let keys = touches.whole_rows(shares.get(share));
                 let buffers = &mut buffers[..arithmetic.buffer_bytes() * BUFFERS];
-                let task = Task { step, touches, gradients, keys, rows_ahead, buffers };
+                let task = Task { step, packing: touches.packing, gradients, keys, buffers };
                 // SAFETY: `prepare` was promised the memory, and no row's keys are in two tasks.
-                unsafe { arithmetic.run(task) };
+                unsafe { task.run(arithmetic) };
             }
         });
-    }
-}
-
-/// Whole rows of a step, which no other thread may have. Its memory is as [`Step::prepare`] demands.
-struct Task<'a> {
-    step: &'a Step<'a>,
-    touches: &'a Touches,
-    gradients: &'a Gradients<'a>,
-    keys: &'a [u64],
-    rows_ahead: usize,
-    buffers: &'a mut [u8],
-}
-
-impl RowLoop for Task<'_> {
-    #[inline(always)]
-    unsafe fn run<T: Real, const N: usize, const F16C: bool>(self, lanes: Lanes<T, N, F16C>) {
-        let Self { step, touches, gradients, keys, rows_ahead, buffers } = self;
-        let mut buffers = buffers.chunks_exact_mut(buffers.len() / BUFFERS);
-        let mut buffer = || lanes.chunks(buffers.next().expect("there are three"));
-        let mut row = Row { g: buffer(), m: buffer(), v: buffer() };
-        let (numbers, prefetcher) = (Numbers::new(&step.rule), Prefetcher::new());
-        let (table, state) = (step.table, step.state);
-        let wide_state = if step.rule.algorithm == Algorithm::RowwiseAdagrad { &[] } else { state };
-        let sizes = (table.float.size(), step.gradients.float.size());
-
-        for &key in keys.iter().take(rows_ahead) {
-            for rows in state.iter().chain([&table.rows]) {
-                prefetcher.ask_for_row(rows.row(touches.row(key)), rows.row_bytes);
-            }
-        }
-        let mut is_first = true;
-        for (index, &key) in keys.iter().enumerate() {
-            let key_at = |ahead: usize| keys[(index + ahead).min(keys.len() - 1)];
-            let (near, far) = (key_at(rows_ahead), key_at(2 * rows_ahead));
-            gradients.ask_for_place(touches.position(far), prefetcher);
-            let (weights, gradient) =
-                (table.rows.row(touches.row(near)), gradients.row(touches.position(near)));
-            prefetcher.ask(weights.wrapping_add(table.rows.row_bytes - 1));
-            prefetcher.ask(gradient.wrapping_add(step.gradients.rows.row_bytes - 1));
-            for state in state {
-                prefetcher.ask(state.row(touches.row(near)).wrapping_add(state.row_bytes - 1));
-            }
-            let number = touches.row(key);
-            let is_last = keys.get(index + 1).is_none_or(|&next| touches.row(next) != number);
-            // SAFETY: a key's position is one of the ids', and its row is one of the table's.
-            unsafe {
-                gradients.add_to(
-                    lanes,
-                    touches.position(key),
-                    is_first,
-                    row.g,
-                    #[inline(always)]
-                    |column| {
-                        prefetcher.ask(weights.wrapping_add(column * sizes.0));
-                        prefetcher.ask(gradient.wrapping_add(column * sizes.1));
-                        for state in wide_state {
-                            prefetcher.ask(
-                                state.row(touches.row(near)).wrapping_add(column * size_of::<T>()),
-                            );
-                        }
-                    },
-                );
-                if is_last {
-                    row.apply(lanes, step, &numbers, number);
-                }
-            }
-            is_first = is_last;
-        }
     }
 }
 
@@ -212,6 +133,7 @@ impl RowLoop for Task<'_> {
 mod tests {
     use super::*;
     use crate::backend::cpu::InstructionSet;
+    use crate::backend::rule::Algorithm;
     use crate::tensor::Float;
 
     /// The conformance suite sees only this CPU's best instructions, on all of its threads.
@@ -230,6 +152,7 @@ mod tests {
         let gradients = FloatRows { rows: rows_of(&mut given, 4 * ELEMENTS), float: Float::F32 };
         for (algorithm, float) in [
             (Algorithm::Sgd, Float::F16),
+            (Algorithm::Sgd, Float::F32),
             (Algorithm::Adagrad, Float::BF16),
             (Algorithm::RowwiseAdagrad, Float::F32),
             (Algorithm::Adam, Float::F16),

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 pub(crate) use self::read::{RunReader, gather_piece, read};
 pub(crate) use self::write::{HostWrite, PreparedWrite};
-use super::bags::{BagLayout, HostBags, Offsets, read_weights};
+use super::bags::{BagLayout, HostBags, Offsets, Weights};
 use super::work::{InputAt, Inputs, Work};
 use crate::Result;
 use crate::tensor::HostIds;
@@ -34,20 +34,29 @@ impl<'a> HostOperands<'a> {
         Some(unsafe { HostIds::offsets(start, len, dtype, self.ids.len()) })
     }
 
-    /// Copies and checks the offsets, and copies the weights, so that nothing can change them meanwhile.
+    /// Copies and checks the offsets, so that nothing can change them meanwhile.
     fn bags(&self, layout: &BagLayout) -> Result<HostBags<'a>> {
         let (offsets, positions) = match self.offsets() {
             Some(offsets) => Offsets::read(offsets, layout),
             None => Offsets::even(layout),
         }?;
         let weights = self.inputs.weights.map(|InputAt { start, dtype, len, .. }| {
-            // SAFETY: the weights are contiguous, and readable for that many.
+            // SAFETY: the weights are contiguous, and that many are readable for as long as the ids.
             let all = unsafe { std::slice::from_raw_parts(start, len * dtype.size()) };
-            read_weights(dtype, &all[positions.start * dtype.size()..positions.end * dtype.size()])
+            Weights::read(dtype, &all[positions.start * dtype.size()..positions.end * dtype.size()])
         });
         let BagLayout { mode, padding_row, .. } = *layout;
         let weights = weights.transpose()?;
         Ok(HostBags { ids: self.ids.slice(positions), offsets, weights, mode, padding_row })
+    }
+
+    /// The error for the first bad offset or id that `work` would meet, if there is one.
+    #[inline]
+    pub(crate) fn check(&self, work: &Work) -> Result<()> {
+        match work.bags() {
+            Some(layout) => self.bags(layout)?.ids.check(),
+            None => self.ids.check(),
+        }
     }
 
     /// How many of the ids `work` takes, if the offsets are right.

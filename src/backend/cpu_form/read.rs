@@ -52,12 +52,11 @@ unsafe fn pool(
     out: HostRows,
 ) -> Result<()> {
     let bags = operands.bags(bags)?;
-    bags.ids.check()?;
     if conversion.elements == 0 {
-        return Ok(());
+        return bags.ids.check();
     }
     // SAFETY: `out` has a row for each bag, and nothing else touches it.
-    let mut pooler = unsafe { Pooler::new(&bags, conversion, out) }?;
+    let mut pooler = unsafe { Pooler::new(&bags, conversion, out) };
     // SAFETY: each run's rows are guarded, and are as many as its ids were told.
     for_each_run(&bags.ids, &mut |table, ids, first| unsafe { pooler.add_run(table, ids, first) })?;
     pooler.finish();
