@@ -16,6 +16,7 @@ pub mod binding;
 #[doc(hidden)]
 pub mod cli;
 mod disk;
+mod dynamic;
 mod error;
 mod export;
 mod format;
@@ -39,6 +40,9 @@ pub use backend::{
 };
 pub use backend::{Backend, extension, load_backend, register_backend};
 pub use disk::DiskInfo;
+pub use dynamic::{
+    DynamicOptimizer, DynamicOptions, DynamicTable, Eviction, Init, Lookup, NamedArrays, Wanted,
+};
 pub use error::{Error, Result};
 pub use format::Progress;
 #[doc(hidden)]

@@ -15,8 +15,6 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use xxhash_rust::xxh3::xxh3_64_with_seed;
-
 use super::held::{Held, prefetch};
 use super::list::ListView;
 use super::raw::Id;
@@ -60,6 +58,28 @@ impl Index {
         // SAFETY: the two types have one layout on 64-bit targets, and the borrow is exclusive.
         Ok(Slots { slots: unsafe { &*(slots as *const [AtomicU64]) }, seed: self.seed })
     }
+
+    /// Takes out `row` of `list`. Later slots move back into the gap, so that it ends no search early.
+    pub(super) fn remove(&mut self, row: usize, list: ListView<'_>) -> Result<()> {
+        let slots = self.writer()?;
+        let len = slots.slots.len();
+        let row_of = |slot: u64| (slot & ROW_MASK) as usize - 1;
+        let home_of = |row| list.get(row).map_or(0, |id| slots.home(id.hash(slots.seed)));
+        let from_home = (home_of(row)..len).chain(0..len);
+        let mut run = from_home
+            .map(|at| (at, slots.slots[at].load(Relaxed)))
+            .take_while(|&(_, slot)| slot != 0);
+        let Some((mut gap, _)) = run.find(|&(_, slot)| row_of(slot) == row) else { return Ok(()) };
+        for (at, slot) in run {
+            let back_to = |earlier: usize| (at + len - earlier) % len;
+            if back_to(home_of(row_of(slot))) >= back_to(gap) {
+                slots.slots[gap].store(slot, Relaxed);
+                gap = at;
+            }
+        }
+        slots.slots[gap].store(0, Relaxed);
+        Ok(())
+    }
 }
 
 pub(super) struct Slots<'a, T> {
@@ -71,10 +91,7 @@ impl<T> Slots<'_, T> {
     /// The id's hash. Its first slot is asked for, to be there when it is probed.
     #[inline(always)]
     pub(super) fn hash(&self, id: Id<'_>) -> u64 {
-        let hash = match id {
-            Id::Integer(value) => xxh3_64_with_seed(&(value as u64).to_le_bytes(), self.seed),
-            Id::Text(text) => xxh3_64_with_seed(text, self.seed),
-        };
+        let hash = id.hash(self.seed);
         prefetch(self.slots, self.home(hash));
         prefetch(self.slots, self.home(hash) + 3);
         hash

@@ -50,7 +50,7 @@ impl List {
                 ListView::Signed(bytemuck::cast_slice(&values[..]))
             }
             Self::Integers { values, signed: false } => ListView::Unsigned(values),
-            Self::Text { offsets, bytes } => ListView::Text(Packed { offsets, bytes }),
+            Self::Text { offsets, bytes } => ListView::Text(Packed { offsets, bytes, step: 1 }),
         }
     }
 
@@ -158,7 +158,7 @@ impl<'a> ListView<'a> {
         match self {
             Self::Signed(values) => prefetch(values, row),
             Self::Unsigned(values) => prefetch(values, row),
-            Self::Text(text) => prefetch(text.offsets, row),
+            Self::Text(text) => prefetch(text.offsets, row.wrapping_mul(text.step)),
         }
     }
 

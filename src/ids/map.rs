@@ -180,14 +180,7 @@ impl IdMap {
     }
 
     pub(super) fn check_kind(&self, raw: &Reader<'_>) -> Result<()> {
-        let wrong =
-            |expected, found| Error::WrongDType { what: "ids for this map", expected, found };
-        match (self.dtype(), raw.dtype()) {
-            _ if self.is_empty() || raw.len() == 0 => Ok(()),
-            (Some(_), None) => Err(wrong("integers", "text")),
-            (None, Some(_)) => Err(wrong("text", "integers")),
-            _ => Ok(()),
-        }
+        if self.is_empty() { Ok(()) } else { raw.check_kind(self.dtype()) }
     }
 }
 

@@ -5,17 +5,23 @@
 
 mod grow;
 mod held;
+mod id_list;
 mod index;
 mod list;
 mod map;
 mod raw;
+mod reusable;
 mod saved;
 mod search;
 #[cfg(test)]
 mod tests;
 mod text;
 
+pub(crate) use id_list::IdList;
 pub use map::IdMap;
+pub(crate) use raw::Reader;
 pub use raw::{OwnedIds, RawIds};
+pub(crate) use reusable::ReusableMap;
 pub(crate) use saved::{ENCODING, SavedIdMap};
+pub(crate) use search::UNKNOWN;
 pub use text::TextIds;

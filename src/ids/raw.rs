@@ -4,6 +4,8 @@
 use std::fmt;
 use std::ops::Range;
 
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
 use super::text::{Packed, TextIds};
 use crate::backend::{Array, ArrayRef, Device, Place, Stream};
 use crate::tensor::{DType, Shape};
@@ -132,10 +134,21 @@ impl fmt::Debug for RawIds<'_> {
 }
 
 /// One raw id. An integer is held by value, so -1 and 2^64 - 1 differ.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Id<'a> {
     Integer(i128),
     Text(&'a [u8]),
+}
+
+impl Id<'_> {
+    /// XXH3-64 of its text, or of its 8 little-endian bytes.
+    #[inline(always)]
+    pub(super) fn hash(self, seed: u64) -> u64 {
+        match self {
+            Self::Integer(value) => xxh3_64_with_seed(&(value as u64).to_le_bytes(), seed),
+            Self::Text(text) => xxh3_64_with_seed(text, seed),
+        }
+    }
 }
 
 /// As messages name it: text is in quotes, so that "7" and 7 look different.
@@ -154,7 +167,7 @@ impl fmt::Display for Id<'_> {
 }
 
 /// Raw ids that have been checked, and that the CPU can read.
-pub(super) struct Reader<'a> {
+pub(crate) struct Reader<'a> {
     ids: RawIds<'a>,
     /// Of integers that are on a device.
     copy: Option<Array>,
@@ -162,7 +175,7 @@ pub(super) struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     /// Ids on a device are copied after the work on `stream`.
-    pub(super) fn new(ids: RawIds<'a>, stream: Option<&Stream>) -> Result<Self> {
+    pub(crate) fn new(ids: RawIds<'a>, stream: Option<&Stream>) -> Result<Self> {
         let Given::Integers(array) = &ids.0 else { return Ok(Self { ids, copy: None }) };
         if !array.view.dtype.is_integer() {
             let found = array.view.dtype.name();
@@ -173,7 +186,7 @@ impl<'a> Reader<'a> {
         Ok(Self { ids, copy })
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.ids.len()
     }
 
@@ -183,6 +196,18 @@ impl<'a> Reader<'a> {
             Given::Integers(array) => Some(array.view.dtype),
             Given::Wide(_) => Some(DType::I64),
             Given::Text(_) => None,
+        }
+    }
+
+    /// Fails unless the ids are integers if `dtype` is some, and otherwise text.
+    pub(super) fn check_kind(&self, dtype: Option<DType>) -> Result<()> {
+        let wrong =
+            |expected, found| Error::WrongDType { what: "ids for this map", expected, found };
+        match (dtype, self.dtype()) {
+            _ if self.len() == 0 => Ok(()),
+            (Some(_), None) => Err(wrong("integers", "text")),
+            (None, Some(_)) => Err(wrong("text", "integers")),
+            _ => Ok(()),
         }
     }
 

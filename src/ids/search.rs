@@ -17,7 +17,7 @@ pub(super) const BATCH: usize = 64;
 /// Ids that one thread takes at a time.
 pub(super) const TASK: usize = 64 * BATCH;
 /// The row of an id that the map does not hold.
-pub(super) const UNKNOWN: i64 = -1;
+pub(crate) const UNKNOWN: i64 = -1;
 
 /// Calls `visit` with the first position and the ids of each batch.
 #[inline(always)]
@@ -86,21 +86,31 @@ pub(super) fn insert_all(
     list: ListView<'_>,
     rows: Range<usize>,
 ) -> Result<bool> {
-    let (slots, ids) = (index.writer()?, Reader::new(list.into(), None)?);
-    let all_new = AtomicBool::new(true);
-    threads::try_for_each(rows.len().div_ceil(TASK), |task| {
-        let (start, mut hashes) = (rows.start + task * TASK, [0; BATCH]);
-        for_each_batch(&ids, start..rows.end.min(start + TASK), |first, batch| {
-            for (hash, &id) in hashes.iter_mut().zip(batch) {
-                *hash = slots.hash(id);
+    insert_each(index, list, rows.len(), |number| Some(rows.start + number))
+}
+
+/// Like [`insert_all`], for the rows that `row_at` gives for the numbers below `count`.
+pub(super) fn insert_each(
+    index: &mut Index,
+    list: ListView<'_>,
+    count: usize,
+    row_at: impl Fn(usize) -> Option<usize> + Sync,
+) -> Result<bool> {
+    let (slots, all_new) = (index.writer()?, AtomicBool::new(true));
+    threads::try_for_each(count.div_ceil(TASK), |task| {
+        let (end, mut hashes) = (count.min((task + 1) * TASK), [0; BATCH]);
+        for first in (task * TASK..end).step_by(BATCH) {
+            let rows = (first..end.min(first + BATCH)).filter_map(&row_at);
+            for (hash, row) in hashes.iter_mut().zip(rows.clone()) {
+                *hash = list.get(row).map_or(0, |id| slots.hash(id));
             }
-            for (row, &hash) in (first..).zip(&hashes[..batch.len()]) {
+            for (&hash, row) in hashes.iter().zip(rows) {
                 if !slots.insert(hash, row, list) {
                     all_new.store(false, Relaxed);
                 }
             }
-            Ok(())
-        })
+        }
+        stop::check()
     })?;
     Ok(all_new.into_inner())
 }

@@ -71,7 +71,7 @@ impl TextIds {
     }
 
     pub(super) fn packed(&self) -> Packed<'_> {
-        Packed { offsets: &self.offsets, bytes: &self.bytes }
+        Packed { offsets: &self.offsets, bytes: &self.bytes, step: 1 }
     }
 }
 
@@ -92,16 +92,18 @@ impl fmt::Debug for TextIds {
 pub(super) struct Packed<'a> {
     pub offsets: &'a [u64],
     pub bytes: &'a [u8],
+    /// 1 if each id starts where the last ends, and 2 if each has a start and an end of its own.
+    pub step: usize,
 }
 
 impl<'a> Packed<'a> {
     pub(super) fn len(self) -> usize {
-        self.offsets.len().saturating_sub(1)
+        self.offsets.len().saturating_sub(1).div_ceil(self.step)
     }
 
     #[inline]
     pub(super) fn get(self, position: usize) -> Option<&'a [u8]> {
-        let [start, end] = *self.offsets.get(position..)?.first_chunk()?;
+        let [start, end] = *self.offsets.get(position.checked_mul(self.step)?..)?.first_chunk()?;
         self.bytes.get(start as usize..end as usize)
     }
 }

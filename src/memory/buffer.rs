@@ -1,6 +1,7 @@
 //! A range of host bytes together with whatever keeps it alive.
 
 mod checksums;
+mod growing;
 mod mapping;
 mod side_by_side;
 mod sparse;
@@ -15,6 +16,7 @@ use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 
+pub(crate) use self::growing::Growing;
 use self::mapping::Mapping;
 use self::side_by_side::SideBySide;
 pub(crate) use self::truncation::Watch;
@@ -76,6 +78,7 @@ unsafe impl Sync for Bytes {}
 
 enum Owner {
     Shared(SharedPages),
+    Growing(Arc<Supply>),
     Attached { shared: SharedPages, membership: Option<Box<dyn Send + Sync>> },
     Mapped(Mapping),
     SeveralFiles { _map: SideBySide, sorted_files: Arc<[FileId]> },
@@ -223,7 +226,9 @@ impl Buffer {
 
     pub(crate) fn backing(&self) -> Backing {
         match self.0.owner {
-            Owner::Shared(_) | Owner::Attached { membership: None, .. } => Backing::Allocated,
+            Owner::Shared(_) | Owner::Growing(_) | Owner::Attached { membership: None, .. } => {
+                Backing::Allocated
+            }
             Owner::Attached { .. } => Backing::Shared,
             Owner::Mapped(_) | Owner::SeveralFiles { .. } => Backing::Mapped,
             Owner::Foreign { .. } => Backing::Borrowed,
@@ -234,6 +239,7 @@ impl Buffer {
     pub(crate) fn file(&self) -> Option<(&File, u64)> {
         match &self.0.owner {
             Owner::Shared(shared) | Owner::Attached { shared, .. } => Some((&shared.file, 0)),
+            Owner::Growing(supply) => Some((supply.file(), 0)),
             Owner::Mapped(mapping) => mapping.file(),
             Owner::SeveralFiles { .. } | Owner::Foreign { .. } => None,
         }

@@ -47,3 +47,11 @@ pub(crate) fn collect<T>(items: impl ExactSizeIterator<Item = T>) -> Result<Vec<
     collected.extend(items);
     Ok(collected)
 }
+
+/// Adds default items until there are at least `len`.
+pub(crate) fn lengthen<T: Clone + Default>(items: &mut Vec<T>, len: usize) -> Result<()> {
+    let more = len.saturating_sub(items.len());
+    reserve(items, more)?;
+    items.resize(items.len() + more, T::default());
+    Ok(())
+}

@@ -12,7 +12,7 @@ mod pool;
 mod shared;
 
 pub use buffer::Backing;
-pub(crate) use buffer::{Buffer, Watch};
+pub(crate) use buffer::{Buffer, Growing, Watch};
 pub(crate) use checksum::RecordedSum;
 pub(crate) use free_list::{FreeList, size_class};
 pub use numa::Numa;

@@ -42,9 +42,32 @@ impl Supply {
     /// For `len` zeros, where `len` is not 0.
     pub(super) fn new(len: usize, numa: Numa) -> Result<Self> {
         MemoryLimits::now().check(len)?;
+        let file = create_memfd(len, libc::F_SEAL_GROW).map_err(|error| refusal(error, len))?;
+        Self::over(file, len, numa)
+    }
+
+    /// Like [`new`](Self::new), for memory that can be [`longer`](Self::longer) later.
+    pub(super) fn growable(len: usize) -> Result<Self> {
+        let file = create_memfd(len, 0).map_err(|error| refusal(error, len))?;
+        Self::over(file, len, Numa::default())
+    }
+
+    /// The same pages at other addresses, followed by zeros up to `len`. Nothing is copied.
+    pub(super) fn longer(&self, len: usize) -> Result<Self> {
         let failed = |error| refusal(error, len);
-        let file = create_memfd(len).map_err(failed)?;
-        let pages = Pages::map(len, Some(&file)).map_err(failed)?;
+        // An earlier attempt may have made the file longer still, and it is sealed against shrinking.
+        if self.file.metadata().map_err(failed)?.len() < len as u64 {
+            self.file.set_len(len as u64).map_err(failed)?;
+        }
+        let longer = Self::over(self.file.try_clone().map_err(failed)?, len, Numa::default())?;
+        let whole_pages = self.taken[..self.len / HUGE_PAGE].iter().map_while(|page| *lock(page));
+        let kept = longer.taken.iter().zip(whole_pages).map(|(new, old)| *lock(new) = Some(old));
+        map_present(&longer.pages, kept.count() * HUGE_PAGE);
+        Ok(longer)
+    }
+
+    fn over(file: File, len: usize, numa: Numa) -> Result<Self> {
+        let pages = Pages::map(len, Some(&file)).map_err(|error| refusal(error, len))?;
         let nodes = numa.apply(pages.start(), len)?;
         // Only a wish: a kernel without huge pages refuses it.
         let _ = pages.advise(0, len, Advice::PreferHugePages);
@@ -54,6 +77,10 @@ impl Supply {
 
     pub(super) fn start(&self) -> NonNull<u8> {
         self.pages.start()
+    }
+
+    pub(super) fn file(&self) -> &File {
+        &self.file
     }
 
     /// Must precede the first use of `bytes`, so that a shortage is an error and not a signal.
@@ -73,9 +100,14 @@ impl Supply {
     }
 
     pub(crate) fn take_all(&self) -> Result<()> {
-        threads::try_for_each(self.len.div_ceil(STRETCH), |stretch| {
+        self.take_on_every_thread(0..self.len)
+    }
+
+    pub(super) fn take_on_every_thread(&self, bytes: Range<usize>) -> Result<()> {
+        threads::try_for_each(bytes.len().div_ceil(STRETCH), |stretch| {
             stop::check()?;
-            self.take(stretch * STRETCH..self.len.min((stretch + 1) * STRETCH))
+            let start = bytes.start + stretch * STRETCH;
+            self.take(start..bytes.end.min(start + STRETCH))
         })
     }
 
@@ -108,14 +140,18 @@ impl SharedPages {
             return Err(io::Error::other(format!("it is not {len} bytes of sealed memory")));
         }
         let pages = Pages::map(len, Some(&file))?;
-        // Only wishes, which spare the first gathers their page faults.
         let _ = pages.advise(0, len, Advice::PreferHugePages);
-        threads::for_each(len.div_ceil(STRETCH), usize::MAX, |stretch| {
-            let start = stretch * STRETCH;
-            let _ = pages.advise(start, STRETCH.min(len - start), Advice::MapPresent);
-        });
+        map_present(&pages, len);
         Ok(Self { file, pages, huge_page_bytes: 0 })
     }
+}
+
+/// Only a wish, which spares the first gathers their page faults.
+fn map_present(pages: &Pages, len: usize) {
+    threads::for_each(len.div_ceil(STRETCH), usize::MAX, |stretch| {
+        let start = stretch * STRETCH;
+        let _ = pages.advise(start, STRETCH.min(len - start), Advice::MapPresent);
+    });
 }
 
 /// Whether `file` is memory that nobody can shorten, as the library's own is.
@@ -123,7 +159,7 @@ pub(super) fn is_sealed(file: &File) -> bool {
     fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK))
 }
 
-fn create_memfd(len: usize) -> io::Result<File> {
+fn create_memfd(len: usize, more_seals: libc::c_int) -> io::Result<File> {
     let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
     // SAFETY: the name ends in NUL.
     let fd = unsafe { libc::memfd_create(c"hostgather".as_ptr(), flags) };
@@ -135,7 +171,7 @@ fn create_memfd(len: usize) -> io::Result<File> {
     file.set_len(len as u64)?;
     // A process that is handed the descriptor must not be able to cut pages from under the others.
     // SAFETY: this command takes an integer, not a pointer.
-    match unsafe { libc::fcntl(fd, libc::F_ADD_SEALS, libc::F_SEAL_SHRINK | libc::F_SEAL_GROW) } {
+    match unsafe { libc::fcntl(fd, libc::F_ADD_SEALS, libc::F_SEAL_SHRINK | more_seals) } {
         0 => Ok(file),
         _ => Err(io::Error::last_os_error()),
     }
@@ -212,7 +248,7 @@ mod tests {
 
     #[test]
     fn old_kernels_get_their_pages_reserved() {
-        let file = create_memfd(1 << 20).unwrap();
+        let file = create_memfd(1 << 20, 0).unwrap();
         reserve(&file, 0..1 << 20).unwrap();
         assert!(file.metadata().unwrap().blocks() * 512 >= 1 << 20);
     }

@@ -41,6 +41,19 @@ impl<'a> Bags<'a> {
         }
     }
 
+    /// Bags for a [`DynamicTable`](crate::DynamicTable), whose calls take the ids apart from them.
+    pub fn of_raw_ids() -> Self {
+        Self::new(&[0i64; 0])
+    }
+
+    pub(crate) fn with_ids(&self, ids: impl Into<ArrayRef<'a>>) -> Self {
+        Self { ids: ids.into(), ..self.clone() }
+    }
+
+    pub(crate) fn has_padding(&self) -> bool {
+        self.padding_idx.is_some()
+    }
+
     /// Where each bag starts among 1-D ids. They are integers that start at 0 and never fall.
     pub fn offsets(self, offsets: impl Into<ArrayRef<'a>>) -> Self {
         Self { offsets: Some(offsets.into()), ..self }

@@ -27,7 +27,7 @@ impl Hyperparameters {
         Self { lr, eps: None, betas: (0.9, 0.999), weight_decay: 0.0, seed: 0 }
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let Self { lr, eps, betas, weight_decay, .. } = *self;
         for (name, value) in
             [("lr", lr), ("eps", eps.unwrap_or(0.0)), ("weight_decay", weight_decay)]
@@ -44,7 +44,7 @@ impl Hyperparameters {
     }
 
     /// The rule for step number `step`, counted from 1.
-    pub(super) fn rule(&self, algorithm: Algorithm, step: u64) -> Rule {
+    pub(crate) fn rule(&self, algorithm: Algorithm, step: u64) -> Rule {
         let (beta1, beta2) = self.betas;
         let warmed = |beta: f64| 1.0 - beta.powf(step as f64);
         let (weight_decay, kept) = match algorithm {

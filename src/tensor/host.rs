@@ -174,7 +174,8 @@ impl HostTensor {
             .view(0, layout)
     }
 
-    fn whole(buffer: Buffer, layout: Layout) -> Self {
+    /// `layout` must fit in `buffer`.
+    pub(crate) fn whole(buffer: Buffer, layout: Layout) -> Self {
         Self { buffer, offset: 0, layout }
     }
 

@@ -441,6 +441,66 @@ static void collections(const char *device) {
     OK(hg_table_close(items));
 }
 
+/* Has `to` take what `arrays` hold, and frees them. */
+#define PASS(arrays, take, to)                                                                  \
+    do {                                                                                        \
+        const char *names[8];                                                                   \
+        hg_view views[8];                                                                       \
+        size_t count;                                                                           \
+        OK(hg_named_arrays_count(arrays, &count));                                              \
+        for (size_t i = 0; i < count; i++) {                                                    \
+            views[i].size = sizeof *views;                                                      \
+            OK(hg_named_arrays_get(arrays, i, &names[i], &views[i]));                           \
+        }                                                                                       \
+        OK(take(to, names, views, count));                                                      \
+        hg_named_arrays_free(arrays);                                                           \
+    } while (0)
+
+static void growing_tables(const char *device) {
+    hg_dynamic_options options = {.size = sizeof options, .max_rows = 3, .init_bounds = (float[]){1, 1}};
+    hg_hyperparameters settings = {.size = sizeof settings, .lr = 1};
+    hg_dynamic_table *table, *served;
+    hg_dynamic_optimizer *adagrad, *resumed;
+    hg_named_arrays *arrays;
+    hg_lookup *lookup;
+    OK(hg_dynamic_table_new(1, &options, &table));
+    OK(hg_dynamic_table_new(1, NULL, &served));
+    OK(hg_dynamic_optimizer_new(table, "adagrad", &settings, &adagrad));
+
+    hg_view out = on(device, FLOATS(0, 0));
+    hg_bags bags = {.size = sizeof bags, .offsets = INTS(0, 2)};
+    OK(hg_dynamic_table_look_up(table, WORDS("tea", "jam", "ham"), 1, NULL, &lookup));
+    OK(hg_dynamic_table_gather(table, lookup, NULL, &bags, &out, NULL));
+    CHECK(equals(&out, FLOATS(2, 1)));
+    OK(hg_dynamic_optimizer_step(adagrad, lookup, &bags, FLOATS(-3, 0), NULL));
+    hg_lookup_free(lookup);
+    FAILS(hg_dynamic_table_look_up(table, WORDS("egg"), 1, NULL, &lookup), HG_INVALID_ARGUMENT, "evict=");
+
+    OK(hg_dynamic_table_save(table, &arrays));
+    PASS(arrays, hg_dynamic_table_load, served);
+    OK(hg_dynamic_optimizer_new(served, "adagrad", &settings, &resumed));
+    OK(hg_dynamic_optimizer_save(adagrad, &arrays));
+    PASS(arrays, hg_dynamic_optimizer_load, resumed);
+    settings.lr = 5;
+    OK(hg_dynamic_optimizer_set_hyperparameters(resumed, &settings));
+    OK(hg_dynamic_table_look_up(served, WORDS("tea", "egg"), 0, NULL, &lookup));
+    OK(hg_dynamic_optimizer_step(resumed, lookup, NULL, FLOATS(-4, 9), NULL));
+    OK(hg_dynamic_table_gather(served, lookup, NULL, NULL, &out, NULL));
+    CHECK(equals(&out, FLOATS(6, 0)));
+
+    size_t removed;
+    hg_dynamic_table_info info = {.size = sizeof info};
+    OK(hg_dynamic_table_remove(table, WORDS("ham", "egg"), &removed));
+    OK(hg_dynamic_table_take_changes(table, &arrays));
+    PASS(arrays, hg_dynamic_table_apply_changes, served);
+    OK(hg_dynamic_table_gather(served, NULL, WORDS("ham", "tea"), NULL, &out, NULL));
+    OK(hg_dynamic_table_get_info(served, &info));
+    CHECK(equals(&out, FLOATS(0, 2)) && removed == 1 && info.count == 2);
+
+    hg_array_free(out.array), hg_lookup_free(lookup), hg_dynamic_table_free(table), hg_dynamic_table_free(served);
+    hg_dynamic_optimizer_free(adagrad), hg_dynamic_optimizer_free(resumed);
+}
+
 static void ignore(void *context, hg_log_level level, const char *message) {
     (void)context, (void)level, (void)message;
 }
@@ -459,6 +519,7 @@ int main(int argc, char **argv) {
         gathers(device);
         optimizers(device);
         collections(device);
+        growing_tables(device);
         plain_loaders(device);
         link_loaders(device);
     }

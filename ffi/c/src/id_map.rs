@@ -6,7 +6,7 @@ use std::ptr;
 use hostgather::{Array, DType, Device, IdMap, OwnedIds, RawIds, TextIds};
 
 use crate::arguments::{
-    Growing, borrow, fill, free, give, give_handle, list, present, read_required, text,
+    Growing, Shape, borrow, fill, free, give, give_handle, list, present, read_required, text,
 };
 use crate::array::hg_array;
 use crate::codes::{self, hg_dtype};
@@ -85,6 +85,13 @@ impl Raw<'_> {
         match self {
             Self::Integers(ids) => ids.array.clone().into(),
             Self::Text(ids) => ids.into(),
+        }
+    }
+
+    pub(crate) fn shape(&self) -> Shape {
+        match self {
+            Self::Integers(ids) => ids.shape.clone(),
+            Self::Text(ids) => Shape::from_slice(&[ids.len()]),
         }
     }
 }

@@ -51,7 +51,7 @@ unsafe impl Growing for hg_optimizer_info {}
 
 /// # Safety
 /// `given` must be null or what the header says.
-unsafe fn settings(given: *const hg_hyperparameters) -> Outcome<Hyperparameters> {
+pub(crate) unsafe fn settings(given: *const hg_hyperparameters) -> Outcome<Hyperparameters> {
     // SAFETY: `eps` is null or points to a number, and `betas` to two.
     unsafe {
         let given = read_required(given, "hyperparameters")?;
@@ -67,8 +67,8 @@ unsafe fn settings(given: *const hg_hyperparameters) -> Outcome<Hyperparameters>
 
 /// Makes an optimiser for a writable table of floats. Free it with hg_optimizer_free.
 ///
-/// `algorithm` is "sgd", "adagrad", "rowwise-adagrad" or "adam". Its state starts at zero, in memory
-/// or, if the table maps a file, in files beside that, from which a later run goes on.
+/// `algorithm` is "sgd", "adagrad", "rowwise-adagrad", "adam" or "adamw". Its state starts at zero,
+/// in memory or, if the table maps a file, in files beside that, from which a later run goes on.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hg_optimizer_new(
     table: *const hg_table,

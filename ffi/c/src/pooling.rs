@@ -36,7 +36,7 @@ pub(crate) struct Bagged<'a> {
     /// Of the ids.
     pub device: Device,
     /// Of a result, without the shape of a row.
-    shape: Shape,
+    pub shape: Shape,
 }
 
 impl hg_bags {
@@ -44,12 +44,7 @@ impl hg_bags {
     pub(crate) unsafe fn convert_beside<'a>(&self, out: &hg_view) -> Outcome<Bagged<'a>> {
         // SAFETY: each pointer is null or what the header says.
         unsafe {
-            for input in [self.ids, self.offsets, self.weights].into_iter().filter(|v| !v.is_null())
-            {
-                if !out.array.is_null() && hg_view::read(input, "bags")?.array == out.array {
-                    return Err(Failure::invalid("out overlaps the bags"));
-                }
-            }
+            out.refuse_among([self.ids, self.offsets, self.weights], "the bags")?;
             self.convert()
         }
     }
@@ -59,9 +54,34 @@ impl hg_bags {
     pub(crate) unsafe fn convert<'a>(&self) -> Outcome<Bagged<'a>> {
         // SAFETY: each pointer is null or what the header says.
         unsafe {
-            let view::Input { array, device, mut shape } = view::input(self.ids, "bags.ids")?;
+            let view::Input { array, device, shape } = view::input(self.ids, "bags.ids")?;
+            self.complete(Bags::new(array), device, shape)
+        }
+    }
+
+    /// Like [`convert`](Self::convert), for raw ids on that device and of that shape.
+    pub(crate) unsafe fn convert_without_ids<'a>(
+        &self,
+        device: Device,
+        shape: Shape,
+    ) -> Outcome<Bagged<'a>> {
+        if !self.ids.is_null() {
+            return Err(Failure::invalid("bags.ids must be NULL, since the ids are given apart"));
+        }
+        // SAFETY: the same condition.
+        unsafe { self.complete(Bags::of_raw_ids(), device, shape) }
+    }
+
+    unsafe fn complete<'a>(
+        &self,
+        bags: Bags<'a>,
+        device: Device,
+        mut shape: Shape,
+    ) -> Outcome<Bagged<'a>> {
+        // SAFETY: each pointer is null or what the header says.
+        unsafe {
             let includes_last = self.include_last_offset != 0;
-            let mut bags = Bags::new(array).include_last_offset(includes_last);
+            let mut bags = bags.include_last_offset(includes_last);
             shape.pop();
             if !self.offsets.is_null() {
                 let offsets = view::input(self.offsets, "bags.offsets")?;

@@ -126,6 +126,21 @@ impl hg_view {
         }
     }
 
+    /// Fails if this output names the same `hg_array` as one of `inputs`, which may be null.
+    pub(crate) unsafe fn refuse_among(
+        &self,
+        inputs: impl IntoIterator<Item = *const Self>,
+        name: &str,
+    ) -> Outcome {
+        for input in inputs.into_iter().filter(|input| !input.is_null() && !self.array.is_null()) {
+            // SAFETY: the view is what the header says.
+            if unsafe { Self::read(input, name) }?.array == self.array {
+                return Err(Failure::invalid(format!("out overlaps {name}")));
+            }
+        }
+        Ok(())
+    }
+
     /// The view as the output of rows of `table`, one for each element of the shape `ids`.
     pub(crate) unsafe fn output<'a>(
         &self,

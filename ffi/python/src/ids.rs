@@ -27,6 +27,19 @@ fn run<T: Send>(
     sized(py, ids.saturating_mul(BYTES_AN_ID), work)
 }
 
+/// An array of integers, or a flat list of text.
+pub fn into_python(py: Python<'_>, ids: OwnedIds) -> PyResult<Bound<'_, PyAny>> {
+    Ok(match ids {
+        OwnedIds::Integers(ids) => Bound::new(py, Array::from(ids))?.into_any(),
+        OwnedIds::Text(ids) => {
+            // `PyList::new` and `PyString::new` panic when memory runs out.
+            let list = PyList::empty(py);
+            ids.iter().try_for_each(|id| list.append(PyString::from_bytes(py, id.as_bytes())?))?;
+            list.into_any()
+        }
+    })
+}
+
 #[pyclass(frozen, module = "hostgather._native")]
 pub struct IdMap {
     /// Readers work on a clone. It is locked without the GIL only under a [`Visit`].
@@ -127,22 +140,12 @@ impl IdMap {
         rows.map(Array::from)
     }
 
-    /// An array of integers, or a flat list of text.
     fn to_ids<'py>(&self, py: Python<'py>, rows: &Array) -> PyResult<Bound<'py, PyAny>> {
         let (map, count) = (self.current(py)?, rows.shape.iter().product());
         // SAFETY: the call has read the rows when it returns.
         #[allow(unsafe_code)]
         let rows = unsafe { rows.as_input() }?;
-        Ok(match run(py, count, || map.to_ids(rows))? {
-            OwnedIds::Integers(ids) => Bound::new(py, Array::from(ids))?.into_any(),
-            OwnedIds::Text(ids) => {
-                // `PyList::new` and `PyString::new` panic when memory runs out.
-                let list = PyList::empty(py);
-                ids.iter()
-                    .try_for_each(|id| list.append(PyString::from_bytes(py, id.as_bytes())?))?;
-                list.into_any()
-            }
-        })
+        into_python(py, run(py, count, || map.to_ids(rows))?)
     }
 
     fn extend(&self, py: Python<'_>, raw: &Raw) -> PyResult<()> {

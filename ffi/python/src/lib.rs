@@ -12,6 +12,7 @@ mod call;
 mod collection;
 mod create;
 mod dlpack;
+mod dynamic;
 mod entry;
 mod exchange;
 mod exit;
@@ -60,6 +61,7 @@ mod _native {
         crate::arrow::register(module)?;
         module.add_class::<crate::collection::Collection>()?;
         crate::create::register(module)?;
+        crate::dynamic::register(module)?;
         crate::graph::register(module)?;
         crate::ids::register(module)?;
         crate::loader::register(module)?;

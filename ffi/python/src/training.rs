@@ -28,7 +28,7 @@ fn state_names(algorithm: &str) -> PyResult<Vec<&'static str>> {
 /// [`Hyperparameters`] as a dict.
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
-struct Settings {
+pub struct Settings {
     lr: f64,
     eps: Option<f64>,
     betas: [f64; 2],

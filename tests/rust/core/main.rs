@@ -7,6 +7,7 @@
 mod command;
 mod conformance;
 mod cuda;
+mod dynamic;
 mod kernels;
 mod memory;
 mod ordering;

@@ -1,5 +1,6 @@
 from .collection import *
 from .create import *
+from .dynamic import *
 from .entry import *
 from .graph import *
 from .ids import *

@@ -11,6 +11,7 @@ from . import optim
 from ._checkpoint import load, save
 from ._collections import EmbeddingBagCollection, EmbeddingCollection
 from ._configs import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
+from ._dynamic import DynamicEmbedding, DynamicEmbeddingBag
 from ._jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from ._modules import Embedding, EmbeddingBag
 from ._offload import offload
@@ -22,6 +23,8 @@ _TableTensor = StandIn
 
 __all__ = [
     "DataType",
+    "DynamicEmbedding",
+    "DynamicEmbeddingBag",
     "Embedding",
     "EmbeddingBag",
     "EmbeddingBagCollection",

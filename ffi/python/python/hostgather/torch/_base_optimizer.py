@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import _sharded_state, _state, _steps, _views
+from . import _dynamic_state, _sharded_state, _state, _steps, _views
+from ._dynamic_table import Anchor, DynamicTable
 from ._lookup import local_part
 from ._sharded_state import ShardedState
 from ._state import State, TableState
@@ -76,13 +77,14 @@ class BaseOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         # All that can be refused is found before any parameter changes.
-        steps, dense = [], []
+        steps, dense, dynamic = [], [], []
         for group in self.param_groups:
             tables = tables_of(group)
             if len(tables) < len(group["params"]):
-                dense.append(group | {"params": others_of(group)})
-            if tables:
-                _check(group)
+                if others := others_of(group):
+                    dense.append(group | {"params": others})
+                dynamic += _dynamic_state.pending(self, group)
+            _check(group)
             for weight in tables:
                 if (gradient := _steps.pending(weight)) is not None:
                     gradient = gradient.plain().scaled(-1) if group.get("maximize") else gradient
@@ -91,6 +93,8 @@ class BaseOptimizer(torch.optim.Optimizer):
             self._step_dense(dense, self.state)
         for weight, _, _ in _steps.apply(steps):
             self.state[weight]["step"] += 1
+        for state, gradient in dynamic:
+            state.step(gradient)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -202,15 +206,20 @@ class BaseOptimizer(torch.optim.Optimizer):
             local_part(weight._table).synchronize()
         if self._sharded:
             self._start_dense_state()
-        return super().state_dict()
+        with self.register_state_dict_post_hook(_dynamic_state.as_tensors, prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but a table's state stays on the host, and in its files if it has any."""
         taken: dict[Weight, State] = {}
+        dynamic: dict[Anchor, State] = {}
 
         def take_out(_: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
             rest = dict(state_dict["state"])
-            for weight, key in self._keys_in(state_dict):
+            for anchor, key in self._keys_in(state_dict, Anchor):
+                dynamic[anchor] = _dynamic_state.loaded(self, anchor, key, state_dict)
+                rest.pop(key, None)
+            for weight, key in self._keys_in(state_dict, Weight):
                 if (saved := rest.pop(key, {})) and weight._handle.is_sharded:
                     saved = _sharded_state.checked(
                         weight._table, self._rule, saved, "the checkpoint"
@@ -221,6 +230,7 @@ class BaseOptimizer(torch.optim.Optimizer):
             return state_dict | {"state": rest}
 
         def put_back(_: Any) -> None:
+            self.state.update({anchor: state for anchor, state in dynamic.items() if state})
             for group in self.param_groups:
                 for weight in tables_of(group):
                     self._restore(weight, group, taken.pop(weight))
@@ -232,11 +242,11 @@ class BaseOptimizer(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def _keys_in(self, state_dict: dict[str, Any]) -> Iterator[tuple[Weight, Any]]:
-        """Each table, and its key in the saved state. torch refuses groups that do not match."""
+    def _keys_in(self, state_dict: dict[str, Any], kind: type) -> Iterator[tuple[Any, Any]]:
+        """Each parameter of that kind, and its key in the saved state. torch refuses groups that do not match."""
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=False):
             for weight, key in zip(group["params"], saved["params"], strict=False):
-                if type(weight) is Weight:
+                if type(weight) is kind:
                     yield weight, key
 
     def _restore(self, weight: Weight, group: Group, saved: State) -> None:
@@ -268,12 +278,12 @@ def tables_of(group: Group) -> list[Weight]:
 
 
 def others_of(group: Group) -> list[torch.Tensor]:
-    return [parameter for parameter in group["params"] if type(parameter) is not Weight]
+    return [parameter for parameter in group["params"] if type(parameter) not in (Weight, Anchor)]
 
 
 def _check(group: Group) -> None:
     for option in _NOT_FOR_TABLES:
-        if group.get(option) and tables_of(group):
+        if group.get(option) and len(others_of(group)) < len(group["params"]):
             raise ValueError(
                 f"{option} is not supported on a hostgather table; "
                 "give the table a parameter group without it"
@@ -288,10 +298,10 @@ def _is_torchs(kind: type) -> bool:
 def _check_any_optimizer(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     """Stops an optimiser that would not train a table, before its step changes any parameter."""
     is_torchs = not isinstance(optimizer, BaseOptimizer) and _is_torchs(type(optimizer))
-    if not (replaced or (is_torchs and by_number)):
+    if not (replaced or (is_torchs and (by_number or DynamicTable.all))):
         return
     for parameter in (each for group in optimizer.param_groups for each in group["params"]):
-        if is_torchs and type(parameter) is Weight and parameter.requires_grad:
+        if is_torchs and type(parameter) in (Weight, Anchor) and parameter.requires_grad:
             raise TypeError(
                 f"torch's {type(optimizer).__name__} cannot train a hostgather table; use AdamW, "
                 "Adam, SparseAdam, Adagrad, RowwiseAdagrad or SGD from hostgather.torch.optim"

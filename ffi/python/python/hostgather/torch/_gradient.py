@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils._pytree import tree_map_only
 
+from .._native import Found
 from ..distributed import ShardedTensor
 from ..distributed._owners import Request, deliver, requests_for
 from ..distributed._ranks import Call
@@ -42,6 +43,8 @@ class Contribution(NamedTuple):
     """One for each id or, with `offsets`, for each bag."""
     offsets: torch.Tensor | None = None
     weights: torch.Tensor | None = None
+    holds: tuple[Found, ...] = ()
+    """For a table that grows, what keeps the rows that `ids` number from going to other raw ids."""
 
     @classmethod
     def of(cls, lookup: Lookup, result_gradient: torch.Tensor, table: Table) -> Contribution:
@@ -94,7 +97,7 @@ class Contribution(NamedTuple):
         ids, order = self.ids.sort(stable=True)
         ids, order = ids[ids != _NO_ROW], order[ids != _NO_ROW]
         distinct, counts = ids.unique_consecutive(return_counts=True)  # type: ignore[no-untyped-call]
-        return Contribution(distinct, self.sums(order, counts.cumsum(0) - counts))
+        return Contribution(distinct, self.sums(order, counts.cumsum(0) - counts), holds=self.holds)
 
     def sums(self, order: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
         """A sum of the ids' gradients for each run of `order`, which lists positions in `ids`."""
@@ -133,7 +136,8 @@ def join(pending: Sequence[Pending], table: Table) -> Contribution:
                 for part in parts
             ]
         )
-    return Contribution(ids, rows, offsets, weights)
+    holds = tuple(hold for part in parts for hold in part.holds)
+    return Contribution(ids, rows, offsets, weights, holds)
 
 
 def for_owners(
@@ -189,9 +193,10 @@ class Gradient(torch.Tensor):
 
     def coalesce(self) -> torch.Tensor:
         """This rank's gradient as a sparse tensor, with repeated ids summed."""
-        ids, rows, _, _ = join(self._contributions, self._table).summed()
+        ids, rows, _, _, holds = join(self._contributions, self._table).summed()
+        shape = (int(ids[-1]) + 1, self.shape[1]) if holds and len(ids) else self.shape
         with torch.sparse.check_sparse_tensor_invariants():  # type: ignore[no-untyped-call]
-            sparse = torch.sparse_coo_tensor(ids[None], rows, self.shape, is_coalesced=True)
+            sparse = torch.sparse_coo_tensor(ids[None], rows, shape, is_coalesced=True)
         return sparse.to(self.device, self.dtype)
 
     def to_dense(self, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -292,7 +297,12 @@ def _norms(gradients: list[Any], order: float = 2) -> list[torch.Tensor]:
 
     def norm_of(gradient: Contribution) -> torch.Tensor:
         rows = gradient.summed().rows
-        return torch.linalg.vector_norm(rows, order) if rows.numel() else rows.new_zeros(())
+        if not rows.numel():
+            return rows.new_zeros(())
+        if gradient.holds and order:
+            # A checkpoint renumbers such a table's rows, which must not change the sum's last bits.
+            rows = torch.linalg.vector_norm(rows, order, 1).sort().values
+        return torch.linalg.vector_norm(rows, order)  # type: ignore[no-any-return]
 
     norms: dict[int, torch.Tensor] = {}
     for ranks, some in by_ranks(gradients, lambda each: getattr(each, "_table", None)).items():

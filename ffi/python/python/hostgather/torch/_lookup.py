@@ -67,8 +67,7 @@ def of_embedding_bag(
     """The arguments of `F.embedding_bag`, checked, for a table of that many rows."""
     refuse_missing_options(max_norm, scale_grad_by_freq)
     ids, weights = _integers(input, "ids"), per_sample_weights
-    if mode not in ("sum", "mean", "max"):
-        raise ValueError(f"mode has to be one of sum, mean or max, not {mode!r}")
+    check_mode(mode)
     if weights is not None and weights.shape != ids.shape:
         raise ValueError(f"per_sample_weights needs the shape {ids.shape}, not {weights.shape}")
     if weights is not None and mode != "sum":
@@ -85,6 +84,11 @@ def of_embedding_bag(
     elif offsets is None or _integers(offsets, "offsets").dim() != 1:
         raise ValueError("if input is 1D, then offsets has to be a 1D Tensor")
     return Lookup(ids, offsets, weights, mode, include_last_offset, padding_row(padding_idx, rows))
+
+
+def check_mode(mode: str) -> None:
+    if mode not in ("sum", "mean", "max"):
+        raise ValueError(f"mode has to be one of sum, mean or max, not {mode!r}")
 
 
 def padding_row(padding_idx: int | None, rows: int) -> int | None:
@@ -120,9 +124,9 @@ def _read_sharded(
 
 def pool(rows: torch.Tensor, lookup: Lookup) -> torch.Tensor:
     """Has torch pool rows that are gathered already, for the gradients that need their values."""
-    arrays = lookup.ids, lookup.offsets, lookup.weights
-    ids, offsets, weights = (None if array is None else array.to(rows.device) for array in arrays)
-    assert ids is not None and lookup.mode is not None
+    ids, arrays = lookup.ids, (lookup.offsets, lookup.weights)
+    offsets, weights = (None if array is None else array.to(rows.device) for array in arrays)
+    assert lookup.mode is not None
     count, rows = ids.numel(), rows.flatten(0, -2)
     if lookup.include_last_offset and offsets is not None:
         # torch would pool the ids after a short last offset in some modes, which the core refuses.
@@ -130,7 +134,7 @@ def pool(rows: torch.Tensor, lookup: Lookup) -> torch.Tensor:
         torch._assert_async((offsets[-1:] == count).all(), message)
     positions = torch.arange(count, device=rows.device).view(ids.shape)
     if lookup.padding_idx is not None:
-        positions = positions.masked_fill(ids == lookup.padding_idx, count)
+        positions = positions.masked_fill(ids.to(rows.device) == lookup.padding_idx, count)
         rows = F.pad(rows, (0, 0, 0, 1))
     return F.embedding_bag(
         positions,

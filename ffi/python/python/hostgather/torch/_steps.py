@@ -104,7 +104,7 @@ def _apply_here(steps: list[TableStep]) -> None:
                     together[whole] = [None] * len(whole.joint.tables)
                 together[whole][index] = optimizer
                 continue
-        ids, rows, offsets, weights = gradient.plain()
+        ids, rows, offsets, weights, _ = gradient.plain()
         bags: Any = {} if offsets is None else {"offsets": offsets, "weights": weights}
         optimizer.step(ids, rows, bounds="zero", **bags)
     for whole, optimizers in together.items():

@@ -1,0 +1,67 @@
+//! One table that follows another.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use hostgather::*;
+
+use super::{ids_of, rows_of, zeros};
+
+#[test]
+fn a_reader_sees_each_set_of_changes_whole() {
+    let ((trained, sgd), (served, _)) =
+        (zeros(8, DynamicOptions::new()), zeros(8, DynamicOptions::new()));
+    let (all, is_done) = ((0..6000).collect::<Vec<i64>>(), AtomicBool::new(false));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(Relaxed) {
+                // On day d, the 300 ids from 100 d on are all d.
+                let rows = rows_of(&served, &all);
+                let day = rows.iter().fold(0f32, |day, &value| day.max(value));
+                let ids =
+                    if day == 0.0 { 0..0 } else { 100 * day as usize..100 * day as usize + 300 };
+                let due = |at: usize| if ids.contains(&(at / 8)) { day } else { 0.0 };
+                assert!(rows.iter().enumerate().all(|(at, &value)| value == due(at)), "day {day}");
+            }
+        });
+        for day in 1..50 {
+            trained.remove(&all[100 * (day - 1)..][..100]).unwrap();
+            let lookup = trained.admit(&all[100 * day..][..300], None).unwrap();
+            let excess: Vec<_> =
+                rows_of(&trained, &lookup).iter().map(|x| x - day as f32).collect();
+            sgd.step(&lookup, &excess, &WriteOptions::new()).unwrap();
+            served.apply_changes(&trained.take_changes().unwrap()).unwrap();
+        }
+        is_done.store(true, Relaxed);
+    });
+    assert_eq!(ids_of(&served), all[4900..5200]);
+}
+
+#[test]
+fn a_missed_set_is_refused_and_a_checkpoint_makes_up_for_it() {
+    let ((trained, _), (served, _)) =
+        (zeros(1, DynamicOptions::new()), zeros(1, DynamicOptions::new()));
+    let next = |id: i64| trained.admit(&[id], None).and_then(|_| trained.take_changes()).unwrap();
+    let [first, second, _, fourth] = [1, 2, 3, 4].map(next);
+    [&first, &second, &second].iter().for_each(|changes| served.apply_changes(*changes).unwrap());
+    assert!(served.apply_changes(&fourth).unwrap_err().to_string().contains("needs number 3"));
+    assert_eq!(ids_of(&served), [1, 2]);
+
+    served.load(&trained.save().unwrap()).unwrap();
+    served.apply_changes(&next(5)).unwrap();
+    assert_eq!(ids_of(&served), [1, 2, 3, 4, 5]);
+}
+
+#[test]
+fn removals_that_nobody_takes_do_not_pile_up() {
+    let (trained, _) = zeros(1, DynamicOptions::new().max_rows(100).evict(Eviction::LeastRecent));
+    let (served, _) = zeros(1, DynamicOptions::new());
+    for first in (0..100_000).step_by(100) {
+        trained.admit(&(first..first + 100).collect::<Vec<i64>>(), None).unwrap();
+        if first == 0 {
+            served.apply_changes(&trained.take_changes().unwrap()).unwrap();
+        }
+        assert!(trained.nbytes().unwrap() < 50_000);
+    }
+    served.apply_changes(&trained.take_changes().unwrap()).unwrap();
+    assert_eq!(ids_of(&served), ids_of(&trained));
+}
