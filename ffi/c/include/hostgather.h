@@ -42,6 +42,17 @@ typedef struct hg_batch hg_batch;
 // but for hg_collection_free.
 typedef struct hg_collection hg_collection;
 
+// An optimiser whose state grows with its table. A row that goes to another id starts afresh.
+//
+// Any number of threads may make any calls on it at once, but for hg_dynamic_optimizer_free.
+typedef struct hg_dynamic_optimizer hg_dynamic_optimizer;
+
+// A table of float32 rows that are named by raw ids. It starts empty, and grows without a copy.
+//
+// Any number of threads may make any calls on it at once, but for hg_dynamic_table_free. A forked
+// child cannot use it.
+typedef struct hg_dynamic_table hg_dynamic_table;
+
 // The batches of one epoch, in order. One thread at a time may use it.
 typedef struct hg_epoch hg_epoch;
 
@@ -60,6 +71,16 @@ typedef struct hg_id_map hg_id_map;
 // Shuffles seeds, samples around them and gathers their rows, on threads of its own. Any number of
 // threads may use it at once.
 typedef struct hg_loader hg_loader;
+
+// The rows that some raw ids had when they were looked up, to gather and then to train.
+//
+// Until its step none of its ids is evicted, and until it is freed none of its rows is reused.
+typedef struct hg_lookup hg_lookup;
+
+// Plain arrays on the host, with names, for any file format or transport to carry.
+//
+// Ids are HG_INT64 or HG_UINT64. Text is HG_UINT8: the UTF-8 of each id, followed by the byte 0xFF.
+typedef struct hg_named_arrays hg_named_arrays;
 
 // Trains a table in place. A step reads and writes only the rows that it names, and their state.
 //
@@ -193,6 +214,63 @@ typedef struct hg_device_info {
     uint32_t maps_read_only;
 } hg_device_info;
 
+// How a table admits, starts and evicts its rows.
+typedef struct hg_dynamic_options {
+    size_t size;
+    // The most ids that have a row at one time, or 0 for no limit.
+    size_t max_rows;
+    // "lru" or "lfu" lets a full table drop old ids. With NULL, one more id is an error.
+    const char *evict;
+    // How often training must have seen an id before it gets a row. 0 is 1.
+    uint64_t admit_after;
+    // The sightings of at least this many ids with no row are remembered. 0 is 1.8 million.
+    size_t max_waiting;
+    // The standard deviation of a new row's values. NULL is 1.
+    const float *init_std;
+    // If not NULL, two bounds between which those values are uniform instead.
+    const float *init_bounds;
+    // With an id, decides its row's first values.
+    uint64_t seed;
+} hg_dynamic_options;
+
+// Raw ids: `integers`, or else `count` ids of UTF-8 text.
+typedef struct hg_raw_ids {
+    size_t size;
+    // Of any width and shape. Those on a device are copied to the host, which waits for them.
+    const struct hg_view *integers;
+    size_t count;
+    // The start of each id.
+    const char *const *text;
+    // The length of each, in bytes. With NULL, each ends in NUL.
+    const size_t *lengths;
+} hg_raw_ids;
+
+// What a table holds.
+typedef struct hg_dynamic_table_info {
+    size_t size;
+    // The number of ids that have a row.
+    size_t count;
+    // The number of floats in a row.
+    size_t dim;
+    // The size of the rows, of every optimiser's state, and of what is kept for each id.
+    size_t bytes;
+} hg_dynamic_table_info;
+
+// An optimiser's settings.
+typedef struct hg_hyperparameters {
+    size_t size;
+    // The learning rate.
+    double lr;
+    // Each row that a step names has this multiple of itself added to its gradient.
+    double weight_decay;
+    // Keeps a divisor from being zero. NULL is 1e-10 for "adagrad", and 1e-8 for the others.
+    const double *eps;
+    // Adam's two rates. NULL is 0.9 and 0.999.
+    const double *betas;
+    // Decides how float16 and bfloat16 rows are rounded.
+    uint64_t seed;
+} hg_hyperparameters;
+
 // A type of node.
 typedef struct hg_node_type {
     size_t size;
@@ -228,18 +306,6 @@ typedef struct hg_edge_type {
     size_t target;
     size_t num_edges;
 } hg_edge_type;
-
-// Raw ids: `integers`, or else `count` ids of UTF-8 text.
-typedef struct hg_raw_ids {
-    size_t size;
-    // Of any width and shape. Those on a device are copied to the host, which waits for them.
-    const struct hg_view *integers;
-    size_t count;
-    // The start of each id.
-    const char *const *text;
-    // The length of each, in bytes. With NULL, each ends in NUL.
-    const size_t *lengths;
-} hg_raw_ids;
 
 // What a map holds.
 typedef struct hg_id_map_info {
@@ -416,21 +482,6 @@ typedef struct hg_wrap_options {
     // What `release` is given.
     void *context;
 } hg_wrap_options;
-
-// An optimiser's settings.
-typedef struct hg_hyperparameters {
-    size_t size;
-    // The learning rate.
-    double lr;
-    // Each row that a step names has this multiple of itself added to its gradient.
-    double weight_decay;
-    // Keeps a divisor from being zero. NULL is 1e-10 for "adagrad", and 1e-8 for the others.
-    const double *eps;
-    // Adam's two rates. NULL is 0.9 and 0.999.
-    const double *betas;
-    // Decides how float16 and bfloat16 rows are rounded.
-    uint64_t seed;
-} hg_hyperparameters;
 
 // How far an optimiser has come.
 typedef struct hg_optimizer_info {
@@ -847,6 +898,102 @@ hg_status hg_table_from_dlpack(struct DLManagedTensorVersioned *tensor,
 // For a device, first give the consumer's stream to hg_array_use_on or hg_epoch_next.
 hg_status hg_array_into_dlpack(struct hg_array *array, struct DLManagedTensorVersioned **tensor);
 
+// Makes an empty table for rows of `dim` floats. Free it with hg_dynamic_table_free.
+hg_status hg_dynamic_table_new(size_t dim,
+                               const struct hg_dynamic_options *options,
+                               struct hg_dynamic_table **table);
+
+// Looks up a batch to train on. Free the lookup with hg_lookup_free.
+//
+// Unless `admits` is 0, each id counts as seen, and those that are due get a row. Ids on a device
+// are read after the work on `stream`. After an error, such as a full table, nothing has changed.
+hg_status hg_dynamic_table_look_up(const struct hg_dynamic_table *table,
+                                   const struct hg_raw_ids *raw,
+                                   uint32_t admits,
+                                   void *stream,
+                                   struct hg_lookup **lookup);
+
+// Gathers the rows of `lookup` or, if that is NULL, of `raw`, which adds and counts nothing. An id
+// with no row reads as zeros.
+//
+// With `bags`, whose `ids` must be NULL, `out` has one row for each bag.
+hg_status hg_dynamic_table_gather(const struct hg_dynamic_table *table,
+                                  const struct hg_lookup *lookup,
+                                  const struct hg_raw_ids *raw,
+                                  const struct hg_bags *bags,
+                                  const struct hg_view *out,
+                                  const struct hg_gather_options *options);
+
+// Takes away those ids' rows and their state. `removed`, unless it is NULL, gets how many had one.
+hg_status hg_dynamic_table_remove(const struct hg_dynamic_table *table,
+                                  const struct hg_raw_ids *raw,
+                                  size_t *removed);
+
+// Describes a table.
+hg_status hg_dynamic_table_get_info(const struct hg_dynamic_table *table,
+                                    struct hg_dynamic_table_info *info);
+
+// Gives a checkpoint: "ids" in order, their "rows", and what training needs to go on. Free it with
+// hg_named_arrays_free.
+hg_status hg_dynamic_table_save(const struct hg_dynamic_table *table,
+                                struct hg_named_arrays **checkpoint);
+
+// Makes the table what it was at a checkpoint, given as `count` names and views.
+hg_status hg_dynamic_table_load(const struct hg_dynamic_table *table,
+                                const char *const *names,
+                                const struct hg_view *views,
+                                size_t count);
+
+// Gives what has changed since the last call: "ids" and "rows" that are new or were trained, the
+// ids "removed", and "counters". The first call gives the whole table. Free them with
+// hg_named_arrays_free.
+hg_status hg_dynamic_table_take_changes(const struct hg_dynamic_table *table,
+                                        struct hg_named_arrays **changes);
+
+// Makes the table agree with the one that gave the changes. A gather by raw id sees all of them or
+// none. If an earlier set was missed, it is an error.
+hg_status hg_dynamic_table_apply_changes(const struct hg_dynamic_table *table,
+                                         const char *const *names,
+                                         const struct hg_view *views,
+                                         size_t count);
+
+// Frees a lookup. NULL is allowed.
+void hg_lookup_free(struct hg_lookup *lookup);
+
+// Frees a table. Its optimisers keep it until they are freed. NULL is allowed.
+void hg_dynamic_table_free(struct hg_dynamic_table *table);
+
+// Like hg_optimizer_new, for a table that grows. Free it with hg_dynamic_optimizer_free.
+hg_status hg_dynamic_optimizer_new(const struct hg_dynamic_table *table,
+                                   const char *algorithm,
+                                   const struct hg_hyperparameters *hyperparameters,
+                                   struct hg_dynamic_optimizer **optimizer);
+
+// Updates a lookup's rows, given the gradient of hg_dynamic_table_gather for the same `bags`, which
+// may be NULL. Ids that had no row, or have been removed since, take no gradient.
+hg_status hg_dynamic_optimizer_step(const struct hg_dynamic_optimizer *optimizer,
+                                    const struct hg_lookup *lookup,
+                                    const struct hg_bags *bags,
+                                    const struct hg_view *gradients,
+                                    const struct hg_write_options *options);
+
+// Changes all the settings from the next step on.
+hg_status hg_dynamic_optimizer_set_hyperparameters(const struct hg_dynamic_optimizer *optimizer,
+                                                   const struct hg_hyperparameters *hyperparameters);
+
+// Gives a copy of the state, by id. Free it with hg_named_arrays_free.
+hg_status hg_dynamic_optimizer_save(const struct hg_dynamic_optimizer *optimizer,
+                                    struct hg_named_arrays **state);
+
+// Makes the state what it was when it was saved. Load the table's checkpoint first.
+hg_status hg_dynamic_optimizer_load(const struct hg_dynamic_optimizer *optimizer,
+                                    const char *const *names,
+                                    const struct hg_view *views,
+                                    size_t count);
+
+// Frees an optimiser and its state. NULL is allowed.
+void hg_dynamic_optimizer_free(struct hg_dynamic_optimizer *optimizer);
+
 // Makes a graph without types, with an edge from each of `sources` to the matching one of
 // `targets`. If `num_nodes` is NULL, the last node is the highest that an edge names. Free it with
 // hg_graph_free.
@@ -995,6 +1142,18 @@ hg_status hg_table_lookup(const struct hg_table *table,
                           const struct hg_view *out,
                           const struct hg_gather_options *options);
 
+// Gives the number of arrays.
+hg_status hg_named_arrays_count(const struct hg_named_arrays *arrays, size_t *count);
+
+// Gives one array's name, as static text, and a view that is good until the arrays are freed.
+hg_status hg_named_arrays_get(struct hg_named_arrays *arrays,
+                              size_t index,
+                              const char **name,
+                              struct hg_view *view);
+
+// Frees the arrays. NULL is allowed.
+void hg_named_arrays_free(struct hg_named_arrays *arrays);
+
 // Makes a table of host memory, without a copy. Close it with hg_table_close.
 //
 // The memory must stay until `release` is called or, without one, until every table over it is
@@ -1027,8 +1186,8 @@ hg_status hg_table_quantize(const struct hg_table *table,
 
 // Makes an optimiser for a writable table of floats. Free it with hg_optimizer_free.
 //
-// `algorithm` is "sgd", "adagrad", "rowwise-adagrad" or "adam". Its state starts at zero, in memory
-// or, if the table maps a file, in files beside that, from which a later run goes on.
+// `algorithm` is "sgd", "adagrad", "rowwise-adagrad", "adam" or "adamw". Its state starts at zero,
+// in memory or, if the table maps a file, in files beside that, from which a later run goes on.
 hg_status hg_optimizer_new(const struct hg_table *table,
                            const char *algorithm,
                            const struct hg_hyperparameters *hyperparameters,

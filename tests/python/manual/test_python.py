@@ -143,7 +143,11 @@ def test_training(one_rank):
     users, history = torch.arange(20), torch.randint(NODES, (20, 3))
     clicked = (users % 2).float()
     given = {"num_users": 20, "num_items": NODES, "batches": [(users, history, clicked)] * 50}
+    Path("serve.py").write_text(*examples("docs/training.md", "py"))
     names = run("docs/training.md", needs_torch_cuda=True, **given)
+    count, stars = map(float, names["answer"].split())
+    assert count == 500 and abs(stars - 3) < 0.1
+    assert stars == pytest.approx(names["items"].eval()(["sku-702"]).mean().item())
     assert names["loss"] < 0.1 and names["served"].weight.shape == (20, 64)
     assert_allclose(names["pooled"][0], X[[0, 5, 7]].sum(0), atol=0.01)
     assert_allclose(names["table"][[3, 7, 9, 0], 0], [0.1, 0.1, 0.1, 0], rtol=1e-6)
