@@ -143,7 +143,8 @@ def test_training(one_rank):
     users, history = torch.arange(20), torch.randint(NODES, (20, 3))
     clicked = (users % 2).float()
     given = {"num_users": 20, "num_items": NODES, "batches": [(users, history, clicked)] * 50}
-    Path("serve.py").write_text(*examples("docs/training.md", "py"))
+    (server,) = (code for code in examples("docs/training.md", "py") if "sys.stdin" in code)
+    Path("serve.py").write_text(server)
     names = run("docs/training.md", needs_torch_cuda=True, **given)
     count, stars = map(float, names["answer"].split())
     assert count == 500 and abs(stars - 3) < 0.1

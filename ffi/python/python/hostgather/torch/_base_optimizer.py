@@ -77,7 +77,8 @@ class BaseOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         # All that can be refused is found before any parameter changes.
-        steps, dense, dynamic = [], [], []
+        steps, dense = [], []
+        dynamic: list[_dynamic_state.Step] = []
         for group in self.param_groups:
             tables = tables_of(group)
             if len(tables) < len(group["params"]):

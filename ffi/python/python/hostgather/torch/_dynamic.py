@@ -116,16 +116,16 @@ class _Dynamic(nn.Module):
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         # Some moves, such as from the meta device, make a plain parameter.
         if not isinstance(self.anchor, Anchor):
-            self.anchor = Anchor.of(table, self.anchor, self.anchor.requires_grad)  # type: ignore[unreachable]
+            self.anchor = Anchor.of(table, self.anchor, self.anchor.requires_grad)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[prefix + "anchor"]
         destination.update({prefix + name: each for name, each in self.anchor.table.save().items()})
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:  # type: ignore[override]
-        super()._load_from_state_dict(state_dict, prefix, *arguments)  # type: ignore[no-untyped-call]
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
         *_, missing, unexpected, errors = arguments
         keys = [prefix + name for name in _CHECKPOINT]
         absent = [key for key in keys if key not in state_dict]

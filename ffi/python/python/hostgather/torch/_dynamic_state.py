@@ -13,8 +13,10 @@ if TYPE_CHECKING:
 
 _KEY = "by_id"
 
+Step = tuple[RowState, Contribution]
 
-def pending(optimizer: BaseOptimizer, group: Group) -> Iterator[tuple[RowState, Contribution]]:
+
+def pending(optimizer: BaseOptimizer, group: Group) -> Iterator[Step]:
     """For each of the group's tables that has a gradient, its state, ready for the step, and that."""
     for anchor in group["params"]:
         if type(anchor) is not Anchor or anchor.grad is None:
