@@ -349,7 +349,7 @@ class _LookUp(torch.autograd.Function):
     def backward(ctx: Any, result_gradient: torch.Tensor) -> tuple[Any, ...]:
         # Only under `create_graph` is there a graph to keep the gradient out of.
         if torch.is_grad_enabled():
-            return once_differentiable(_LookUp.backward)(ctx, result_gradient)  # type: ignore[no-any-return]
+            return once_differentiable(_LookUp.backward)(ctx, result_gradient)
         weight, lookup = ctx.weight, Lookup(*ctx.saved_tensors, *ctx.options)
         contribution = Contribution.of(lookup, result_gradient, weight._table)
         # This is true for `backward()`, and false where the caller has named the gradients it wants.
