@@ -7,7 +7,7 @@ use super::runtime::{DeviceMemory, Queue};
 use super::{ArrayMut, ArrayRef, Device, DevicePlace, Place, Stream, View, registry};
 use crate::Result;
 use crate::error::invalid;
-use crate::memory::{Pooled, fallible};
+use crate::memory::{Pooled, PooledPart, fallible};
 use crate::os::fork::ProcessBound;
 use crate::tensor::{DType, Element, Shape, byte_size};
 
@@ -38,6 +38,7 @@ pub struct Array {
 
 enum Storage {
     Host(Pooled),
+    HostPart(PooledPart),
     Device {
         device: Device,
         /// Kept outside `memory` so that a forked child can still print and pass the array.
@@ -112,10 +113,24 @@ impl Array {
         Ok(Self { storage, dtype, shape, nbytes })
     }
 
+    /// Cuts a new array on the host into arrays of these numbers of rows, without a copy.
+    pub(crate) fn split_rows(self, lens: &[usize]) -> impl Iterator<Item = Self> {
+        let Self { storage: Storage::Host(memory), dtype, shape, nbytes } = self else {
+            panic!("only a whole array on the host can be split");
+        };
+        let row_bytes = nbytes / shape[0].max(1);
+        let parts = PooledPart::split(memory, lens.iter().map(move |len| len * row_bytes));
+        parts.zip(lens).map(move |(part, &len)| {
+            let mut shape = shape.clone();
+            shape[0] = len;
+            Self { storage: Storage::HostPart(part), dtype, shape, nbytes: len * row_bytes }
+        })
+    }
+
     /// Where the elements are.
     pub fn device(&self) -> Device {
         match self.storage {
-            Storage::Host(_) => Device::CPU,
+            Storage::Host(_) | Storage::HostPart(_) => Device::CPU,
             Storage::Device { device, .. } => device,
         }
     }
@@ -144,6 +159,7 @@ impl Array {
     pub fn as_bytes(&self) -> Result<&[u8]> {
         match &self.storage {
             Storage::Host(memory) => Ok(memory.bytes()),
+            Storage::HostPart(memory) => Ok(memory.bytes()),
             Storage::Device { device, .. } => Err(not_on_host(*device)),
         }
     }
@@ -157,6 +173,7 @@ impl Array {
     pub fn as_bytes_mut(&mut self) -> Result<&mut [u8]> {
         match &mut self.storage {
             Storage::Host(memory) => Ok(memory.bytes_mut()),
+            Storage::HostPart(memory) => Ok(memory.bytes_mut()),
             Storage::Device { device, .. } => Err(not_on_host(*device)),
         }
     }
@@ -183,7 +200,9 @@ impl Array {
     /// [`Driver`](crate::Error::Driver) if the copy from a device fails.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         match self.storage {
-            Storage::Host(_) => fallible::collect(self.as_slice()?.iter().copied()),
+            Storage::Host(_) | Storage::HostPart(_) => {
+                fallible::collect(self.as_slice()?.iter().copied())
+            }
             Storage::Device { .. } => Self::copy_of(self, Device::CPU)?.to_vec(),
         }
     }
@@ -194,6 +213,7 @@ impl Array {
     pub fn as_ptr(&self) -> *mut u8 {
         match &self.storage {
             Storage::Host(memory) => memory.start(),
+            Storage::HostPart(memory) => memory.start(),
             Storage::Device { address, .. } => {
                 std::ptr::without_provenance_mut(address.pointer() as usize)
             }
@@ -250,6 +270,7 @@ impl Array {
     fn view(&self) -> View<'_> {
         let place = match &self.storage {
             Storage::Host(memory) => Place::Host(memory.start()),
+            Storage::HostPart(memory) => Place::Host(memory.start()),
             Storage::Device { device, address, memory } => Place::Device(DevicePlace {
                 device: *device,
                 address: *address,

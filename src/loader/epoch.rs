@@ -167,21 +167,20 @@ impl<B> Epoch<B> {
             (None, Some(workers)) => Some(self.receive(workers)?),
             (received, workers) => workers.and(received),
         };
-        let (order, recipe) = (self.order(batch, 1), &self.recipe);
-        let gather = |draft: &mut _| recipe.maker.gather(draft, &order.watched.tables, |_| true);
-        let mut draft = match &mut self.received {
-            Some(Received { batches, delivery: slot @ Some(_) }) => {
-                let delivery = slot.as_mut().expect("matched above");
-                delivery.drop_stale_rows(&order.watched);
-                if batches.len() == 1 {
-                    gather(&mut delivery.draft)?;
-                    return Ok(slot.take().expect("matched above").draft);
-                }
-                recipe.cut_from(&delivery.draft, batches.start, &order)?
-            }
-            _ => recipe.draft(&order)?,
+        let (maker, tables) = (&self.recipe.maker, &self.watched.tables);
+        let Some(Received { delivery: Some(delivery), .. }) = &mut self.received else {
+            let mut draft = self.recipe.draft(&self.order(batch, 1))?;
+            return maker.gather(&mut draft, tables, |_| true).map(|()| draft);
         };
-        gather(&mut draft).map(|()| draft)
+        delivery.drop_stale_rows(&self.watched);
+        let mut draft = delivery.drafts.pop_front().expect("there is a draft for each batch");
+        match maker.gather(&mut draft, tables, |_| true) {
+            Err(Error::Interrupted) => {
+                delivery.drafts.push_front(draft);
+                Err(Error::Interrupted)
+            }
+            outcome => outcome.map(|()| draft),
+        }
     }
 }
 

@@ -1,14 +1,13 @@
 //! What an epoch asks of its threads, and what they deliver.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
-
-use smallvec::SmallVec;
 
 use super::maker::{Draft, Maker, Rows};
 use super::writes::WatchedTables;
 use crate::Result;
-use crate::backend::{Array, Device};
+use crate::backend::Array;
 use crate::os::threads;
 
 /// What fixes every batch of one epoch.
@@ -19,6 +18,7 @@ pub(super) struct Recipe {
     pub shuffled: Option<Array>,
 }
 
+#[derive(Clone)]
 pub(super) struct Order {
     /// One, unless they are [small](Maker::batches_an_order). They are then made as one large batch.
     pub batches: Range<usize>,
@@ -29,7 +29,8 @@ pub(super) struct Order {
 
 /// An order that was made ahead, and the tables and the versions that its rows are from.
 pub(super) struct Delivery {
-    pub draft: Draft,
+    /// Those that have yet to be handed over.
+    pub drafts: VecDeque<Draft>,
     watched: Arc<WatchedTables>,
     versions: Vec<u64>,
 }
@@ -49,30 +50,34 @@ impl Recipe {
     }
 
     pub(super) fn make_ahead(&self, order: Order) -> Result<Delivery> {
-        let (mut draft, watched) = (self.draft(&order)?, order.watched);
+        let (mut whole, watched) = (self.draft(&order)?, Arc::clone(&order.watched));
         let versions = watched.versions();
         let mut gather =
-            || self.maker.gather(&mut draft, &watched.tables, |at| !watched.is_changing(at));
-        // With small batches the consumer is the bottleneck, and helpers would take its core.
-        if order.batches.len() > 1 { threads::alone(gather) } else { gather() }?;
-        Ok(Delivery { draft, watched, versions })
+            || self.maker.gather(&mut whole, &watched.tables, |at| !watched.is_changing(at));
+        let drafts = if order.batches.len() == 1 {
+            gather()?;
+            [whole].into()
+        } else {
+            // With small batches the consumer is the bottleneck, and helpers would take its core.
+            threads::alone(gather)?;
+            self.split(whole, &order)?
+        };
+        Ok(Delivery { drafts, watched, versions })
     }
 
-    /// The one batch of `order`, with such rows as `whole` has. That begins with the batch `first`.
-    pub(super) fn cut_from(&self, whole: &Draft, first: usize, order: &Order) -> Result<Draft> {
-        let (mut draft, schedule) = (self.draft(order)?, &self.maker.schedule);
-        let [skipped, len] =
-            [first..order.batches.start, order.batches.clone()].map(|it| schedule.part(it).len());
-        for (own, all) in draft.rows.iter_mut().zip(&whole.rows) {
-            let Some(Rows { array: all, .. }) = all else { continue };
-            let mut shape = SmallVec::<[usize; 4]>::from_slice(all.shape());
-            let row_bytes = all.nbytes() / std::mem::replace(&mut shape[0], len).max(1);
-            let mut array = Array::empty(&shape, all.dtype(), Device::CPU)?;
-            let rows = &all.as_bytes()?[skipped * row_bytes..][..len * row_bytes];
-            array.as_bytes_mut()?.copy_from_slice(rows);
-            *own = Some(Rows { array, cache_hits: 0 });
+    /// A draft for each batch of `order`, with its share of the rows of `whole`.
+    fn split(&self, whole: Draft, order: &Order) -> Result<VecDeque<Draft>> {
+        let each = order.batches.clone().map(|batch| batch..batch + 1);
+        let lens: Vec<_> = each.clone().map(|one| self.maker.schedule.part(one).len()).collect();
+        let draft = |batches| self.draft(&Order { batches, ..order.clone() });
+        let mut drafts = each.map(draft).collect::<Result<VecDeque<_>>>()?;
+        for (table, rows) in whole.rows.into_iter().enumerate() {
+            let parts = rows.into_iter().flat_map(|rows| rows.array.split_rows(&lens));
+            for (draft, array) in drafts.iter_mut().zip(parts) {
+                draft.rows[table] = Some(Rows { array, cache_hits: 0 });
+            }
         }
-        Ok(draft)
+        Ok(drafts)
     }
 }
 
@@ -80,14 +85,15 @@ impl Delivery {
     /// Drops the rows that a gather from `watched` might not give now.
     pub(super) fn drop_stale_rows(&mut self, watched: &Arc<WatchedTables>) {
         if !Arc::ptr_eq(&self.watched, watched) {
-            self.draft.rows = watched.tables.all.iter().map(|_| None).collect();
+            for draft in &mut self.drafts {
+                draft.rows = watched.tables.all.iter().map(|_| None).collect();
+            }
             (self.watched, self.versions) = (Arc::clone(watched), watched.versions());
         }
-        let tables = self.draft.rows.iter_mut().zip(&mut self.versions);
-        for (table, (rows, version)) in tables.enumerate() {
+        for (table, version) in self.versions.iter_mut().enumerate() {
             let current = watched.version_at_handover(table);
             if std::mem::replace(version, current) != current {
-                *rows = None;
+                self.drafts.iter_mut().for_each(|draft| draft.rows[table] = None);
             }
         }
     }

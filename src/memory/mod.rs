@@ -17,5 +17,5 @@ pub(crate) use checksum::RecordedSum;
 pub(crate) use free_list::{FreeList, size_class};
 pub use numa::Numa;
 pub(crate) use pages::{HUGE_PAGE, page_size};
-pub(crate) use pool::Pooled;
+pub(crate) use pool::{Pooled, PooledPart};
 pub(crate) use shared::Supply;

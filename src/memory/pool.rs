@@ -4,7 +4,7 @@
 
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use super::pages::{Advice, HUGE_PAGE, Pages};
 use super::{FreeList, size_class};
@@ -103,6 +103,42 @@ impl Pooled {
 
     pub(crate) fn bytes(&self) -> &[u8] {
         // SAFETY: the block is ours alone, at least `len` long, and was zeroed when allocated.
+        unsafe { std::slice::from_raw_parts(self.start(), self.len) }
+    }
+
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `bytes`, and `&mut self` rules out another borrow.
+        unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
+    }
+}
+
+/// Some bytes of a [`Pooled`], which no other part has. That goes back to the pool with its last part.
+pub(crate) struct PooledPart {
+    whole: Arc<Pooled>,
+    offset: usize,
+    len: usize,
+}
+
+impl PooledPart {
+    /// Parts of these lengths, one after another. Panics if they come to more than `whole`.
+    pub(crate) fn split(
+        whole: Pooled,
+        lens: impl Iterator<Item = usize>,
+    ) -> impl Iterator<Item = Self> {
+        let (whole, mut end) = (Arc::new(whole), 0);
+        lens.map(move |len| {
+            assert!(len <= whole.len - end);
+            end += len;
+            Self { whole: Arc::clone(&whole), offset: end - len, len }
+        })
+    }
+
+    pub(crate) fn start(&self) -> *mut u8 {
+        self.whole.start().wrapping_add(self.offset)
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        // SAFETY: `split` checked that these bytes are within the whole, and gave them to this part alone.
         unsafe { std::slice::from_raw_parts(self.start(), self.len) }
     }
 

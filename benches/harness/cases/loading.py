@@ -13,13 +13,13 @@ from ..case import Call, Function, Race, case
 from ..inputs import fill, power_law_edges
 
 
-@case(columns=[30], width=[1], batch=[200])
-@case(columns=[2], width=[128], batch=[4096])
-def epoch(bench: Bench, columns: int, width: int, batch: int) -> Race:
-    """100 batches of {batch:,} from a `Loader` over {columns} tables of width {width}"""
+@case(columns=[30], width=[1], batch=[200], batches=[100, 1000])
+@case(columns=[2], width=[128], batch=[4096], batches=[100])
+def epoch(bench: Bench, columns: int, width: int, batch: int, batches: int) -> Race:
+    """{batches:,} batches of {batch:,} from a `Loader` over {columns} tables of width {width}"""
     rows, batch = bench.size(1_000_000), bench.size(batch, 3)
     tensors = {f"c{at}": torch.rand(rows, width).squeeze(1) for at in range(columns)}
-    seeds = torch.randint(rows, (100 * batch,))
+    seeds = torch.randint(rows, (bench.size(batches) * batch,))
     tables = {name: hg.UnifiedTensor(tensor) for name, tensor in tensors.items()}
     loader = hg.Loader(tables, seeds, batch_size=batch)
 

@@ -96,6 +96,17 @@ def test_batches_hold_the_rows_of_their_nodes_and_edges(tables, sampler, seeds):
         )
 
 
+def test_small_batches_that_were_gathered_together_are_arrays_of_their_own(tables):
+    import jax.numpy as jnp
+
+    batches = list(hg.Loader(tables, torch.arange(NODES), names=["x"], batch_size=3))
+    batches[20]["x"].zero_()
+    expected = X * (np.arange(NODES) // 3 != 20)[:, None]
+    assert np.array_equal(torch.cat([batch["x"] for batch in batches]), expected)
+    for_jax = hg.Loader(tables, jnp.arange(30), names=["x"], batch_size=3)
+    assert np.array_equal(np.concatenate([batch["x"] for batch in for_jax]), X[:30])
+
+
 def test_a_store_holds_the_graph_beside_the_tables(tmp_path, sampler):
     store = hg.FeatureStore.create(tmp_path)
     store["x"] = X
