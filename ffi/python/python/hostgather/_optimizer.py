@@ -1,7 +1,6 @@
 """Training a table in place, with no framework."""
 
 import functools
-import operator
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -108,26 +107,30 @@ class Optimizer:
         """Those of the table and of its state."""
         return [table._source for table in (self._table, *self._state.values())]
 
-    def _natives(self) -> list[_native.Table]:
-        return [source.table() for source in self._sources]
+    def _natives(self) -> list[tuple[Source, _native.Table]]:
+        return [(source, source.table()) for source in self._sources]
 
     def _bind(self, steps: int) -> None:
-        table, *state = natives = self._natives()
+        natives = self._natives()
+        table, *state = (table for _, table in natives)
         native = _native.Optimizer(table, self._algorithm, self._settings, state)
         native.steps = steps
         self._native, self._bound = native, natives
 
     def _current(self) -> _native.Optimizer:
         """The native optimiser, made again if torch has moved a tensor that a table wraps."""
-        if any(map(operator.is_not, self._natives(), self._bound)):
-            self._bind(self.steps)
+        for source, table in self._bound:
+            if source.table() is not table:
+                self._bind(self.steps)
+                break
         return self._native
 
     def _prepare(self, steps: int, changes: dict[str, Any]) -> None:
         """Sets the count and some settings, which are plain already, in few native calls."""
         if self._native.steps != steps:
             self.steps = steps
-        if (settings := self._settings | changes) != self._settings:
+        if not changes.items() <= self._settings.items():
+            settings = self._settings | changes
             self._native.configure(settings)
             self._settings = settings
 

@@ -14,7 +14,8 @@ from ._weight import Weight
 def look_up(joint: JointTables, weights: list[Weight], batch: Batch) -> torch.Tensor:
     if not torch.is_grad_enabled():
         return joint.read(batch)
-    return _LookUp.apply(joint, batch, *weights)  # type: ignore[no-untyped-call, no-any-return]
+    apply = _LookUp.apply if torch._C._are_functorch_transforms_active() else _record
+    return apply(joint, batch, *weights)  # type: ignore[no-any-return]
 
 
 class _LookUp(torch.autograd.Function):
@@ -42,3 +43,7 @@ class _LookUp(torch.autograd.Function):
                         weight._table, [share], weight.device, weight.dtype
                     )
         return tuple(gradients)
+
+
+# `Function.apply` without its Python wrapper, which looks at every weight for functorch's sake.
+_record: Any = super(torch.autograd.Function, _LookUp).apply
