@@ -66,6 +66,9 @@ def in_each(change):
         lambda module, optimizer: optimizer.state.clear(),
         lambda module, optimizer: optimizer.state[module.weight].clear(),
         lambda module, optimizer: optimizer.state[module.weight]["step"].zero_(),
+        lambda module, optimizer: optimizer.state[module.weight]["step"].share_memory_().add_(5),
+        lambda module, optimizer: optimizer.state[module.weight].update(step=torch.tensor(9.0)),
+        lambda module, optimizer: optimizer.state[module.weight].update(step=torch.tensor(9)),
         lambda module, optimizer: optimizer.__setstate__({"state": copy.copy(optimizer.state)}),
     ],
 )
@@ -163,3 +166,26 @@ def test_torchs_distributed_checkpoint_resumes_a_fresh_optimiser(name, tmp_path)
     set_state_dict(*resumed, model_state_dict=state["m"], optim_state_dict=state["o"])
     step(*run), step(*resumed)
     assert_close(run[0].state_dict(), resumed[0].state_dict(), rtol=0, atol=0)
+
+
+def test_tables_of_one_group_keep_their_own_counts():
+    found = []
+    for home, optim in (hgt, hgt.optim), (nn, torch.optim):
+        tables = nn.ModuleList(
+            home.Embedding.from_pretrained(X.clone(), freeze=False) for _ in range(2)
+        )
+        optimizer = optim.Adagrad(tables.parameters(), lr=0.1, lr_decay=0.5)
+        for used in tables[:1], tables[:1], tables:
+            step(lambda ids, used=used: sum(table(ids) for table in used), optimizer)
+        assert [optimizer.state[table.weight]["step"] for table in tables] == [3, 1]
+        found.append(tables.state_dict())
+    assert_close(*found)
+
+
+def test_a_profile_names_zero_grad():
+    module, optimizer = set_up(hgt, "SGD")
+    step(module, optimizer)
+    with torch.autograd.profiler.profile() as profile:
+        optimizer.zero_grad()
+    assert "Optimizer.zero_grad#SGD.zero_grad" in [event.name for event in profile.function_events]
+    assert module.weight.grad is None

@@ -77,7 +77,8 @@ class BaseOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         # All that can be refused is found before any parameter changes.
-        steps, dense = [], []
+        steps: list[TableStep] = []
+        dense = []
         dynamic: list[_dynamic_state.Step] = []
         for group in self.param_groups:
             tables = tables_of(group)
@@ -86,24 +87,26 @@ class BaseOptimizer(torch.optim.Optimizer):
                     dense.append(group | {"params": others})
                 dynamic += _dynamic_state.pending(self, group)
             _check(group)
-            for weight in tables:
-                if (gradient := _steps.pending(weight)) is not None:
-                    gradient = gradient.plain().scaled(-1) if group.get("maximize") else gradient
-                    steps.append(TableStep(weight, self._configured(weight, group), gradient))
+            steps += self._table_steps(tables, group)
         if dense:
             self._step_dense(dense, self.state)
-        for weight, _, _ in _steps.apply(steps):
-            self.state[weight]["step"] += 1
+        for step in _steps.apply(steps):
+            step.counter.add_one()
         for state, gradient in dynamic:
             state.step(gradient)
         return loss
 
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As torch's."""
-        for group in self.param_groups if set_to_none else ():
-            for weight in tables_of(group):
-                weight._handle.deferred.clear()
-        super().zero_grad(set_to_none)
+        if set_to_none:
+            # torch would read each `.grad` first, which makes a tensor of a deferred gradient.
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+        # A profile shows torch's call by name.
+        if not set_to_none or torch._C._autograd._profiler_enabled():
+            super().zero_grad(set_to_none)
 
     @functools.cached_property
     def _for_dense(self) -> torch.optim.Optimizer:
@@ -116,12 +119,19 @@ class BaseOptimizer(torch.optim.Optimizer):
         step = self._torchs.step
         (step.__wrapped__ if getattr(step, "hooked", False) else step)(torchs)
 
-    def _configured(self, weight: Weight, group: Group) -> Any:
-        """The weight's native optimiser, ready for the next step."""
-        optimizer = self._state_of(weight, group).optimizer
-        steps = int(self.state[weight]["step"])
-        optimizer._prepare(steps, self._settings(group, steps))
-        return optimizer
+    def _table_steps(self, tables: list[Weight], group: Group) -> Iterator[TableStep]:
+        """For each of the group's tables that has a gradient, readies its native optimiser."""
+        settings_by_count: dict[int, dict[str, Any]] = {}
+        for weight in tables:
+            if (gradient := _steps.pending(weight)) is None:
+                continue
+            if group.get("maximize"):
+                gradient = gradient.plain().scaled(-1)
+            known = self._state_of(weight, group)
+            if (count := known.counter.read(self.state[weight])) not in settings_by_count:
+                settings_by_count[count] = self._settings(group, count)
+            known.optimizer._prepare(count, settings_by_count[count])
+            yield TableStep(weight, known.optimizer, gradient, known.counter)
 
     def _settings(self, group: Group, steps: int) -> dict[str, Any]:
         """The native optimiser's settings for the step that follows that many."""

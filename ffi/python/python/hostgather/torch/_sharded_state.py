@@ -14,7 +14,7 @@ from ..distributed import ShardedTensor, _one_host
 from . import _state
 from ._sharded_checkpoint import as_own_rows
 from ._sharded_view import view_of
-from ._state import State, TableState
+from ._state import State, StepCounter, TableState
 
 
 class ShardedState:
@@ -37,6 +37,7 @@ class ShardedState:
             self.optimizer = Optimizer(table._held, rule, lr=0, state=state)
         else:
             self.optimizer = start()
+        self.counter = StepCounter()
         self.views = {
             name: view_of(table._beside(held), stays_on_host=True)
             for name, held in self.optimizer.state.items()

@@ -18,6 +18,7 @@ from . import _views
 from ._gradient import Contribution, Gradient, Pending, for_owners, join
 from ._joint import Batch, JointGradient, JointTables, Member, Share
 from ._lookup import local_part
+from ._state import StepCounter
 from ._weight import Weight
 
 # Sharded tables that take their steps in one call, by the first one's optimiser.
@@ -30,6 +31,7 @@ class TableStep(NamedTuple):
     weight: Weight
     optimizer: Optimizer
     gradient: Pending
+    counter: StepCounter
 
 
 def pending(weight: Weight) -> Pending | None:
@@ -96,7 +98,7 @@ def _apply_delivered(steps: list[TableStep], delivered: list[Delivered]) -> None
 def _apply_here(steps: list[TableStep]) -> None:
     """Tables whose gradients came from one lookup of a collection take their step in one call."""
     together: dict[JointGradient, list[Optimizer | None]] = {}
-    for weight, optimizer, gradient in steps:
+    for weight, optimizer, gradient, _ in steps:
         if type(gradient) is Share:
             whole, index = gradient
             if whole.joint.tables[index] is weight._table:
