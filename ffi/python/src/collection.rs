@@ -17,7 +17,7 @@ use crate::entry::finish_write;
 use crate::lent::lock;
 use crate::request::{CallOptions, Reading};
 use crate::source::{Open, Source};
-use crate::table::Table;
+use crate::table::{Keeper, Table};
 use crate::training::Optimizer;
 
 /// The crate's collection, for batches with one order of keys.
@@ -25,7 +25,23 @@ use crate::training::Optimizer;
 pub struct Collection {
     members: Vec<Member>,
     keys: Option<Vec<String>>,
-    latest: Mutex<Option<Arc<Built>>>,
+    latest: Arc<Latest>,
+}
+
+#[derive(Default)]
+struct Latest(Mutex<Option<Arc<Built>>>);
+
+impl Latest {
+    fn replace(&self, py: Python<'_>, built: Option<Arc<Built>>) {
+        // The old one is not freed under the lock, since that can run Python code.
+        let _old = std::mem::replace(&mut *lock(py, &self.0), built);
+    }
+}
+
+impl Keeper for Latest {
+    fn let_go(&self, py: Python<'_>) {
+        self.replace(py, None);
+    }
 }
 
 struct Member {
@@ -55,9 +71,15 @@ struct Opened<'py> {
 }
 
 impl Opened<'_> {
-    /// Keeps the call's arrays alive, and gives the cost of its ids.
+    /// Its loans keep the call's arrays alive.
     fn first(&self) -> &Table {
         self.tables[0].table.get()
+    }
+
+    /// What that many ids cost, if the tables have equal shares of them.
+    fn cost(&self, ids: usize) -> usize {
+        let each = ids.div_ceil(self.tables.len());
+        self.tables.iter().map(|open| open.table.get().cost(each)).fold(0, usize::saturating_add)
     }
 }
 
@@ -74,7 +96,7 @@ impl Collection {
         let is_current = |built: &Arc<Built>| {
             built.tables.iter().zip(&tables).all(|(old, now)| old.is(&now.table))
         };
-        let latest = lock(py, &self.latest).clone();
+        let latest = lock(py, &self.latest.0).clone();
         if let Some(built) = latest.filter(is_current) {
             return Ok(Opened { built, tables });
         }
@@ -89,8 +111,10 @@ impl Collection {
             core: ManuallyDrop::new(core.map_err(exception)?),
             tables: tables.iter().map(|open| open.table.clone().unbind()).collect(),
         });
-        // The old one is not freed under the lock, since that can run Python code.
-        let _old = lock(py, &self.latest).replace(Arc::clone(&built));
+        for open in &tables {
+            open.table.get().add_keeper(py, Arc::downgrade(&self.latest) as _);
+        }
+        self.latest.replace(py, Some(Arc::clone(&built)));
         Ok(Opened { built, tables })
     }
 
@@ -117,7 +141,7 @@ impl Collection {
             Ok(Member { source, features, mode: parse(&mode)? })
         };
         let members = tables.into_iter().map(member).collect::<PyResult<_>>()?;
-        let collection = Self { members, keys, latest: Mutex::default() };
+        let collection = Self { members, keys, latest: Arc::default() };
         collection.open(py, Device::CPU)?;
         Ok(collection)
     }
@@ -140,8 +164,7 @@ impl Collection {
             reading.output(None, || shape_and_type(core.pooled_layout(&input, &options)))?;
         // SAFETY: so is this.
         let out = output.memory.as_ref().map(|out| unsafe { out.as_output() }).transpose()?;
-        let (lent, cost) =
-            (bags.arrays().chain(&output.memory), opened.first().cost(bags.ids.count()));
+        let (lent, cost) = (bags.arrays().chain(&output.memory), opened.cost(bags.ids.count()));
         let made = opened.first().loans.lend(py, stream, lent, cost, || match out {
             Some(out) => core.gather_pooled_into(&input, out, &options).map(|()| None),
             None => core.gather_pooled(&input, &options).map(Some),
@@ -167,8 +190,7 @@ impl Collection {
         })?;
         // SAFETY: so is this.
         let out = output.memory.as_ref().map(|out| unsafe { out.as_output() }).transpose()?;
-        let (lent, cost) =
-            ([&ids].into_iter().chain(&output.memory), opened.first().cost(ids.count()));
+        let (lent, cost) = ([&ids].into_iter().chain(&output.memory), opened.cost(ids.count()));
         let made = opened.first().loans.lend(py, stream, lent, cost, || match out {
             Some(out) => core.gather_into(input, &ids_per_key, out, &options).map(|()| None),
             None => core.gather(input, &ids_per_key, &options).map(Some),

@@ -3,7 +3,7 @@
 
 use std::ops::Deref;
 use std::os::fd::AsRawFd;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use hostgather::{Backing, DiskInfo, GatherOptions, HostTensor, UnifiedTensor};
 use pyo3::exceptions::PyValueError;
@@ -31,6 +31,13 @@ pub struct Table {
     /// What one row costs, as the bytes that could be copied in that time.
     row_cost: usize,
     pub loans: Loans,
+    keepers: Mutex<Vec<Weak<dyn Keeper>>>,
+}
+
+/// Something that keeps a handle on a table between calls, and with it the pins and the caches.
+pub trait Keeper: Send + Sync {
+    /// Drops the handle, since the table is being closed.
+    fn let_go(&self, py: Python<'_>);
 }
 
 /// A table during one call. If another thread closes it meanwhile, this is what frees it.
@@ -71,6 +78,7 @@ impl Table {
             row_cost: tensor.layout().row_bytes().max(least_cost),
             tensor: Mutex::new(Some(Arc::new(tensor))),
             loans: Loans::default(),
+            keepers: Mutex::default(),
         }
     }
 
@@ -88,6 +96,13 @@ impl Table {
     /// The table, for something that keeps it after the call and [disposes](dispose) of it.
     pub fn shared(&self, py: Python<'_>) -> PyResult<Arc<UnifiedTensor>> {
         lock(py, &self.tensor).clone().ok_or_else(|| PyValueError::new_err("the table is closed"))
+    }
+
+    /// Has `keeper` let go when the table is closed.
+    pub fn add_keeper(&self, py: Python<'_>, keeper: Weak<dyn Keeper>) {
+        let mut keepers = lock(py, &self.keepers);
+        keepers.retain(|known| known.strong_count() > 0 && !known.ptr_eq(&keeper));
+        keepers.push(keeper);
     }
 
     /// What reading or writing that many rows costs, for [`call::sized`].
@@ -244,6 +259,8 @@ impl Table {
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let (tensor, loans) = (lock(py, &self.tensor).take(), self.loans.take_all(py));
+        let keepers = std::mem::take(&mut *lock(py, &self.keepers));
+        keepers.iter().filter_map(Weak::upgrade).for_each(|keeper| keeper.let_go(py));
         detached(py, || {
             drop(loans);
             match tensor.map(Arc::try_unwrap) {

@@ -1,6 +1,7 @@
 """The collections, against a loop over torch's modules, which is what TorchRec's are."""
 
 import copy
+import gc
 import io
 import math
 from types import SimpleNamespace
@@ -362,6 +363,19 @@ def test_the_native_calls_take_a_gpus_arrays_and_share_one_cache(cuda):
     assert cuda.count("cuLaunchKernel") == launches + 1
     assert_close(torch.from_numpy(cuda.read(rows)), theirs(batch))
     assert ours.embedding_bags["users"].table.stats()["cache_hits"] == len(batch["user"].values())
+
+
+def test_closing_a_collections_tables_gives_up_their_pins(cuda):
+    gc.collect()
+    (ours, _), batch, before = pair(), batch_of(1), cuda.count("registered_bytes")
+    ours.cache(1000, device="cuda:0")
+    ours(batch)
+    assert cuda.count("registered_bytes") > before
+    for module in ours.embedding_bags.values():
+        module.table.close()
+    assert cuda.count("registered_bytes") == before
+    with pytest.raises(ValueError, match="closed"):
+        ours(batch)
 
 
 def test_batches_are_cut_joined_and_padded_as_torchrecs_are():
