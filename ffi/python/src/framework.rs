@@ -23,6 +23,8 @@ use crate::package::package;
 #[derive(Default)]
 pub struct Framework {
     exchange: OnceLock<Py<Exchange>>,
+    /// Takes an array, for a framework that counts the writes to each.
+    write_counter: OnceLock<Py<PyAny>>,
 }
 
 #[pymethods]
@@ -35,6 +37,10 @@ impl Framework {
 
     fn use_exchange(&self, exchange: Py<Exchange>) {
         _ = self.exchange.set(exchange);
+    }
+
+    fn use_write_counter(&self, counter: Py<PyAny>) {
+        _ = self.write_counter.set(counter);
     }
 }
 
@@ -52,6 +58,14 @@ impl Framework {
     #[inline]
     pub fn exchange(&self) -> Option<&Exchange> {
         self.exchange.get().map(Py::get)
+    }
+
+    /// Tells the framework that `array` is being overwritten. By that count autograd refuses a saved
+    /// tensor that has changed, and a table over the array refills its caches.
+    #[inline]
+    pub fn count_write(&self, array: &Bound<'_, PyAny>) -> PyResult<()> {
+        let counter = self.write_counter.get();
+        counter.map_or(Ok(()), |counter| counter.call1(array.py(), (array,)).map(drop))
     }
 
     /// The handle of the stream that the framework would put work for `device` on.

@@ -232,6 +232,7 @@ impl<'py> Reading<'py> {
     ) -> PyResult<Output<'py>> {
         let device = self.place.device();
         if let Some(out) = out {
+            out.framework.get().count_write(&out.object)?;
             let object = Some(out.object.clone());
             let is_filled_directly = matches!(self.place, Place::Device(_));
             let memory = is_filled_directly.then(|| self.lane.output(out)).transpose()?;

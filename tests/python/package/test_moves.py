@@ -144,7 +144,12 @@ def owned():
 @pytest.mark.parametrize("make", [wrapped, owned])
 @pytest.mark.parametrize(
     "write",
-    [lambda x: x.add_(1), lambda x: x[2:4].detach().add_(1), lambda x: torch.add(x, 1, out=x)],
+    [
+        lambda x: x.add_(1),
+        lambda x: x[2:4].detach().add_(1),
+        lambda x: torch.add(x, 1, out=x),
+        lambda x: hg.UnifiedTensor(x + 1).gather(torch.arange(len(x)), out=x),
+    ],
 )
 def test_a_cache_notices_torchs_writes(cuda, make, write):
     feats, x = make()
@@ -156,6 +161,23 @@ def test_a_cache_notices_torchs_writes(cuda, make, write):
     write(x)
     assert_array_equal(cuda.read(feats.gather_pooled(ids, [0])), [[3] * 4])
     assert feats.stats()["cache_hits"] == 3
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda feats, out: feats.gather([1], out=out),
+        lambda feats, out: feats.gather_pooled([[1]], out=out),
+    ],
+)
+def test_autograd_refuses_a_saved_tensor_that_a_gather_has_overwritten(fill):
+    feats, out = hg.UnifiedTensor(torch.eye(2)), torch.zeros(1, 2)
+    loss = torch.nn.Linear(2, 1)(out).sum()
+    fill(feats, out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        assert fill(feats, torch.zeros(1, 2)).tolist() == [[0, 1]]
 
 
 def assign(feats, ids, rows):

@@ -50,6 +50,7 @@ class Torch(Framework):
             unreadable=[torch.Tensor.is_neg],
             unwritable=[operator.attrgetter("requires_grad")],
         )
+        self.use_write_counter(torch.autograd.graph.increment_version)
         if self.exchange:
             self.use_exchange(self.exchange)
             EXCHANGING[torch.Tensor] = self
