@@ -68,8 +68,8 @@ impl Runtime {
         // Handlers run latest first, so this one runs before those of allocators take their locks.
         // SAFETY: the handler is a function of this library, which is never unloaded.
         let guard_forks = || unsafe { libc::pthread_atfork(Some(end_team), None, None) } == 0;
-        let (process, runtime) =
-            (Process::current(), Self::find(library).filter(|_| guard_forks()));
+        let runtime = Self::find(|name| symbol(library, name)).filter(|_| guard_forks());
+        let process = Process::current();
         SEARCH.set(match runtime {
             Some(runtime) => Search::Found(process, runtime),
             None => Search::Failed(process, Instant::now()),
@@ -77,26 +77,43 @@ impl Runtime {
         runtime
     }
 
-    fn find(library: *mut c_void) -> Option<Self> {
+    /// `address_of` gives the function of a name, or null.
+    ///
+    /// A process may have several runtimes, of which the first is too old to be paused. Another's
+    /// pause would leave that one's team in place for a fork, so all must come from one library.
+    fn find(address_of: impl Fn(&CStr) -> *mut c_void) -> Option<Self> {
         /// # Safety
-        /// `F` must be the type of a pointer to that function.
-        unsafe fn function<F>(library: *mut c_void, name: &CStr) -> Option<F> {
-            // SAFETY: the name ends with a zero, and the caller answers for the type.
-            unsafe {
-                let address = libc::dlsym(library, name.as_ptr());
-                (!address.is_null()).then(|| std::mem::transmute_copy(&address))
-            }
+        /// `F` must be the type of a pointer to the function at `address`.
+        unsafe fn function<F>(address: *mut c_void, library: *mut c_void) -> Option<F> {
+            // SAFETY: an address within a library is not null, and the caller answers for the type.
+            (library_of(address)? == library).then(|| unsafe { std::mem::transmute_copy(&address) })
         }
+        let parallel = address_of(c"GOMP_parallel");
+        let library = library_of(parallel)?;
         // SAFETY: the fields have the types that OpenMP 5.0 and libgomp's ABI give these functions.
         unsafe {
             Some(Self {
-                parallel: function(library, c"GOMP_parallel")?,
-                max_threads: function(library, c"omp_get_max_threads")?,
-                thread_number: function(library, c"omp_get_thread_num")?,
-                level: function(library, c"omp_get_level")?,
-                pause: function(library, c"omp_pause_resource_all")?,
+                parallel: function(parallel, library)?,
+                max_threads: function(address_of(c"omp_get_max_threads"), library)?,
+                thread_number: function(address_of(c"omp_get_thread_num"), library)?,
+                level: function(address_of(c"omp_get_level"), library)?,
+                pause: function(address_of(c"omp_pause_resource_all"), library)?,
             })
         }
+    }
+}
+
+fn symbol(library: *mut c_void, name: &CStr) -> *mut c_void {
+    // SAFETY: the name ends with a zero, and callers pass `RTLD_DEFAULT` or an open library.
+    unsafe { libc::dlsym(library, name.as_ptr()) }
+}
+
+/// The start of the loaded library that `address` is in.
+fn library_of(address: *mut c_void) -> Option<*mut c_void> {
+    // SAFETY: zeros are a valid `Dl_info`, which is all that the call writes. It reads no `address`.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        (!address.is_null() && libc::dladdr(address, &mut info) != 0).then_some(info.dli_fbase)
     }
 }
 
@@ -137,6 +154,18 @@ fn says_exec(stat: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn functions_of_several_libraries_make_no_runtime() {
+        // None is called, so any will do.
+        let in_libc = symbol(libc::RTLD_DEFAULT, c"getpid");
+        assert!(Runtime::find(|_| in_libc).is_some());
+        for pause in [end_team as *mut c_void, std::ptr::null_mut()] {
+            let mixed =
+                |name: &CStr| if name == c"omp_pause_resource_all" { pause } else { in_libc };
+            assert!(Runtime::find(mixed).is_none());
+        }
+    }
 
     #[test]
     fn only_the_kernels_word_rules_out_a_fork() {
