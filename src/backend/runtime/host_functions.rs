@@ -5,8 +5,8 @@
 //! reuse either.
 //!
 //! A host function runs on a thread of the driver's, while any other thread may be waiting for the
-//! device with any lock held. So it calls no driver, takes none of our locks, logs nothing and
-//! frees nothing that it did not allocate.
+//! device with any lock held. So it calls no driver, logs nothing and frees no device's resources. Its
+//! only locks are those of its own loops and of the pool of host memory, whose holders never wait.
 
 use std::collections::VecDeque;
 use std::ffi::c_void;

@@ -114,7 +114,8 @@ impl Submission<'_> {
             let mut cpu = cpu.take();
             cpu.iter_mut().try_for_each(|cpu| cpu.branch.fork())?;
             if !heads.is_empty() {
-                // SAFETY: the guard is held, and the stream waits for conflicting work.
+                // SAFETY: the guard is held, and conflicting work has run or the stream waits for
+                // it. The parts only read, and the ids that were uploaded cover every head's.
                 unsafe { self.queue_kernels(&heads, &arguments, &prepared, queue, outputs) }?;
             }
             ends.kernel = is_timed.then(|| queue.timestamp()).flatten();
