@@ -20,6 +20,7 @@ mod holds;
 mod lookup;
 mod optimizer;
 mod options;
+mod parts;
 mod scores;
 mod sightings;
 
@@ -149,13 +150,6 @@ impl DynamicTable {
             waiting.into_iter().for_each(|fingerprint| contents.sightings.forget(fingerprint));
             Ok(rows.len())
         })
-    }
-
-    /// A hash of each id that is the same in every process and release, as a checkpoint's `waiting` has.
-    #[doc(hidden)]
-    pub fn fingerprints(ids: RawIds<'_>) -> Result<Vec<u64>> {
-        let ids = Reader::new(ids, None)?;
-        IdList::select(&ids, 0..ids.len())?.fingerprints()
     }
 
     fn lock(&self) -> Result<&RwLock<Contents>> {

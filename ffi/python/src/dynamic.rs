@@ -191,6 +191,16 @@ impl DynamicTable {
         reading.deliver(source, output, made)
     }
 
+    fn distinct(&self, ids: &Bound<'_, PyAny>) -> PyResult<BTreeMap<&'static str, Array>> {
+        let given = HostIds::read(ids)?;
+        let raw = given.ids()?;
+        sized(ids.py(), self.cost(raw.len()), || hostgather::DynamicTable::distinct(raw)).map(give)
+    }
+
+    fn set_max_rows(&self, py: Python<'_>, max_rows: usize) -> PyResult<()> {
+        detached(py, || self.core.set_max_rows(max_rows))
+    }
+
     fn len(&self, py: Python<'_>) -> PyResult<usize> {
         detached(py, || self.core.len())
     }
