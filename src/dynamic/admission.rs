@@ -59,12 +59,14 @@ impl Contents {
         batch: &Array,
     ) -> Result<Vec<usize>> {
         let (init, seed) = (self.options.init, self.options.seed);
-        let leaving = self.victims(ids.len(), batch)?;
-        self.exchange(
-            Exchange { leaving: &leaving, arriving: ids, rewritten: &[] },
-            #[inline(always)]
-            |place, row| first_values::fill(row, init, seed, fingerprints[place]),
-        )
+        let rows = self.victims(ids.len(), batch).and_then(|leaving| {
+            self.exchange(
+                Exchange { leaving: &leaving, arriving: ids, rewritten: &[] },
+                #[inline(always)]
+                |place, row| first_values::fill(row, init, seed, fingerprints[place]),
+            )
+        });
+        rows.inspect_err(|_| self.forget_candidates())
     }
 
     /// The rows whose ids must go, so that `arriving` more fit.
@@ -82,7 +84,7 @@ impl Contents {
             ));
         };
         let victims = self.holds.with_claims(self.map.rows(), Some(batch), |claims| {
-            scores.lowest(excess.min(len), &self.map, |row| claims[row] != Claim::AwaitsStep)
+            scores.take_lowest(excess.min(len), &self.map, |row| claims[row] != Claim::AwaitsStep)
         })?;
         match excess - victims.len() {
             0 => Ok(victims),

@@ -88,7 +88,6 @@ impl DynamicTable {
                     all.last_use[row] = last.min(clock);
                 }
                 all.clock = clock;
-                all.forget_candidates();
             }
             Ok(())
         })
@@ -123,6 +122,7 @@ impl Contents {
         let exchange = Exchange { leaving: &leaving, arriving: &arriving, rewritten: &rewritten };
         let new_rows =
             self.exchange(exchange, |number, row| copy_row(&values, places[number], row))?;
+        self.forget_candidates();
         places.iter().zip(new_rows).for_each(|(&place, row)| rows[place] = row);
         Ok(rows)
     }

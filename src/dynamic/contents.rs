@@ -50,6 +50,10 @@ impl Contents {
             + size_of_val(&self.free[..])
     }
 
+    pub(super) fn forget_candidates(&mut self) {
+        self.scores.iter_mut().for_each(Scores::forget_candidates);
+    }
+
     /// The live rows, in the order of their ids.
     pub(super) fn sorted_rows(&self) -> Result<Vec<usize>> {
         let mut rows = fallible::with_capacity(self.map.len())?;

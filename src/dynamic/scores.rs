@@ -22,15 +22,44 @@ pub(super) struct Scores {
     pub last_use: Vec<u64>,
     /// Counts the ids looked up, so no two rows have the same time.
     pub clock: u64,
-    /// Has every live row that ranks at or below `threshold`, perhaps under an earlier, lower rank.
-    candidates: BinaryHeap<Reverse<Rank>>,
+    candidates: Candidates,
+}
+
+/// Every live row that ranks at or below `threshold`, perhaps under an earlier, lower rank.
+#[derive(Default)]
+struct Candidates {
     threshold: Option<Rank>,
+    /// Those that the pass found, with the lowest last.
+    found: Vec<Rank>,
+    /// Those that are new since, or have risen a little.
+    later: BinaryHeap<Reverse<Rank>>,
+}
+
+impl Candidates {
+    fn len(&self) -> usize {
+        self.found.len() + self.later.len()
+    }
+
+    fn offer(&mut self, rank: Rank) {
+        match Some(rank) <= self.threshold {
+            true if self.later.try_reserve(1).is_ok() => self.later.push(Reverse(rank)),
+            true => *self = Self::default(),
+            false => {}
+        }
+    }
+
+    fn pop(&mut self) -> Option<Rank> {
+        match (self.found.last(), self.later.peek()) {
+            (Some(found), Some(Reverse(later))) if later < found => self.later.pop().map(|r| r.0),
+            _ => self.found.pop().or_else(|| self.later.pop().map(|rank| rank.0)),
+        }
+    }
 }
 
 impl Scores {
     pub(super) fn new(eviction: Eviction) -> Self {
-        let (uses, last_use, clock, candidates, threshold) = Default::default();
-        Self { eviction, uses, last_use, clock, candidates, threshold }
+        let (uses, last_use, clock, candidates) = Default::default();
+        Self { eviction, uses, last_use, clock, candidates }
     }
 
     pub(super) fn nbytes(&self) -> usize {
@@ -43,29 +72,27 @@ impl Scores {
         fallible::lengthen(&mut self.last_use, rows)
     }
 
-    /// For rows that have gone to new ids.
+    /// For rows that have gone to new ids. They become candidates when they are first touched.
     pub(super) fn reset(&mut self, rows: &[usize]) {
         rows.iter().for_each(|&row| (self.uses[row], self.last_use[row]) = (0, 0));
-        let is_crowded =
-            self.candidates.len() > 2 * (self.uses.len() / ROWS_A_CANDIDATE + rows.len());
-        match self.threshold.is_none()
-            || is_crowded
-            || self.candidates.try_reserve(rows.len()).is_err()
-        {
-            true => self.forget_candidates(),
-            false => self.candidates.extend(rows.iter().map(|&row| Reverse((0, 0, row)))),
-        }
     }
 
-    /// Must follow any change that lowers a score.
+    /// Must follow any other change of the scores, and evictions that were chosen and not made.
     pub(super) fn forget_candidates(&mut self) {
-        (self.candidates, self.threshold) = Default::default();
+        self.candidates = Candidates::default();
     }
 
     pub(super) fn touch(&mut self, rows: impl Iterator<Item = usize>) {
         for row in rows {
             self.clock += 1;
             (self.uses[row], self.last_use[row]) = (self.uses[row].saturating_add(1), self.clock);
+            if self.uses[row] == 1 {
+                self.candidates.offer(self.rank(row));
+            }
+        }
+        // Rows that come and are removed again would otherwise pile up there.
+        if self.candidates.later.len() > self.uses.len() / 4 {
+            self.forget_candidates();
         }
     }
 
@@ -75,66 +102,65 @@ impl Scores {
     }
 
     /// The lowest `count` rows that `may_go` accepts, or all of them if they are fewer.
-    pub(super) fn lowest(
+    pub(super) fn take_lowest(
         &mut self,
         count: usize,
         map: &ReusableMap,
         may_go: impl Fn(usize) -> bool,
     ) -> Result<Vec<usize>> {
-        let mut rows = fallible::with_capacity(count)?;
-        let mut has_all = false;
+        let (mut rows, mut has_all) = (fallible::with_capacity(count)?, false);
         loop {
-            let mut seen = Vec::new();
+            let (mut spared, mut last) = (Vec::new(), None);
             while rows.len() < count
-                && let Some(rank) = self.next_candidate(map)
+                && let Some(rank @ (_, _, row)) = self.next_candidate(map)
             {
-                // A row that was freed and used again can be there twice.
-                if seen.last() != Some(&rank) {
-                    fallible::reserve(&mut seen, 1).inspect_err(|_| self.forget_candidates())?;
-                    seen.push(rank);
-                    rows.extend(Some(rank.2).filter(|&row| may_go(row)));
+                match may_go(row) {
+                    // A row that was freed and used again can be there twice.
+                    _ if last.replace(rank) == Some(rank) => {}
+                    true => rows.push(row),
+                    false => fallible::reserve(&mut spared, 1).map(|()| spared.push(rank))?,
                 }
             }
             if rows.len() == count || has_all {
-                // The caller may yet fail, and leave them all where they are.
-                self.candidates.extend(seen.into_iter().map(Reverse));
+                spared.into_iter().for_each(|rank| self.candidates.offer(rank));
                 return Ok(rows);
             }
-            let wanted = seen.len() + count + map.len().div_ceil(ROWS_A_CANDIDATE);
+            let wanted = spared.len() + count + map.len().div_ceil(ROWS_A_CANDIDATE);
             self.find_candidates(wanted.min(map.len()), map)?;
-            (has_all, _) = (wanted >= map.len(), rows.clear());
+            has_all = wanted >= map.len();
+            rows.clear();
         }
     }
 
     fn next_candidate(&mut self, map: &ReusableMap) -> Option<Rank> {
         loop {
-            let Reverse(known @ (_, _, row)) = self.candidates.pop()?;
+            let known @ (_, _, row) = self.candidates.pop()?;
             match self.rank(row) {
-                rank if !map.is_live(row) || Some(rank) > self.threshold => {}
+                // A rank falls only when the row goes to a new id, which has been offered already.
+                rank if !map.is_live(row) || rank < known => {}
                 rank if rank == known => return Some(rank),
-                rank => self.candidates.push(Reverse(rank)),
+                rank => self.candidates.offer(rank),
             }
         }
     }
 
+    /// Keeps the lowest `count` so far, and thins them out whenever there are twice as many.
     fn find_candidates(&mut self, count: usize, map: &ReusableMap) -> Result<()> {
         self.forget_candidates();
-        let mut lowest = fallible::with_capacity(2 * count)?;
-        let (mut threshold, mut ranks) = (None, map.live_rows().map(|row| self.rank(row)));
-        loop {
-            let is_low = |rank: &Rank| threshold.is_none_or(|threshold| *rank < threshold);
-            let (before, room) = (lowest.len(), 2 * count - lowest.len());
-            lowest.extend(ranks.by_ref().filter(is_low).take(room).map(Reverse));
-            if lowest.len() == before {
-                break;
+        let (mut found, mut limit) = (fallible::with_capacity(2 * count)?, (u32::MAX, u64::MAX, 0));
+        for rank in map.live_rows().map(|row| self.rank(row)) {
+            if rank < limit {
+                found.push(rank);
             }
-            let (_, last, _) = lowest.select_nth_unstable_by_key(count - 1, |rank| rank.0);
-            threshold = Some(last.0);
-            lowest.truncate(count);
+            if found.len() == 2 * count {
+                limit = *found.select_nth_unstable(count - 1).1;
+                found.truncate(count);
+            }
         }
-        drop(ranks);
-        lowest.shrink_to_fit();
-        (self.candidates, self.threshold) = (lowest.into(), threshold);
+        found.sort_unstable_by(|a, b| b.cmp(a));
+        found.shrink_to_fit();
+        self.candidates =
+            Candidates { threshold: found.first().copied(), found, ..Default::default() };
         Ok(())
     }
 }

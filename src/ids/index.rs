@@ -13,6 +13,7 @@
 #![allow(unsafe_code)]
 
 use std::hash::{BuildHasher, RandomState};
+use std::iter::successors;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::held::{Held, prefetch};
@@ -24,6 +25,8 @@ use crate::error::invalid;
 const ROW_BITS: u32 = 40;
 const ROW_MASK: u64 = (1 << ROW_BITS) - 1;
 const MOST_IDS: usize = ROW_MASK as usize;
+/// Nearly every id lies within this many slots of its first.
+const WINDOW: usize = 8;
 
 #[derive(Clone, Default)]
 pub(super) struct Index {
@@ -59,25 +62,19 @@ impl Index {
         Ok(Slots { slots: unsafe { &*(slots as *const [AtomicU64]) }, seed: self.seed })
     }
 
-    /// Takes out `row` of `list`. Later slots move back into the gap, so that it ends no search early.
-    pub(super) fn remove(&mut self, row: usize, list: ListView<'_>) -> Result<()> {
-        let slots = self.writer()?;
-        let len = slots.slots.len();
-        let row_of = |slot: u64| (slot & ROW_MASK) as usize - 1;
-        let home_of = |row| list.get(row).map_or(0, |id| slots.home(id.hash(slots.seed)));
-        let from_home = (home_of(row)..len).chain(0..len);
-        let mut run = from_home
-            .map(|at| (at, slots.slots[at].load(Relaxed)))
-            .take_while(|&(_, slot)| slot != 0);
-        let Some((mut gap, _)) = run.find(|&(_, slot)| row_of(slot) == row) else { return Ok(()) };
-        for (at, slot) in run {
-            let back_to = |earlier: usize| (at + len - earlier) % len;
-            if back_to(home_of(row_of(slot))) >= back_to(gap) {
-                slots.slots[gap].store(slot, Relaxed);
-                gap = at;
+    /// Takes out those rows of `list`.
+    pub(super) fn remove_all(&mut self, rows: &[usize], list: ListView<'_>) -> Result<()> {
+        let (slots, mut homes) = (self.writer()?, [0; 32]);
+        for rows in rows.chunks(homes.len()) {
+            rows.iter().for_each(|&row| list.prefetch(row));
+            for (home, &row) in homes.iter_mut().zip(rows) {
+                *home = list.get(row).map_or(0, |id| slots.home(slots.hash(id)));
             }
+            for &home in &homes[..rows.len()] {
+                slots.run_from(home).for_each(|(_, slot)| list.prefetch(row_of(slot)));
+            }
+            homes.iter().zip(rows).for_each(|(&home, &row)| slots.remove(home, row, list));
         }
-        slots.slots[gap].store(0, Relaxed);
         Ok(())
     }
 }
@@ -93,7 +90,7 @@ impl<T> Slots<'_, T> {
     pub(super) fn hash(&self, id: Id<'_>) -> u64 {
         let hash = id.hash(self.seed);
         prefetch(self.slots, self.home(hash));
-        prefetch(self.slots, self.home(hash) + 3);
+        prefetch(self.slots, self.home(hash) + WINDOW - 1);
         hash
     }
 
@@ -113,10 +110,22 @@ impl<T> Slots<'_, T> {
 /// The row of a slot that is not empty, if its bits of the hash are those of `hash`.
 #[inline(always)]
 fn row_in(slot: u64, hash: u64) -> Option<usize> {
-    (slot & !ROW_MASK == hash << ROW_BITS).then(|| ((slot & ROW_MASK) as usize).wrapping_sub(1))
+    (slot & !ROW_MASK == hash << ROW_BITS).then(|| row_of(slot))
 }
 
 impl Slots<'_, u64> {
+    /// A row whose slot has this hash's bits. `None` means that no id has the hash.
+    #[inline(always)]
+    pub(super) fn likely_row(&self, hash: u64) -> Option<usize> {
+        // Probing ends at a slot that the CPU cannot predict. This minimum has no branch, and only a
+        // slot with the hash's bits leaves a number that fits in a row's.
+        let window = self.slots[self.home(hash)..].first_chunk::<WINDOW>();
+        match window.and_then(|slots| slots.iter().map(|slot| slot ^ hash << ROW_BITS).min()) {
+            Some(row_and_one @ 1..=ROW_MASK) => Some(row_and_one as usize - 1),
+            _ => self.find(hash, |_| true),
+        }
+    }
+
     /// The first row that may hold an id with this hash and that `is_right` accepts.
     #[inline(always)]
     pub(super) fn find(&self, hash: u64, is_right: impl Fn(usize) -> bool) -> Option<usize> {
@@ -134,7 +143,38 @@ impl Slots<'_, u64> {
     }
 }
 
+/// Of a slot that is not empty.
+#[inline(always)]
+fn row_of(slot: u64) -> usize {
+    ((slot & ROW_MASK) as usize).wrapping_sub(1)
+}
+
 impl Slots<'_, AtomicU64> {
+    /// The places and the contents of the slots up to the next empty one.
+    #[inline(always)]
+    fn run_from(&self, first: usize) -> impl Iterator<Item = (usize, u64)> {
+        let next = |&at: &usize| Some(if at + 1 == self.slots.len() { 0 } else { at + 1 });
+        let slots = successors(Some(first), next).map(|at| (at, self.slots[at].load(Relaxed)));
+        slots.take_while(|&(_, slot)| slot != 0)
+    }
+
+    /// Later slots move back into the gap, so that it ends no search early. No other thread may be
+    /// using the slots.
+    #[inline(always)]
+    fn remove(&self, home: usize, row: usize, list: ListView<'_>) {
+        let mut run = self.run_from(home);
+        let Some((mut gap, _)) = run.find(|&(_, slot)| row_of(slot) == row) else { return };
+        for (at, slot) in run {
+            let home = list.get(row_of(slot)).map_or(0, |id| self.home(id.hash(self.seed)));
+            // Going back from `at`, and round the end, it may move no further than its home.
+            if at.wrapping_sub(gap) <= at.wrapping_sub(home) {
+                self.slots[gap].store(slot, Relaxed);
+                gap = at;
+            }
+        }
+        self.slots[gap].store(0, Relaxed);
+    }
+
     /// Enters `row` of `list`, whose id has this hash, and says whether the id is new. Of rows
     /// with one id the lowest stays, in whatever order they come.
     #[inline(always)]

@@ -114,8 +114,8 @@ impl ReusableMap {
         self.index.writer()?;
         self.ids.append(arriving).inspect_err(|_| self.ids.truncate(used))?;
 
+        self.index.remove_all(leaving, self.ids.view()).expect(PREPARED);
         for &row in leaving {
-            self.index.remove(row, self.ids.view()).expect(PREPARED);
             self.ids.clear(row);
             self.is_live[row] = false;
         }

@@ -13,9 +13,9 @@ use crate::Result;
 use crate::os::{stop, threads};
 
 /// Ids whose memory is on its way at one time.
-pub(super) const BATCH: usize = 64;
+pub(super) const BATCH: usize = 256;
 /// Ids that one thread takes at a time.
-pub(super) const TASK: usize = 64 * BATCH;
+pub(super) const TASK: usize = 16 * BATCH;
 /// The row of an id that the map does not hold.
 pub(crate) const UNKNOWN: i64 = -1;
 
@@ -70,7 +70,7 @@ fn find_batch(index: &Index, list: ListView<'_>, ids: &[Id<'_>], rows: &mut [i64
         *hash = slots.hash(id);
     }
     for (row, &hash) in rows.iter_mut().zip(&hashes) {
-        *row = as_row(slots.find(hash, |_| true).inspect(|&row| list.prefetch(row)));
+        *row = as_row(slots.likely_row(hash).inspect(|&row| list.prefetch(row)));
     }
     list.prefetch_text(rows.iter().map(|&row| row as usize));
     for ((row, &hash), &id) in rows.iter_mut().zip(&hashes).zip(ids) {

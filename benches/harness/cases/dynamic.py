@@ -27,10 +27,14 @@ def _filled(ids: Any, **options: Any) -> Any:
 
 
 def _tables(count: int) -> tuple[Any, ...]:
-    """The ids in order, our table, pandas's index, and the same rows for the others to share."""
-    module = _filled(raw_ids("integer", count))
-    saved = module.state_dict()
-    return saved["ids"], module, hashed_index(saved["ids"].numpy()), saved["rows"]
+    """The ids, our table, pandas's index, and the same rows in that order for the others to share."""
+    # pandas is ten times slower on ids that are sorted.
+    ids = raw_ids("integer", count)
+    module, rows = _filled(ids), torch.empty(count, WIDTH)
+    with torch.no_grad():
+        for first in range(0, count, 65_536):
+            rows[first : first + 65_536] = module(ids[first : first + 65_536])
+    return torch.from_numpy(ids), module, hashed_index(ids), rows
 
 
 @case(count=[10_000_000], batch=[32, 2048, 65_536])
@@ -66,7 +70,7 @@ def step(bench: Bench, count: int, batch: int) -> Race:
     their_step = stepper(by_hand, gradient, torch.optim.Adagrad(torchs.parameters(), lr=RATE))
     return Race(
         Call(our_step, read=lambda _: ours.state_dict()["rows"]),
-        {"pandas's `get_indexer` and torch": Call(their_step, read=lambda _: rows)},
+        {"pandas's `get_indexer` and torch": Call(their_step, read=lambda _: rows[ids.argsort()])},
         lambda: ids[draw()],
         tolerance=1e-4,
     )
@@ -129,14 +133,13 @@ def _resident_bytes() -> int:
 def growth(bench: Bench, evict: str | None) -> str:
     """Growing in batches of 65,536 with evict={evict}: time, and memory beyond the rows"""
     bench.forget()
-    found = []
-    for count in map(bench.size, (1_000_000, 10_000_000)):
+    counts, seconds = [bench.size(1_000_000), bench.size(10_000_000)], []
+    for count in counts:
         ids = np.random.default_rng(0).integers(2**63, size=count)
         before, start = _resident_bytes(), time.perf_counter()
         module = _filled(ids, max_rows=evict and count, evict=evict)
-        seconds, taken = time.perf_counter() - start, _resident_bytes() - before
-        found.append(
-            f"{len(module):,} ids in {seconds:.2f} s, {taken / count - 4 * WIDTH:.0f} B each"
-        )
+        seconds.append(time.perf_counter() - start)
+        each = (_resident_bytes() - before) / len(module) - 4 * WIDTH
         del module
-    return "; ".join(found)
+    times = (f"{count:,} ids in {time:.2f} s" for count, time in zip(counts, seconds, strict=True))
+    return f"{' and '.join(times)}, at {each:.0f} bytes an id"

@@ -148,7 +148,7 @@ def test_training(one_rank):
     names = run("docs/training.md", needs_torch_cuda=True, **given)
     count, stars = map(float, names["answer"].split())
     assert count == 500 and round(stars) == 3
-    assert stars == pytest.approx(names["items"].eval()(["sku-702"]).mean().item())
+    assert stars == pytest.approx(names["products"].eval()(["sku-702"]).mean().item())
     assert names["loss"] < 0.1 and names["served"].weight.shape == (20, 64)
     assert_allclose(names["pooled"][0], X[[0, 5, 7]].sum(0), atol=0.01)
     assert_allclose(names["table"][[3, 7, 9, 0], 0], [0.1, 0.1, 0.1, 0], rtol=1e-6)

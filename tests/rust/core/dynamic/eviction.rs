@@ -63,3 +63,16 @@ fn a_table_that_cannot_make_room_stays_as_it_was() {
     table.admit(&[3], None).unwrap();
     assert_eq!(super::ids_of(&table), [2, 3]);
 }
+
+#[test]
+fn a_row_that_was_freed_and_reused_is_evicted_once() {
+    let (table, _) = zeros(1, DynamicOptions::new().max_rows(64).evict(Eviction::LeastFrequent));
+    let admit = |ids: &[i64]| drop(table.admit(ids, None).unwrap());
+    admit(&(0..64).chain(0..64).collect::<Vec<_>>());
+    // This evicts 0, and leaves the next few as candidates. Then 101 takes the row of one of them.
+    admit(&[100; 3]);
+    table.remove(&[2]).unwrap();
+    admit(&[101]);
+    admit(&[102, 103, 104]);
+    assert_eq!(super::ids_of(&table), (4..64).chain([100, 102, 103, 104]).collect::<Vec<_>>());
+}
