@@ -10,15 +10,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 import torch
 
-from .. import _create, _frameworks, _native
+from .. import _frameworks, _native
 from .._arguments import plain_ids
 from .._arrays import integers
-from .._errors import FormatError, warn_of_fallback
 from .._frameworks import NUMPY
 from .._frameworks.torch import TORCH
-from .._source import pieces_of
 from .._tensor import UnifiedTensor
 from .._torch_rows import torch_device
+from . import _files
 from ._owners import Delivered, Request, deliver, fetch, requests_for
 from ._partition import Partition, as_slice
 from ._ranks import Call, Ranks
@@ -83,10 +82,10 @@ class ShardedTensor:
         """
 
         def read() -> UnifiedTensor:
-            with _open_to_read_part(path, options) as whole:
+            with _files.open_to_read_part(path, options) as whole:
                 ranks = Ranks.of(group)
                 rows = Partition.evenly(partition, len(whole), ranks.count).rows_of(ranks.rank)
-                return _copy_of_rows(whole, rows, device, numa)
+                return _files.copy_of_rows(whole, rows, device, numa)
 
         return cls._made_by(read, group, partition)
 
@@ -387,30 +386,3 @@ def _merge(call: Call, request: Request, rows: torch.Tensor) -> torch.Tensor:
     return rows.index_select(
         0, places.new_zeros(count).scatter_reduce_(0, places, positions, "amax")
     )
-
-
-def _open_to_read_part(path: str | os.PathLike[str], options: dict[str, Any]) -> UnifiedTensor:
-    try:
-        return _create.open(path, residency="disk", disk_cache_bytes=0, **options)
-    except FormatError:
-        # If the file is damaged, and not just encoded, this says so.
-        whole = _create.open(path, residency="shared", **options)
-    warn_of_fallback(
-        f"{os.fsdecode(path)} cannot be read in parts, so each host decodes all of it for a moment; "
-        "`hostgather import` makes a store that can"
-    )
-    return whole
-
-
-def _copy_of_rows(
-    whole: UnifiedTensor, rows: range, device: Any, numa: int | None
-) -> UnifiedTensor:
-    shape = (len(rows), *whole.shape[1:])
-    copy = _create.zeros(shape, whole._source.dtype, device=device, numa=numa)
-    memory = TORCH.adopt(copy._source.table().memory())
-    for piece in pieces_of(len(rows), max(8, copy._source.row_bytes)):
-        some = rows[piece]
-        whole.gather(
-            torch.arange(some.start, some.stop, some.step, device="cpu"), out=memory[piece]
-        )
-    return copy
