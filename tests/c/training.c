@@ -179,7 +179,9 @@ static void gathers(const char *device) {
     FAILS(hg_table_lookup(a, WORDS("?", "c"), outs, NULL), HG_UNKNOWN_ID, "\"?\"");
     FAILS(hg_table_lookup(b, WORDS("a", "c"), outs, NULL), HG_INVALID_ARGUMENT, "no raw ids");
 
-    hg_bags bags = {.size = sizeof bags, .ids = &ids, .offsets = &offsets, .mode = "mean", .include_last_offset = 1};
+    hg_bags bags = {.size = sizeof bags, .ids = INTS(-1, 1), .offsets = &offsets, .mode = "mean", .include_last_offset = 1};
+    FAILS(hg_table_gather_pooled(a, &bags, outs, NULL), HG_ID_OUT_OF_RANGE, "-1");
+    hg_array_free(ids.array), ids = on(device, INTS(3, 1)), bags.ids = &ids;
     OK(hg_table_gather_pooled(a, &bags, outs, NULL));
     CHECK(equals(outs, FLOATS(0, 0, 2, 12)));
     float row[2];
