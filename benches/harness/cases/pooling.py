@@ -1,5 +1,7 @@
 """Pooling bags of rows, beside torch on the very same memory. Its CPU kernels are FBGEMM's."""
 
+from dataclasses import replace
+
 import torch
 from torch.nn.functional import embedding_bag
 from torch.utils.dlpack import from_dlpack
@@ -45,7 +47,13 @@ def race(
 @case(memory=["borrowed"], width=[64, 128], bags=BAGS, runs_on="any")
 def by_width(bench: Bench, memory: str, width: int, bags: int) -> Race:
     """Sums of {bags:,} bags of 20 rows of {width} float32, {memory}"""
-    return race(bench, bench.table(width, memory=memory), bags)
+    table = _, tensor = bench.table(width, memory=memory)
+
+    def in_order(ids: torch.Tensor) -> torch.Tensor:
+        first = min(int(ids[0]), len(tensor) - len(ids))
+        return tensor[first : first + len(ids)].sum()
+
+    return replace(race(bench, table, bags), ceilings={"summing as many rows in order": in_order})
 
 
 @case(memory=OWNED, width=[64], bags=[128], length=[20], pattern=["uniform"], runs_on="any")
