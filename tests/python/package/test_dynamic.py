@@ -161,6 +161,8 @@ def train(module, optimizer, steps):
 def by_state_dicts(make, module, optimizer, folder):
     store, fresh = hg.FeatureStore.create(folder / "checkpoint"), make()
     hgt.save([module.state_dict(), optimizer.state_dict()], store)
+    assert store["0/rows"].shape == (len(module), 5)
+    assert any(name.startswith("1/state/0/") for name in store)
     for each, state in zip(fresh, hgt.load(store), strict=True):
         each.load_state_dict(state)
     return fresh

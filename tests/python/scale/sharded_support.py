@@ -96,13 +96,14 @@ def counting_collectives():
     yield lambda: total() - before
 
 
-def run(after_shard, by_hand_too, at_last):
-    """Calls the cases with each kind of placement, or only those that the command names."""
+def run(after_shard, by_hand_too, at_last, once=()):
+    """Calls the cases with each kind of placement or `once`, or only those that the command names."""
     faulthandler.dump_traceback_later(390, exit=True)
     store, timeout = dist.FileStore(str(FOLDER / "store"), RANKS), timedelta(seconds=60)
     dist.init_process_group("gloo", store=store, rank=RANK, world_size=RANKS, timeout=timeout)
     for placement in map(Placement, KINDS):
-        for case in by_hand_too + after_shard * (placement.kind != "by hand"):
+        cases = by_hand_too + after_shard * (placement.kind != "by hand")
+        for case in cases + list(once) * (placement.kind == "one host"):
             if case.__name__ in sys.argv[4:] or not sys.argv[4:]:
                 print(f"{case.__name__}: {placement.kind}\n" * (RANK == 0), end="", flush=True)
                 case(placement)

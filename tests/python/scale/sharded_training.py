@@ -8,6 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import sharded_growing
 import torch
 import torch.distributed as dist
 from sharded_support import (
@@ -385,4 +386,5 @@ if __name__ == "__main__":
         ],
         [ranks_match_one_process, a_shard_in_a_file_is_trained_through_two_weights],
         at_last=the_others_raise_when_a_rank_dies_in_a_step,
+        once=sharded_growing.CASES,
     )

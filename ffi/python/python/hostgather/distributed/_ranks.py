@@ -35,6 +35,8 @@ class Call(enum.Enum):
     UNSCALE = "GradScaler's check"
     CHANGE = "loading or changing a weight"
     SAVE = "saving a checkpoint"
+    LIST = "ids()"
+    TAKE = "take_changes()"
 
 
 _CALLS = list(Call)
@@ -121,6 +123,16 @@ class Ranks:
         received = sent.new_empty(sum(received_sizes))
         dist.all_to_all_single(received, sent, received_sizes, sent_sizes, self.group)
         return received
+
+    def exchange(self, call: Call, values: Sequence[Any], tables: Sequence[int] = ()) -> list[Any]:
+        """Sends each rank its value, and returns the one that each has sent here. Two collectives."""
+        with self.announcing_failure(call):
+            messages = [pickle.dumps(value, pickle.HIGHEST_PROTOCOL) for value in values]
+            sent = torch.frombuffer(bytearray().join(messages), dtype=torch.uint8).to(self.device)
+        sizes = [len(message) for message in messages]
+        their_sizes = self.announce(call, tables, sizes)
+        heard = self.send(sent, sizes, their_sizes).cpu().split(their_sizes)  # type: ignore[no-untyped-call]
+        return [pickle.loads(message.numpy().data) for message in heard]
 
     def from_each(self, call: Call, work: Callable[[], T]) -> list[T]:
         """What `work` gave on each rank. If it raises on any, all raise.

@@ -296,10 +296,7 @@ def by_ranks(items: Iterable[T], table_of: Callable[[T], object]) -> dict[Ranks 
     """The items, by the ranks that their tables are sharded among, which is None for other tables."""
     groups: dict[Ranks | None, list[T]] = {}
     for item in items:
-        table = table_of(item)
-        groups.setdefault(table._ranks if isinstance(table, ShardedTensor) else None, []).append(
-            item
-        )
+        groups.setdefault(getattr(table_of(item), "_ranks", None), []).append(item)
     return groups
 
 

@@ -14,6 +14,8 @@ import torch
 from .._errors import FormatError
 from .._store import FeatureStore
 from . import _sharded_checkpoint
+from ._dynamic_parts import Part
+from ._dynamic_table import saved_rows
 from ._stand_in import as_tensor
 from ._views import table_of
 
@@ -48,7 +50,7 @@ def save(state: Any, store: FeatureStore) -> None:
     names: dict[_Path, str] = {}
 
     def take_out(path: _Path, value: Any) -> Any:
-        if (table := value if _sharded_checkpoint.is_sharded(value) else table_of(value)) is None:
+        if (table := _table_to_stream(value)) is None:
             return value
         name = "/".join(map(str, path))
         while name in entries or name in ("", _REST):
@@ -57,7 +59,16 @@ def save(state: Any, store: FeatureStore) -> None:
         return None
 
     def write(tables: dict[str, Any], shards: dict[str, Any]) -> None:
-        rest = _checked_bytes({"state": without_tables, "tables": names, "shards": shards})
+        # Of a growing table that was sharded, as of any other, only rows and their state are entries.
+        joined = {
+            path: torch.from_numpy(tables.pop(name))
+            for path, name in names.items()
+            if isinstance(entries[name], Part) and tables[name].dtype != np.float32
+        }
+        streamed = {path: name for path, name in names.items() if path not in joined}
+        rest = _checked_bytes(
+            {"state": _map(joined.get, without_tables), "tables": streamed, "shards": shards}
+        )
         outdated = [name for name in _tables_of_last(store) if name not in tables]
         store._replace(tables | {_REST: np.frombuffer(rest, np.uint8)}, outdated)
 
@@ -84,6 +95,14 @@ def load(store: FeatureStore) -> Any:
                 tables[path], range(*shard[:3]), shard[3]
             )
     return _map(tables.get, saved["state"])
+
+
+def _table_to_stream(value: Any) -> Any:
+    """What goes to an entry of its own, if `value` does."""
+    is_rows = isinstance(value, torch.Tensor) and value in saved_rows
+    if is_rows or isinstance(value, Part) or _sharded_checkpoint.is_sharded(value):
+        return value
+    return table_of(value)
 
 
 def _bytes_of(value: Any) -> bytes:

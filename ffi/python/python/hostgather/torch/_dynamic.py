@@ -14,7 +14,8 @@ from .. import _native
 from .._arrays import count
 from .._tracing import outside_graph
 from . import _lookup
-from ._dynamic_table import Anchor, DynamicTable, HostIds, Tensors, arrays_of, tensor_of, tensors_of
+from ._dynamic_sharded import Fetched, ShardedDynamicTable
+from ._dynamic_table import UNPOOLED, Anchor, DynamicTable, HostIds, Tensors, tensor_of
 from ._gradient import Contribution, Gradient
 from ._lookup import Lookup
 
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 _CHECKPOINT = ("ids", "rows", "scores", "waiting", "counters")
-_UNPOOLED = Lookup(torch.empty(0, device="cpu"))
 
 
 class _Dynamic(nn.Module):
@@ -58,7 +58,7 @@ class _Dynamic(nn.Module):
 
     def __len__(self) -> int:
         """The number of ids that have a row."""
-        return self.anchor.table.native.len()
+        return self.anchor.table.len()
 
     def __bool__(self) -> bool:
         # Like any module, even when it has no rows.
@@ -71,12 +71,11 @@ class _Dynamic(nn.Module):
 
     def ids(self) -> torch.Tensor | list[str]:
         """The ids that have a row, in order: a tensor of integers, or a list of text."""
-        ids = self.anchor.table.native.ids()
-        return ids if isinstance(ids, list) else tensor_of(ids)
+        return self.anchor.table.ids()
 
     def remove(self, ids: Any) -> int:
         """Takes away those ids' rows and their state, and returns how many had one."""
-        return self.anchor.table.native.remove(HostIds.of(ids).native)
+        return self.anchor.table.remove(ids)
 
     def take_changes(self) -> Tensors:
         """What has changed since the last call, as plain tensors for `apply_changes`.
@@ -85,7 +84,7 @@ class _Dynamic(nn.Module):
         It is the whole table the first time, after a checkpoint is loaded, and when more ids have
         gone than are left. Text is `uint8`, with the byte 0xFF after each id.
         """
-        return tensors_of(self.anchor.table.native.take_changes())
+        return self.anchor.table.take_changes()
 
     def apply_changes(self, changes: Mapping[str, Any]) -> None:
         """Makes this module agree with the one that gave `changes`. A lookup sees all or none of them.
@@ -93,7 +92,7 @@ class _Dynamic(nn.Module):
         Raises:
             ValueError: An earlier set of changes was missed. Load a checkpoint, and go on from there.
         """
-        self.anchor.table.native.apply_changes(arrays_of(changes))
+        self.anchor.table.apply_changes(changes)
 
     def _look_up(self, input: Any, ids: HostIds, bags: Lookup, shape: tuple[int, ...]) -> Any:
         """The result has a row for each element of `shape`."""
@@ -105,6 +104,8 @@ class _Dynamic(nn.Module):
         # Activation checkpointing repeats a forward pass inside the backward one.
         admits = self.training and anchor.requires_grad and torch._C._current_graph_task_id() == -1
         is_trained = _lookup.needs_gradient(anchor)
+        if isinstance(anchor.table, ShardedDynamicTable):
+            return _FromOwners.apply(anchor, anchor.table.fetch(ids, admits), form)  # type: ignore[no-untyped-call]
         if admits or is_trained:
             wanted = anchor.table.native.look_up(wanted, admits)
         if is_trained:
@@ -112,11 +113,19 @@ class _Dynamic(nn.Module):
         return anchor.table.read(wanted, bags, *form)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        table = self.anchor.table
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        # The gradient is hidden from `fn`, since that of `to_empty` would make a plain tensor of it.
+        old = self.anchor
+        gradient, is_trained, old.grad = old.grad, old.requires_grad, None
+        old.requires_grad_(False)
+        try:
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        finally:
+            old.requires_grad_(is_trained)
         # Some moves, such as from the meta device, make a plain parameter.
         if not isinstance(self.anchor, Anchor):
-            self.anchor = Anchor.of(table, self.anchor, self.anchor.requires_grad)
+            self.anchor = Anchor.of(old.table, self.anchor, is_trained)
+        if gradient is not None:
+            self.anchor.grad = gradient.to(self.anchor.device, self.anchor.dtype)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -151,7 +160,8 @@ class DynamicEmbedding(_Dynamic):
 
     The float32 rows stay on the host, and no two ids share one. In `eval()` mode, or when it is
     frozen, nothing is added or counted. An id with no row reads as zeros and takes no gradient. Train
-    it with an optimiser from `hostgather.torch.optim`.
+    it with an optimiser from `hostgather.torch.optim`. After `shard`, every rank must make each
+    lookup, and each call of `ids`, `remove`, `take_changes` and `load_state_dict`.
 
     Args:
         embedding_dim: The number of floats in a row.
@@ -181,8 +191,9 @@ class DynamicEmbedding(_Dynamic):
         return outside_graph(self._forward, input)  # type: ignore[no-any-return]
 
     def _forward(self, input: Any) -> Any:
-        ids = HostIds.of(input)
-        return self._look_up(input, ids, _UNPOOLED, ids.shape)
+        with self.anchor.table.checking_arguments():
+            ids = HostIds.of(input)
+        return self._look_up(input, ids, UNPOOLED, ids.shape)
 
 
 class DynamicEmbeddingBag(_Dynamic):
@@ -224,18 +235,20 @@ class DynamicEmbeddingBag(_Dynamic):
         return outside_graph(self._forward, input, offsets, per_sample_weights)  # type: ignore[no-any-return]
 
     def _forward(self, input: Any, offsets: Any, weights: torch.Tensor | None) -> Any:
-        ids = HostIds.of(input.reshape(-1) if isinstance(input, torch.Tensor) else input)
-        shape = tuple(input.shape) if isinstance(input, torch.Tensor) else ids.shape
-        bags = _lookup.of_embedding_bag(
-            0,
-            torch.empty(shape, dtype=torch.int64, device="meta"),
-            offsets if offsets is None else torch.as_tensor(offsets),
-            mode=self.mode,
-            per_sample_weights=weights,
-            include_last_offset=self.include_last_offset,
-        )
-        if bags.mode == "max" or _lookup.needs_gradient(weights):
-            return _lookup.pool(self._look_up(input, ids, _UNPOOLED, shape), bags)
+        table = self.anchor.table
+        with table.checking_arguments():
+            ids = HostIds.of(input.reshape(-1) if isinstance(input, torch.Tensor) else input)
+            shape = tuple(input.shape) if isinstance(input, torch.Tensor) else ids.shape
+            bags = _lookup.of_embedding_bag(
+                0,
+                torch.empty(shape, dtype=torch.int64, device="meta"),
+                offsets if offsets is None else torch.as_tensor(offsets),
+                mode=self.mode,
+                per_sample_weights=weights,
+                include_last_offset=self.include_last_offset,
+            )
+        if table.is_sharded or bags.mode == "max" or _lookup.needs_gradient(weights):
+            return _lookup.pool(self._look_up(input, ids, UNPOOLED, shape), bags)
         starts = bags.offsets
         if starts is None:
             starts = torch.arange(shape[0], device="cpu") * shape[1]
@@ -269,6 +282,26 @@ class _LookUp(torch.autograd.Function):
         )
         part = Contribution.of(lookup, result_gradient, table.no_rows)._replace(holds=(found,))
         return Gradient(table.no_rows, [part], anchor.device, anchor.dtype), None, None, None
+
+
+class _FromOwners(torch.autograd.Function):
+    """The rows of a sharded table. Their gradient stays on this rank until the step."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Anchor, fetched: Fetched, form: Any) -> Any:
+        shape, device, dtype = form
+        ctx.anchor, ctx.addresses, ctx.ticket = anchor, fetched.addresses, fetched.ticket
+        return fetched.rows.view(*shape, anchor.table.dim).to(device, dtype).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, result_gradient: torch.Tensor) -> tuple[Any, ...]:
+        anchor, ticket, no_rows = ctx.anchor, ctx.ticket, ctx.anchor.table.no_rows
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            del ctx.ticket
+        part = Contribution.of(Lookup(ctx.addresses), result_gradient, no_rows)
+        parts: list[Any] = [part._replace(holds=(ticket,))]
+        return Gradient(no_rows, parts, anchor.device, anchor.dtype), None, None
 
 
 def _checked_init(init: Any) -> float | tuple[float, ...] | None:

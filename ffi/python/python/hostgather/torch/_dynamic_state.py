@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from . import _steps
 from ._dynamic_table import Anchor, RowState
 from ._gradient import Contribution, Gradient, join
 
@@ -23,6 +24,8 @@ def pending(optimizer: BaseOptimizer, group: Group) -> Iterator[Step]:
             continue
         if type(anchor.grad) is not Gradient:
             raise RuntimeError("the gradient of a table that grows can come only from its lookups")
+        if anchor.table.is_under_ddp:
+            _steps.refuse_replicas(anchor, anchor.table.is_sharded)
         entry = optimizer.state[anchor]
         if _KEY not in entry:
             entry[_KEY] = _new_state(optimizer, anchor, group)

@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _frameworks, _native
 from .._frameworks.torch import TORCH
 from .._raw_ids import Given
 from .._tensor import UnifiedTensor
 from .._torch_rows import check_worker
-from ._gradient import Contribution
+from . import _views
+from ._dynamic_parts import Part
+from ._gradient import Contribution, Gradient
 from ._lookup import Lookup
 
 Tensors = dict[str, torch.Tensor]
 
+UNPOOLED = Lookup(torch.empty(0, device="cpu"))
+# The copies of rows and of their state that `state_dict` gave, so that `save` can stream them.
+saved_rows: Any = WeakIdKeyDictionary()
+
+_GRAD: Any = torch.Tensor.grad
 _NO_IDS = np.empty(0, np.int64)
 _SETTINGS = {"lr": 0.0, "eps": None, "betas": (0.9, 0.999), "weight_decay": 0.0, "seed": 0}
 
@@ -47,6 +56,7 @@ class DynamicTable:
     """The native table. Copies and pickles are made through its checkpoint."""
 
     all: ClassVar[weakref.WeakSet[DynamicTable]] = weakref.WeakSet()
+    is_sharded = is_under_ddp = False
 
     def __init__(self, dim: int, options: dict[str, Any]) -> None:
         self.dim, self.options = dim, options
@@ -55,7 +65,39 @@ class DynamicTable:
         """An empty table of the same width, for code that asks a table only for that."""
         self.native = _native.DynamicTable(self.no_rows._source, dim, options)
         self.loaded_early: weakref.WeakSet[RowState] = weakref.WeakSet()
+        self._states: list[weakref.ref[RowState]] = []
         self.all.add(self)
+
+    def len(self) -> int:
+        return self.native.len()
+
+    def ids(self) -> torch.Tensor | list[str]:
+        ids = self.native.ids()
+        return ids if isinstance(ids, list) else tensor_of(ids)
+
+    def remove(self, ids: Any) -> int:
+        return self.native.remove(HostIds.of(ids).native)
+
+    def take_changes(self) -> Tensors:
+        return tensors_of(self.native.take_changes())
+
+    def apply_changes(self, changes: Mapping[str, Any]) -> None:
+        self.native.apply_changes(arrays_of(changes))
+
+    def checking_arguments(self) -> contextlib.AbstractContextManager[None]:
+        """For what may raise before a lookup. Other ranks, if any, then raise too."""
+        return contextlib.nullcontext()
+
+    def step(self, optimizer: _native.DynamicOptimizer, gradient: Contribution) -> None:
+        pooling = gradient.offsets, None, gradient.weights, False, None
+        optimizer.step(gradient.holds, gradient.ids, gradient.rows, pooling)
+
+    def states(self) -> list[RowState]:
+        """Its optimisers' state, oldest first."""
+        return [state for known in self._states if (state := known()) is not None]
+
+    def add_state(self, state: RowState) -> None:
+        self._states = [weakref.ref(each) for each in (*self.states(), state)]
 
     def read(
         self,
@@ -74,7 +116,19 @@ class DynamicTable:
         return rows if rows.shape == shape else rows.view(shape)
 
     def save(self) -> Tensors:
-        return tensors_of(self.native.save())
+        return self.to_save(self.native.save())
+
+    def to_save(self, arrays: Mapping[str, _native.Array]) -> Tensors:
+        """The table's checkpoint, or an optimiser's state, as a `state_dict` has it."""
+        tensors = tensors_of(arrays)
+        saved_rows.update({each: True for each in tensors.values() if each.is_floating_point()})
+        return tensors
+
+    def load_state(
+        self, saved: Mapping[str, Any], load: Callable[[Mapping[str, Any]], None]
+    ) -> None:
+        """Calls `load` with as much of an optimiser's state as belongs in this process."""
+        load(saved)
 
     def load(self, checkpoint: Mapping[str, Any]) -> None:
         self.native.load(arrays_of(checkpoint))
@@ -100,6 +154,21 @@ class Anchor(torch.nn.Parameter):
         anchor.table = table
         return anchor
 
+    @property
+    def grad(self) -> Any:
+        """A sharded table's is never None, or one rank could skip a step that the others take."""
+        if (
+            (gradient := _GRAD.__get__(self)) is None
+            and self.table.is_sharded
+            and self.requires_grad
+        ):
+            return Gradient(self.table.no_rows, [], self.device, self.dtype)
+        return gradient
+
+    @grad.setter
+    def grad(self, gradient: Any) -> None:
+        _GRAD.__set__(self, gradient)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Anchor:
         return Anchor.of(copy.deepcopy(self.table, memo), self, self.requires_grad)
 
@@ -111,9 +180,17 @@ class RowState:
     """An optimiser's state for a growing table. The table keeps it, and resets it with each row."""
 
     def __init__(self, table: DynamicTable, rule: str, first_sum: float) -> None:
-        self.table, self._arguments = table, (table, rule, first_sum)
-        self._native = _native.DynamicOptimizer(table.native, rule, first_sum)
+        self.rule, self._first_sum = rule, first_sum
+        self.move_to(table, None)
+
+    def move_to(self, table: DynamicTable, saved: Mapping[str, Any] | None) -> None:
+        """Becomes state for `table`: what was saved, or else a fresh one."""
+        self.table = table
+        self._native = _native.DynamicOptimizer(table.native, self.rule, self._first_sum)
         self._unloaded: Mapping[str, Any] | None = None
+        table.add_state(self)
+        if saved is not None:
+            self.load(saved)
 
     def native(self) -> _native.DynamicOptimizer:
         if self._unloaded is not None:
@@ -126,22 +203,24 @@ class RowState:
         self.native().configure(_SETTINGS | settings)
 
     def step(self, gradient: Contribution) -> None:
-        pooling = gradient.offsets, None, gradient.weights, False, None
-        self.native().step(gradient.holds, gradient.ids, gradient.rows, pooling)
+        self.table.step(self.native(), gradient)
 
     def save(self) -> Tensors:
-        return tensors_of(self.native().save())
+        return self.table.to_save(self.native().save())
 
     def load(self, saved: Mapping[str, Any]) -> None:
+        self.table.load_state(saved, self._load_own)
+
+    def _load_own(self, saved: Mapping[str, Any]) -> None:
         """The state is by id, so in a table that is still empty it waits for the table's checkpoint."""
-        if self.table.native.len() == 0 and len(saved.get("ids", ())) > 0:
+        if self.table.len() == 0 and len(saved.get("ids", ())) > 0:
             self._unloaded = saved
             self.table.loaded_early.add(self)
         else:
             self._native.load(arrays_of(saved))
 
     def __reduce__(self) -> Any:
-        return type(self), self._arguments, self.save()
+        return type(self), (self.table, self.rule, self._first_sum), self.save()
 
     def __setstate__(self, saved: Tensors) -> None:
         self.load(saved)
@@ -159,4 +238,15 @@ def tensors_of(arrays: Mapping[str, _native.Array]) -> Tensors:
 def arrays_of(tensors: Mapping[str, Any]) -> dict[str, _native.Array]:
     if not isinstance(tensors, Mapping):
         raise TypeError(f"expected a dict of tensors, not {type(tensors).__name__}")
-    return {name: _frameworks.of(each).to_host(each) for name, each in tensors.items()}
+    return {name: _array_of(each) for name, each in tensors.items()}
+
+
+def _array_of(value: Any) -> _native.Array:
+    if isinstance(value, Part):
+        value.refuse()
+    if (table := _views.table_of(value)) is not None:
+        # `hostgather.torch.load` gives rows that are still in their file.
+        if table._source.has_views:
+            return table._source.table().memory()
+        value = table[:]
+    return _frameworks.of(value).to_host(value)

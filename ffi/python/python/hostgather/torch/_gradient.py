@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils._pytree import tree_map_only
 
-from .._native import Found
 from ..distributed import ShardedTensor
 from ..distributed._owners import Request, deliver, requests_for
 from ..distributed._ranks import Call
@@ -43,7 +42,7 @@ class Contribution(NamedTuple):
     """One for each id or, with `offsets`, for each bag."""
     offsets: torch.Tensor | None = None
     weights: torch.Tensor | None = None
-    holds: tuple[Found, ...] = ()
+    holds: tuple[Any, ...] = ()
     """For a table that grows, what keeps the rows that `ids` number from going to other raw ids."""
 
     @classmethod

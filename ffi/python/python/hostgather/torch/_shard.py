@@ -15,7 +15,7 @@ from .._tensor import UnifiedTensor
 from ..distributed import ShardedTensor, _one_host
 from ..distributed._partition import Partition
 from ..distributed._ranks import Call, Ranks
-from . import _base_optimizer, _steps, _views
+from . import _base_optimizer, _dynamic_ddp, _steps, _views
 from ._lookup import Table, dtype_of
 from ._over_table import OverTable
 from ._weight import Weight, parameter
@@ -29,7 +29,7 @@ def shard(model: Model, group: Any = None) -> Model:
     Every rank calls it, before it wraps the model in `DistributedDataParallel`, which then leaves
     the tables alone. As with DDP's parameters, they get the first rank's values, and each step
     applies the mean of the ranks' gradients. Ranks that are all on one host share one copy of each
-    table. Otherwise each holds a range of its rows.
+    table. Otherwise each holds a range of its rows. A table that grows is divided by a hash of its ids.
 
     A table on the meta device is allocated here, and filled by its module's `reset_parameters`.
     In a program with no process group, that is all that happens.
@@ -48,6 +48,7 @@ def shard(model: Model, group: Any = None) -> Model:
         # One at a time, so that each old table is freed before the next new one is made.
         for place, is_blank in zip(places, are_blank, strict=True):
             _put(model, place, divide(place, is_blank, ranks), is_blank)
+        _dynamic_ddp.shard(model, ranks)
     else:
         for place in (place for place in places if place.table is None):
             _put(model, place, place.zeros(), is_blank=True)
@@ -64,9 +65,16 @@ def exclude_from_ddp(model: nn.Module) -> None:
         ValueError: There are several ranks, and a trainable table is not sharded.
     """
     ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    names = []
     for name, weight in _weights_of(model):
-        _steps.refuse_replicas(weight)
+        _steps.refuse_replicas(weight, isinstance(getattr(weight, "_table", None), ShardedTensor))
         weight._is_under_ddp = True
+        names.append(name)
+    for name, anchor in _dynamic_ddp.anchors_of(model):
+        _steps.refuse_replicas(anchor, anchor.table.is_sharded)
+        anchor.table.is_under_ddp = True
+        names.append(name)
+    for name in names:
         # `torch.compile` shares this list with a wrapper, whose parameters have longer names.
         name = name.removeprefix("_orig_mod.")
         # DDP spells the model's own parameters with a dot too.

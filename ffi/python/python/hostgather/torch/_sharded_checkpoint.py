@@ -16,7 +16,8 @@ from .._store import FeatureStore
 from .._tensor import UnifiedTensor
 from ..distributed import ShardedTensor
 from ..distributed._ranks import Call, Ranks
-from . import _read_only, _views
+from . import _dynamic_parts, _read_only, _views
+from ._dynamic_parts import Part
 from ._own_rows import OwnRows
 from ._sharded_view import ShardedView
 
@@ -31,17 +32,21 @@ def is_sharded(value: object) -> bool:
 def save_with_other_ranks(tables: dict[str, Any], store: FeatureStore, write: Write) -> None:
     """Calls `write` on the ranks that must. If a table is sharded, it is a collective."""
     views = {name: table for name, table in tables.items() if isinstance(table, ShardedView)}
-    groups = {view._own.ranks for view in views.values()}
+    parts = {name: table for name, table in tables.items() if isinstance(table, Part)}
+    groups = {view._own.ranks for view in views.values()} | {part.ranks for part in parts.values()}
     if len(groups) > 1:
         raise ValueError("a checkpoint's sharded tables must all belong to one process group")
     ranks = groups.pop() if groups else None
-    if ranks is not None and _have_one_store(ranks, views, store):
+    if ranks is not None and _have_one_store(ranks, views, list(parts), store):
         with contextlib.ExitStack() as spools:
             whole = tables | {name: _whole(view, store, spools) for name, view in views.items()}
+            whole |= _dynamic_parts.wholes(parts, store.path, spools)
             ranks.from_each(Call.SAVE, lambda: write(whole, {}) if ranks.rank == 0 else None)
         # A handle sees a store as it was when it last wrote.
         ranks.from_each(Call.SAVE, lambda: _reopen(store) if ranks.rank > 0 else None)
         return
+    if parts:
+        raise ValueError("all ranks must save a sharded table that grows to one store")
     owns = {name: view._own for name, view in views.items()}
     shards = {name: (o.own.start, o.own.stop, o.own.step, o.rows) for name, o in owns.items()}
     write(tables | {name: _as_stored(own.local) for name, own in owns.items()}, shards)
@@ -52,7 +57,9 @@ def _reopen(store: FeatureStore) -> None:
     store._connect(create=False)
 
 
-def _have_one_store(ranks: Ranks, views: Mapping[str, ShardedView], store: FeatureStore) -> bool:
+def _have_one_store(
+    ranks: Ranks, views: Mapping[str, ShardedView], parts: list[str], store: FeatureStore
+) -> bool:
     """Whether all ranks gave the same store. Otherwise each must have its own. It is a collective."""
 
     def describe() -> tuple[str, list[Any]]:
@@ -60,7 +67,10 @@ def _have_one_store(ranks: Ranks, views: Mapping[str, ShardedView], store: Featu
             if view._live is not None:
                 view._live.table._check_whole()
                 view._live.table._held.synchronize()
-        return os.path.realpath(store.path), [(name, view.shape) for name, view in views.items()]
+        return os.path.realpath(store.path), [
+            *((name, view.shape) for name, view in views.items()),
+            *parts,
+        ]
 
     paths, tables = zip(*ranks.from_each(Call.SAVE, describe), strict=True)
     if any(theirs != tables[0] for theirs in tables):

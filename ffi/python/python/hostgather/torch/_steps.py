@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 from .._optimizer import Optimizer
-from ..distributed import ShardedTensor
 from ..distributed._owners import Delivered
 from ..distributed._ranks import Call
 from ..distributed._tensor import by_ranks, updating
@@ -53,7 +52,7 @@ def pending(weight: Weight) -> Pending | None:
     if _views.inherited and (reason := _views.why_read_only(local_part(table))):
         raise RuntimeError(reason)
     if weight._is_under_ddp:
-        refuse_replicas(weight)
+        refuse_replicas(weight, weight._handle.is_sharded)
     return own
 
 
@@ -113,10 +112,10 @@ def _apply_here(steps: list[TableStep]) -> None:
         whole.joint.step(optimizers, whole.batch, whole.rows)
 
 
-def refuse_replicas(weight: Weight) -> None:
+def refuse_replicas(weight: torch.Tensor, is_sharded: bool) -> None:
     """Nothing would keep the ranks' copies of a trainable table in step."""
     is_replicated = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    if is_replicated and weight.requires_grad and not isinstance(weight._table, ShardedTensor):
+    if is_replicated and weight.requires_grad and not is_sharded:
         raise ValueError(
             "each rank would train its own copy of this table, and the copies would drift apart; "
             "freeze it, or call hostgather.torch.shard(model) while it is trainable, and after "
