@@ -250,6 +250,63 @@ def test_hooks_and_named_gradients_act_as_torchs():
     assert_close(*found)
 
 
+def double_the_result(table):
+    table.register_forward_hook(lambda module, inputs, result: result * 2)
+
+
+def halve_the_ids(table):
+    table.register_forward_pre_hook(lambda module, inputs: (inputs[0] // 2, *inputs[1:]))
+
+
+def negate_the_gradient(table):
+    table.register_full_backward_pre_hook(lambda module, gradients: (-gradients[0],))
+
+
+def set_a_padding_row(table):
+    table.padding_idx = 3
+
+
+def wrap_forward(table):
+    forward = table.forward
+    table.forward = lambda *inputs: forward(*inputs).tanh()
+
+
+def subclass(table):
+    class Scaled(type(table)):
+        def forward(self, *inputs):
+            return super().forward(*inputs) * 3
+
+    table.__class__ = Scaled
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook is firing")
+@pytest.mark.parametrize("kind", ["pooled", "weighted", "plain"])
+@pytest.mark.parametrize(
+    "alter",
+    [
+        double_the_result,
+        halve_the_ids,
+        negate_the_gradient,
+        set_a_padding_row,
+        wrap_forward,
+        subclass,
+    ],
+)
+def test_what_is_done_to_a_tables_module_takes_effect(kind, alter):
+    ours, theirs = pair(kind)
+    for model in ours, theirs:
+        loss(model, 0)
+        alter(next(model.children())["users"])
+    train_both(ours, theirs, plain_step, "SGD")
+
+
+def test_a_table_pools_as_its_module_says():
+    ours, theirs = pair()
+    for model in ours, theirs:
+        model.embedding_bags["goods"].mode = "max"
+    train_both(ours, theirs, plain_step)
+
+
 def test_a_batch_and_a_gradient_may_be_overwritten_before_the_step():
     ours, theirs = pair("weighted")
     for model, home in [(ours, hgt.optim), (theirs, torch.optim)]:

@@ -24,6 +24,7 @@ from ._weight import Weight
 
 # A program may shuffle its keys in every batch.
 _MOST_KEY_ORDERS = 64
+_PLAIN_FORWARDS = Embedding.forward, EmbeddingBag.forward
 _numbers = itertools.count()
 
 
@@ -108,6 +109,24 @@ class _Collection(nn.Module):
     def _weights(self) -> list[Any]:
         return [module._parameters.get("weight") for module in self._table_modules()]
 
+    def _has_altered_table(self) -> bool:
+        """Whether calling a table's module would do more, or other, than its config says."""
+        for module, member in zip(self._table_modules(), self._members, strict=True):
+            # `getattr` is slow on a module, above all for a name that it lacks.
+            own = module.__dict__
+            if (
+                own["_forward_hooks"]
+                or own["_forward_pre_hooks"]
+                or own["_backward_hooks"]
+                or own["_backward_pre_hooks"]
+                or own.get("padding_idx") is not None
+                or own.get("mode") != member.mode
+                or "forward" in own
+                or type(module).forward not in _PLAIN_FORWARDS
+            ):
+                return True
+        return False
+
     def _joint_tables(self, weights: list[Any], keys: tuple[str, ...]) -> JointTables | None:
         """None unless every weight stands for a table."""
         tables = [getattr(weight, "_table", None) for weight in weights]
@@ -124,6 +143,8 @@ class _Collection(nn.Module):
     def _look_up(self, keys: Sequence[str], batch: Batch) -> torch.Tensor:
         """As `JointTables.read`, with gradients."""
         weights, keys = self._weights(), tuple(keys)
+        if self._has_altered_table():
+            return self._look_up_in_turn(keys, batch)
         # The gradient of a factor needs its row, which a pooled call never stores.
         if needs_gradient(batch.weights):
             return self._pool_in_torch(keys, batch)
@@ -170,7 +191,7 @@ class _Collection(nn.Module):
         )
 
     def _look_up_in_turn(self, keys: tuple[str, ...], batch: Batch) -> torch.Tensor:
-        """The same by each table's own module, for weights that are plain tensors."""
+        """The same by each table's own module, for altered ones and weights that are plain tensors."""
         modules, results = list(self._table_modules()), []
         for index, name, lookup in batch.lookups(self._members, keys):
             with naming(name):
