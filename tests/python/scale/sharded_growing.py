@@ -3,6 +3,7 @@
 import copy
 import io
 import random
+import warnings
 from unittest import mock
 
 import pytest
@@ -201,6 +202,7 @@ def mistakes_with_growing_tables_are_refused(on):
         for value in (module.state_dict(), optimizer.state_dict(), module):
             with pytest.raises(RuntimeError, match=r"hostgather\.torch\.save on every rank"):
                 torch.save(value, io.BytesIO())
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
         with pytest.raises(dcp.CheckpointException, match="one rank's part"):
             dcp.save(module.state_dict(), checkpoint_id=FOLDER / "part", no_dist=True)
         with pytest.raises(RuntimeError, match="one rank's part"):
