@@ -127,8 +127,12 @@ impl Columns {
         if rows > capacity {
             // The spare rows take no memory until they are used, or until a GPU pins them.
             let ample = rows.max(capacity + (capacity / 4).max(LEAST_GROWTH / row_bytes));
-            let fits = MemoryLimits::now().check((ample - capacity).saturating_mul(row_bytes));
-            let capacity = if fits.is_ok() { ample } else { rows };
+            let limits = MemoryLimits::now();
+            let fitting = |rows: usize| {
+                limits.check((rows - capacity).saturating_mul(row_bytes)).map(|()| rows)
+            };
+            // Rows that do not fit must never be mapped, or a GPU would try to pin them all.
+            let capacity = fitting(ample).or_else(|_| fitting(rows))?;
             let longer: Vec<_> =
                 self.all().map(|old| old.longer(capacity)).collect::<Result<_>>()?;
             // Dropping an old column waits for the work that devices have queued on it.

@@ -78,3 +78,28 @@ fn growing_takes_no_second_copy_and_a_shortage_loses_nothing() {
         assert_eq!((table.len().unwrap(), rows_of(&table, &[99])), (4000, vec![1.0; 4096]));
     });
 }
+
+#[test]
+fn a_row_with_no_id_stays_out_of_a_larger_index() {
+    let (table, _) = zeros(1, DynamicOptions::new());
+    // The lookup keeps the row empty while the table grows.
+    let _held = table.admit(&[-1], None).unwrap();
+    table.remove(&[-1]).unwrap();
+    table.admit(&(1..100).collect::<Vec<i64>>(), None).unwrap();
+    assert_eq!(table.find(&[0, -1], None).unwrap().rows().as_slice::<i64>().unwrap(), [-1, -1]);
+}
+
+/// A GPU pins every row that is mapped, so the refused ones would take all memory at its next read.
+#[test]
+fn a_refused_growth_leaves_no_rows_mapped() {
+    isolated(&[], || {
+        let mapped_pages = || -> usize {
+            let sizes = std::fs::read_to_string("/proc/self/statm").unwrap();
+            sizes.split(' ').next().unwrap().parse().unwrap()
+        };
+        let (wide, _) = zeros(1 << 22, DynamicOptions::new());
+        let (too_many, before) = ((0..1 << 20).collect::<Vec<i64>>(), mapped_pages());
+        assert!(matches!(wide.admit(&too_many, None), Err(Error::OutOfMemory { .. })));
+        assert!(mapped_pages() < before + (1 << 24));
+    });
+}
