@@ -121,6 +121,8 @@ fn what_a_host_function_finds_wrong_gives_zeros_and_is_raised_once_on_its_stream
         assert_eq!(bad_id(table.gather(&good)), (4, 2, 4));
         table.synchronize().unwrap();
 
+        // These leave other values than zeros in each slot of pinned memory.
+        (0..8).for_each(|_| drop(table.gather_with(&on(gpu, &[3; 6]), &half).unwrap()));
         let (ids, offsets) = (on(gpu, &[0, 1, 2, 3, 3, 3]), on(gpu, &[0, 1, 2, 3, 9, 5]));
         let sums = table.gather_pooled(&Bags::new(&ids).offsets(&offsets), &half).unwrap();
         assert_eq!(sums.to_vec::<f32>().unwrap(), [1., 2., 4., 0., 0., 8.]);
@@ -144,6 +146,16 @@ fn a_file_that_is_truncated_under_a_host_function_is_an_error_and_not_a_signal()
         assert_refused(table.synchronize(), "truncated");
         assert_refused(table.gather_with(&[1000], &planned("cpu_share=1")), "truncated");
         assert_refused(table.gather(&ids), "truncated");
+    });
+}
+
+#[test]
+fn a_write_waits_for_the_host_functions_that_read_its_table() {
+    simulated("eager_callbacks=0", || {
+        let table = UnifiedTensor::new(counting_table(9, 1), GPU).unwrap();
+        let rows = table.gather_with(&on(GPU, &[8, 2]), &planned("cpu_share=1")).unwrap();
+        table.write(&[8, 2], &[0u32; 2]).unwrap();
+        assert_eq!(rows.to_vec::<u32>().unwrap(), [8, 2]);
     });
 }
 

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use hostgather::*;
 
 use super::{ids_of, rows_of, zeros};
+use crate::support::gpus;
 
 #[test]
 fn a_reader_sees_each_set_of_changes_whole() {
@@ -64,4 +65,52 @@ fn removals_that_nobody_takes_do_not_pile_up() {
     }
     served.apply_changes(&trained.take_changes().unwrap()).unwrap();
     assert_eq!(ids_of(&served), ids_of(&trained));
+}
+
+#[test]
+fn a_queued_gather_reads_the_rows_from_before_the_changes() {
+    for gpu in gpus() {
+        let ((trained, sgd), (served, _)) =
+            (zeros(1, DynamicOptions::new()), zeros(1, DynamicOptions::new()));
+        let lookup = trained.admit(&[5], None).unwrap();
+        served.apply_changes(&trained.take_changes().unwrap()).unwrap();
+        sgd.step(&lookup, &[-1f32], &WriteOptions::new()).unwrap();
+
+        let direct = GatherOptions::new().device(gpu).route(Route::Direct);
+        let queued = served.gather(&[5], &direct).unwrap();
+        served.apply_changes(&trained.take_changes().unwrap()).unwrap();
+        assert_eq!((queued.to_vec::<f32>().unwrap(), rows_of(&served, &[5])), (vec![0.], vec![1.]));
+    }
+}
+
+#[test]
+fn damaged_checkpoints_and_changes_are_taken_whole_or_refused() {
+    let options = DynamicOptions::new().max_rows(4).evict(Eviction::LeastFrequent).admit_after(2);
+    let ((trained, _), mut random) = (zeros(2, options), fastrand::Rng::with_seed(0));
+    trained.admit(&["a", "a", "bé", "bé", "c", "c", "d"], None).unwrap();
+    let first = trained.take_changes().unwrap();
+    trained.remove(&["a"]).unwrap();
+    trained.admit(&["d", "e"], None).unwrap();
+    let sets = [trained.take_changes().unwrap(), trained.save().unwrap()];
+    let mut refused = 0;
+    for round in 0..400 {
+        let (served, _) = zeros(2, options);
+        served.apply_changes(&first).unwrap();
+        let mut given: Vec<_> =
+            sets[round % 2].iter().map(|(name, array)| (*name, array)).collect();
+        let at = random.usize(..given.len());
+        let mut damaged = Array::copy_of(given[at].1, Device::CPU).unwrap();
+        let bytes = damaged.as_bytes_mut().unwrap();
+        bytes[random.usize(..bytes.len())] = random.choice([0, 1, b'c', 0x7F, 0xFF]).unwrap();
+        given[at].1 = if round % 5 == 0 { given[(at + 1) % given.len()].1 } else { &damaged };
+        let outcome = if round % 2 == 0 { served.apply_changes(given) } else { served.load(given) };
+        if outcome.is_err() {
+            refused += 1;
+            let OwnedIds::Text(ids) = served.ids().unwrap() else { panic!("they are integers") };
+            assert!(ids.iter().eq(["a", "bé", "c"]), "round {round}");
+        }
+        served.admit(&["w", "x", "y", "z"].repeat(2), None).unwrap();
+        assert_eq!(served.len().unwrap(), 4, "round {round}");
+    }
+    assert!((80..400).contains(&refused), "{refused}");
 }

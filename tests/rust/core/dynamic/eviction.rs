@@ -76,3 +76,14 @@ fn a_row_that_was_freed_and_reused_is_evicted_once() {
     admit(&[102, 103, 104]);
     assert_eq!(super::ids_of(&table), (4..64).chain([100, 102, 103, 104]).collect::<Vec<_>>());
 }
+
+#[test]
+fn a_refused_batch_leaves_the_order_of_eviction_as_it_was() {
+    let (table, _) = zeros(1, DynamicOptions::new().max_rows(4).evict(Eviction::LeastRecent));
+    table.admit(&[1, 2], None).unwrap();
+    let pending = table.admit(&[3, 4], None).unwrap();
+    table.admit(&[5, 6, 7], None).unwrap_err();
+    drop(pending);
+    table.admit(&[5], None).unwrap();
+    assert_eq!(super::ids_of(&table), [2, 3, 4, 5]);
+}

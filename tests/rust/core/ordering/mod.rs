@@ -3,6 +3,7 @@
 //! The simulator aborts on any two conflicting accesses that nothing orders, so these tests mostly
 //! need only to leave such work queued together.
 
+mod collections;
 mod graphs;
 mod pins;
 mod programs;

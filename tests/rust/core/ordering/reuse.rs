@@ -1,6 +1,6 @@
 //! What queued work uses is neither freed nor handed to another stream.
 
-use hostgather::{Array, GatherOptions, Stream, UnifiedTensor};
+use hostgather::{Array, DType, GatherOptions, HostTensor, Stream, UnifiedTensor};
 
 use super::GPU;
 use crate::support::sim::simulated;
@@ -32,6 +32,24 @@ fn a_grouping_lasts_until_its_gather_has_run() {
             let options = GatherOptions::new().stream(stream).plan("order=on".parse().unwrap());
             table.gather_with(&ids[number as usize], &options).unwrap()
         });
+    });
+}
+
+#[test]
+fn the_cpus_rows_land_after_the_work_that_last_used_their_memory() {
+    // The pool of so small a device soon hands out blocks that another stream still uses.
+    simulated("device_bytes=1048576", || {
+        let gather = |number: u8| {
+            let table = HostTensor::from_vec(vec![f32::from(number); 1000], &[1, 1000]).unwrap();
+            let (table, stream) = (UnifiedTensor::from(table), Stream::new(GPU).unwrap());
+            let options = GatherOptions::new().device(GPU).stream(&stream).dtype(DType::F64);
+            let rows = table.gather_with(&[0; 2], &options.plan("cpu_share=1".parse().unwrap()));
+            (rows.unwrap(), number, table, stream)
+        };
+        let calls: Vec<_> = (0..8).map(gather).collect();
+        for (rows, number, ..) in calls.iter().rev() {
+            assert_eq!(rows.to_vec::<f64>().unwrap(), [f64::from(*number); 2000]);
+        }
     });
 }
 
