@@ -136,7 +136,7 @@ impl<B: Batches> Columnar<B> {
 
     fn ids(&self, name: &str) -> Result<Ids> {
         let (path, batches) = (self.columns.path.clone(), Arc::clone(&self.batches));
-        let column = self.columns.names.column(&path, name)?;
+        let column = self.columns.of_ids(name)?;
         let refuse = move |cause: String| Error::format(&path, cause);
         let (name, data_type) = (name.to_owned(), self.columns.schema.field(column).data_type());
         let integers = match Kind::of(data_type) {

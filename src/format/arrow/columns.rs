@@ -37,6 +37,20 @@ impl Columns {
         }
     }
 
+    /// The place of the column of raw ids.
+    pub(super) fn of_ids(&self, name: &str) -> Result<usize> {
+        let pandas = self.schema.metadata().get("pandas").and_then(|text| text.parse().ok());
+        let is_range = pandas.is_some_and(|own: Value| own["index_columns"][0]["name"] == name);
+        if is_range && self.names.place(name).is_none() {
+            let reason = format!(
+                "pandas kept the evenly spaced index {name:?} as a range, with no column; \
+                 call reset_index() on the frame first"
+            );
+            return Err(Error::format(&self.path, reason));
+        }
+        self.names.column(&self.path, name)
+    }
+
     /// The names of the columns that can be read.
     pub(super) fn keys(&self) -> Vec<String> {
         let named = self.names.all().iter().zip(&self.kinds);

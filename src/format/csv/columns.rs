@@ -42,7 +42,8 @@ impl Column {
             None if !options.is_from_pandas && cells().all(|(_, cell)| cell.is_empty()) => {
                 Role::Margin
             }
-            None | Some("Unnamed: 0") if !names.is_empty() && at == 0 => Role::Index,
+            None if !names.is_empty() && at == 0 => Role::Index,
+            Some(name) if is_old_index(name) => Role::Index,
             _ => Role::Data,
         };
         let number = || if role == Role::Data { at.to_string() } else { String::new() };
@@ -73,6 +74,11 @@ impl Column {
     pub(crate) fn is_data(&self) -> bool {
         self.role == Role::Data
     }
+}
+
+/// pandas reads a saved index back as "Unnamed: 0", the next as "Unnamed: 0.1", and so on.
+fn is_old_index(name: &str) -> bool {
+    name.split('.').next() == Some("Unnamed: 0")
 }
 
 /// `above` is the header or the last title.

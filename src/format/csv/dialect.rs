@@ -156,9 +156,13 @@ fn names_of(
     if shape.used == names.len() + 1 && row.bytes.starts_with(b"\"") {
         names.insert(0, String::new());
     } else if shape.used > names.len() || header.used() > shape.width && !holds_ids {
+        let labels = match shape.used == names.len() + 1 {
+            true => ". If rows start with a label, as R's do, also set id_column to \"0\"",
+            false => "",
+        };
         return Err(format!(
             "line {title} has {} names, but the rows have {} cells; if it is a title, set \
-             skip_lines to {title}",
+             skip_lines to {title}{labels}",
             header.used(),
             shape.used
         ));

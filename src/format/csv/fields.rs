@@ -93,15 +93,24 @@ fn read_plain(cell: &[u8]) -> Cell {
         Cell::Float(float)
     } else if is("true") || is("false") {
         Cell::Bool(is("true"))
-    } else if ["", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n", "-", "?"].into_iter().any(is)
+    } else if ["", "na", "n/a", "<na>", "null", "none", "\\n", "-", "?"].into_iter().any(is)
+        || is_failed_formula(cell)
     {
-        Cell::Missing
-    } else if matches!(cell, [b'#', b'A'..=b'Z', .., b'!' | b'?']) {
-        // What a spreadsheet leaves of a formula that failed.
         Cell::Missing
     } else {
         Cell::Text
     }
+}
+
+/// What a spreadsheet leaves of a formula that failed, in the user's language. All but #N/A end
+/// with a mark.
+fn is_failed_formula(cell: &[u8]) -> bool {
+    const NOT_AVAILABLE: [&str; 9] =
+        ["N/A", "NV", "N/D", "N/B", "I/T", "Н/Д", "YOK", "HIÁNYZIK", "NENÍ_K_DISPOZICI"];
+    cell.strip_prefix(b"#").is_some_and(|name| {
+        matches!(name, [b'A'..=b'Z' | 0x80.., .., b'!' | b'?'])
+            || NOT_AVAILABLE.iter().any(|own| name.eq_ignore_ascii_case(own.as_bytes()))
+    })
 }
 
 /// What a message says after the text of a cell that is no number.

@@ -138,13 +138,21 @@ impl Top<'_> {
         others.flat_map(|other| &other.cells).any(|cell| own.contains(cell))
     }
 
-    /// R gives its row labels no name. It quotes them, but not its numbers.
+    /// R gives its row labels no name. Unless told not to, it quotes them, but not its numbers.
     fn lacks_or_adds_a_name(&self, at: usize) -> bool {
         let (line, shape) = (&self.lines[at], self.shape);
         let is_quoted = |line: &Line<'_>| line.bytes.starts_with(b"\"");
         let is_from_r = |next: &Line<'_>| is_quoted(next) && !next.bytes.ends_with(b"\"");
         let may_add = line.bytes.iter().any(|byte| b",;|\t".contains(byte));
-        (line.filled() > 1 || is_quoted(line) && self.lines.get(at + 1).is_some_and(is_from_r))
+        let is_label = |labels: &mut HashSet<_>, row: &Line<'_>| {
+            row.cells.len() == 2 && integer(row.cells[0]).is_some_and(|label| labels.insert(label))
+        };
+        let (mut labels, below) = (HashSet::new(), &self.lines[at + 1..]);
+        (line.filled() > 1
+            || is_quoted(line) && below.first().is_some_and(is_from_r)
+            || !self.holds_ids
+                && line.cells.len() == 1
+                && below.iter().all(|row| is_label(&mut labels, row)))
             && (shape.filled.saturating_sub(1)..=shape.width + usize::from(may_add))
                 .contains(&line.filled())
             && (!self.has_gap_after(at) || self.has_gap_after(at + 1))
@@ -209,9 +217,15 @@ impl Top<'_> {
             && values.is_sorted_by(|a, b| a.is_some() && a < b)
             && places().all(|at| under(at).any(is_float))
             && (is_run || no_integers);
-        // Most sorted lists of edges start with 0,1, so there the other edges must tell.
-        match has_text || rises || counts && !below.is_empty() && (is_over_words || !self.holds_ids)
-        {
+        // Edges that are sorted, or numbered as they come, often start with 0,1. The next edge is
+        // then another one, with a low id.
+        let is_high = |at: usize| {
+            under(at).next().and_then(integer).is_some_and(|id| id > line.cells.len() as i128)
+        };
+        let is_odd_edge = below.first().is_some_and(|next| next.bytes == line.bytes)
+            || is_over_words
+            || places().all(is_high);
+        match has_text || rises || counts && !below.is_empty() && (is_odd_edge || !self.holds_ids) {
             true => Err(line.doubt("a header or data; set header to true or false")),
             false => Ok(false),
         }

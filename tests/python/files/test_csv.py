@@ -40,6 +40,8 @@ SAME = {
     "joined files": "a,b,c\n1.5,-2,3\n\ufeffa,b,c\n4,5.25,6\na,b,c\n7,8,9e-3\n",
     "notes above": "Rows,3,\nBy,Ann,\n,,\n" + BODY,
     "trailing separators": NAMED.replace("\n", ",\n"),
+    "saved again by pandas": ",Unnamed: 0.1,Unnamed: 0,a,b,c\n"
+    + "".join(f"{n},{n},{n},{row}\n" for n, row in enumerate(BODY.split())),
     "R": '"a","b","c"\n"1",1.5,-2,3\n"2",4,5.25,6\n"3",7,8,9e-3\n',
 }
 
@@ -78,6 +80,7 @@ def test_pandas(hg, x, index, names, style):
         ("0\n0.5\n", "set header", ["--header", "false"], [0, 0.5]),
         ("a,0\nb,0.5\n", "set header", ["--header", "false"], [0, 0.5]),
         ("Sizes\nx\n1\n2\n", "set skip_lines", ["--skip-lines", "1"], [1, 2]),
+        ("x\n4\t5\n9\t1\n", "id_column", ["--skip-lines", "1", "--id-column", "0"], [5, 1]),
         ("Sizes,\n1,2\n3,4\n", "set skip_lines", ["--skip-lines", "1"], [[1, 2], [3, 4]]),
         ("# note\n,\n5,2.5\n", "skip_empty_rows", ["--skip-empty-rows"], [[5, 2.5]]),
         ("1,2\n,\n3,4\n", "skip_empty_rows", ["--skip-empty-rows"], [[1, 2], [3, 4]]),
@@ -159,6 +162,13 @@ def test_a_damaged_first_row_is_not_skipped(hg, row):
     hg.refuses("line 1", "a.csv")
     save("a,b\n" + row + "\n3.5,4.5\n5.5,6.5\n")
     hg.refuses("line 2", "a.csv")
+
+
+@pytest.mark.parametrize("cell", ["#N/A", "#NV", "#N/D", "#Н/Д", "#¡DIV/0!", "#ÜBERLAUF!"])
+def test_a_failed_formula_in_any_language_is_no_comment(hg, cell):
+    save(f"{cell}\n1\n{cell}\n2\n")
+    hg.refuses("missing value", "a.csv")
+    hg.check(np.array([0, 1, 0, 2]), "a.csv", "--fill", "0")
 
 
 INDEXES = {

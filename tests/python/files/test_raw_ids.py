@@ -25,6 +25,14 @@ def test_text_ids_come_as_a_list_or_a_file(hg, device):
     assert 'unknown id "07" at position 1' in hg.run("gather", *table, "7,07").stderr
 
 
+def test_an_index_that_pandas_saved_as_a_range_is_explained(hg):
+    frame = pd.DataFrame({"x": [1, 2]}, pd.RangeIndex(5, 7, name="id"))
+    frame.to_parquet("t.parquet")
+    hg.refuses("reset_index", "t.parquet", "--id-column", "id")
+    frame.reset_index().to_parquet("t.parquet")
+    assert rows(hg, "t.parquet", "--id-column", "id", "--raw-ids", "6") == [2]
+
+
 def test_integer_ids_are_not_rows(hg):
     ids = np.array([1, 0, 2**64 - 1], np.uint64)
     pd.DataFrame({"id": ids, "x": [1, 2, 3]}).to_parquet("t.parquet")
