@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -203,6 +204,11 @@ def test_appended_rows_have_the_tables_unit_and_columns(store, tmp_path):
         store.append("t", hg.open(us, key="t"))
     with pytest.raises(ValueError, match='"a", "b", not "b", "a"'):
         store.append("copy", hg.open(us, columns=["b", "a"]))
+    frame = pd.DataFrame({"a": [1], "b": [2.0]}, index=[7])
+    with pytest.raises(ValueError, match='"a", "b", not "b", "a"'):
+        store.append("copy", frame[["b", "a"]])
+    store.append("copy", frame)
+    assert store["copy"][:].tolist() == [[1, 2], [1, 2]]
     store.append("t", hg.open(ms, key="t"))
     store.append("ab", hg.open(us, columns=["a", "b"]))
     store.append("ab", [[3, 4]])

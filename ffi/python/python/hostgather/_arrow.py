@@ -1,6 +1,9 @@
 """Arrow data in memory, through Arrow's PyCapsule interface."""
 
+from importlib.util import find_spec
 from typing import Any
+
+import numpy as np
 
 from . import _native
 from ._native import Table
@@ -13,6 +16,19 @@ def is_arrow(data: Any) -> bool:
 def is_only_arrow(data: Any) -> bool:
     """Whether to wrap `data` as Arrow. pandas would make Arrow data by copying its own arrays."""
     return is_arrow(data) and not type(data).__module__.startswith("pandas")
+
+
+def named(data: Any) -> Any:
+    """A pandas frame's array as a pyarrow table, which keeps the columns' names; else `data`."""
+    names = list(getattr(data, "columns", ())) if is_arrow(data) and not is_only_arrow(data) else []
+    if len(names) < 2 or not all(isinstance(name, str) for name in names):
+        return data
+    array = np.asarray(data)
+    if array.dtype.kind not in "biuf" or not find_spec("pyarrow"):
+        return array
+    import pyarrow
+
+    return pyarrow.table(list(array.T), names=names)
 
 
 def table_of(data: Any, options: dict[str, Any]) -> Table:

@@ -231,7 +231,7 @@ class FeatureStore(Importing, ImportingEdges, MutableMapping[str, UnifiedTensor]
             rows = _in_type_of(self[name], rows)
         id_map = ids if ids is None or isinstance(ids, IdMap) else IdMap(ids)
         native_map = None if id_map is None else id_map._native
-        self._native.append(checked_name(name), _table_of(rows), native_map)
+        self._native.append(checked_name(name), _table_of(_arrow.named(rows)), native_map)
         self._drop_stale_tables()
 
     def __delitem__(self, name: str) -> None:
