@@ -53,9 +53,9 @@ def test_readme():
 
 def test_python():
     buffer = hg.UnifiedTensor(X).gather(IDS[::-1], device="cuda:0")
-    names = run("docs/python.md", host_ids=IDS, buffer=buffer, side=0, shards=["data.npz"])
+    names = run("docs/python.md", host_ids=IDS, buffer=buffer, side=0)
     assert_array_equal(on_host(buffer), X[IDS])
-    assert_allclose(names["rows"]["x"], 2 * X[IDS], atol=2 / 253)
+    assert_allclose(names["small"][IDS], 2 * X[IDS], atol=2 / 253)
 
 
 def test_tuning():
