@@ -23,8 +23,8 @@ impl UnifiedTensor {
     ///
     /// # Errors
     /// [`InvalidArgument`](crate::Error::InvalidArgument) if the table has no map. Those of
-    /// [`IdMap::to_rows`], such as [`UnknownId`](crate::Error::UnknownId), come at once on any
-    /// device. Then those of [`gather`](Self::gather).
+    /// [`IdMap::to_rows`](crate::IdMap::to_rows), such as [`UnknownId`](crate::Error::UnknownId),
+    /// come at once on any device. Then those of [`gather`](Self::gather).
     pub fn lookup<'a>(&self, raw: impl Into<RawIds<'a>>) -> Result<Array> {
         self.lookup_with(raw, &GatherOptions::new())
     }

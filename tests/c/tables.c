@@ -239,7 +239,9 @@ static void rows_on(const char *device) {
     hg_write_options checked = {.size = sizeof checked, .check = 1};
     FAILS(hg_table_write(table, &bad, &values, &checked), HG_ID_OUT_OF_RANGE, "id 9");
     OK(hg_table_write(table, &ids, &values, NULL));
-    OK(hg_table_index_add(table, &ids, &values, NULL));
+    FAILS(hg_table_index_add(table, &ids, &values, &checked), HG_ID_OUT_OF_RANGE, "id -4");
+    hg_write_options wrapping = {.size = sizeof wrapping, .bounds = HG_BOUNDS_REMAINDER};
+    OK(hg_table_index_add(table, &ids, &values, &wrapping));
     OK(hg_table_synchronize(table));
     hg_table_info info = {.size = sizeof info};
     OK(hg_table_get_info(table, &info));

@@ -94,11 +94,13 @@ class _Dynamic(nn.Module):
         """
         self.anchor.table.apply_changes(changes)
 
-    def _look_up(self, input: Any, ids: HostIds, bags: Lookup, shape: tuple[int, ...]) -> Any:
+    def _look_up(
+        self, anchor: Anchor, input: Any, ids: HostIds, bags: Lookup, shape: tuple[int, ...]
+    ) -> Any:
         """The result has a row for each element of `shape`."""
-        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-            raise RuntimeError("a table that grows cannot be traced, since its rows would be fixed")
-        anchor, wanted = self.anchor, ids.native
+        if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+            raise RuntimeError("a table that grows cannot be traced, or transformed by torch.func")
+        wanted = ids.native
         is_elsewhere = isinstance(input, torch.Tensor) and not input.is_cpu
         form = shape, input.device if is_elsewhere else anchor.device, anchor.dtype
         # Activation checkpointing repeats a forward pass inside the backward one.
@@ -109,7 +111,7 @@ class _Dynamic(nn.Module):
         if admits or is_trained:
             wanted = anchor.table.native.look_up(wanted, admits)
         if is_trained:
-            return _LookUp.apply(anchor, wanted, bags, form)  # type: ignore[no-untyped-call]
+            return _record(anchor, wanted, bags, form)
         return anchor.table.read(wanted, bags, *form)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
@@ -191,9 +193,9 @@ class DynamicEmbedding(_Dynamic):
         return outside_graph(self._forward, input)  # type: ignore[no-any-return]
 
     def _forward(self, input: Any) -> Any:
-        with self.anchor.table.checking_arguments():
+        with (anchor := self.anchor).table.checking_arguments():
             ids = HostIds.of(input)
-        return self._look_up(input, ids, UNPOOLED, ids.shape)
+        return self._look_up(anchor, input, ids, UNPOOLED, ids.shape)
 
 
 class DynamicEmbeddingBag(_Dynamic):
@@ -235,7 +237,7 @@ class DynamicEmbeddingBag(_Dynamic):
         return outside_graph(self._forward, input, offsets, per_sample_weights)  # type: ignore[no-any-return]
 
     def _forward(self, input: Any, offsets: Any, weights: torch.Tensor | None) -> Any:
-        table = self.anchor.table
+        table = (anchor := self.anchor).table
         with table.checking_arguments():
             ids = HostIds.of(input.reshape(-1) if isinstance(input, torch.Tensor) else input)
             shape = tuple(input.shape) if isinstance(input, torch.Tensor) else ids.shape
@@ -248,14 +250,14 @@ class DynamicEmbeddingBag(_Dynamic):
                 include_last_offset=self.include_last_offset,
             )
         if table.is_sharded or bags.mode == "max" or _lookup.needs_gradient(weights):
-            return _lookup.pool(self._look_up(input, ids, UNPOOLED, shape), bags)
+            return _lookup.pool(self._look_up(anchor, input, ids, UNPOOLED, shape), bags)
         starts = bags.offsets
         if starts is None:
             starts = torch.arange(shape[0], device="cpu") * shape[1]
             bags = bags._replace(
                 offsets=starts, weights=None if weights is None else weights.flatten()
             )
-        return self._look_up(input, ids, bags, (len(starts) - bags.include_last_offset,))
+        return self._look_up(anchor, input, ids, bags, (len(starts) - bags.include_last_offset,))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
@@ -266,8 +268,9 @@ class _LookUp(torch.autograd.Function):
     def forward(ctx: Any, anchor: Anchor, found: _native.Found, bags: Lookup, form: Any) -> Any:
         ctx.save_for_backward(bags.offsets, bags.weights)
         ctx.anchor, ctx.found, ctx.options = anchor, found, bags[3:]
+        rows = anchor.table.read(found, bags, *form)
         # A result must own its memory, or autograd forbids changing it in place.
-        return anchor.table.read(found, bags, *form).detach()
+        return rows.detach() if rows._is_view() else rows
 
     @staticmethod
     @once_differentiable
@@ -282,6 +285,10 @@ class _LookUp(torch.autograd.Function):
         )
         part = Contribution.of(lookup, result_gradient, table.no_rows)._replace(holds=(found,))
         return Gradient(table.no_rows, [part], anchor.device, anchor.dtype), None, None, None
+
+
+# `Function.apply` without its Python wrapper, which is there for functorch.
+_record: Any = super(torch.autograd.Function, _LookUp).apply  # type: ignore[misc]
 
 
 class _FromOwners(torch.autograd.Function):
