@@ -321,3 +321,42 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing():
     with pytest.raises(ValueError, match="3 ids that the table does not have"):
         hgt.optim.Adagrad(module.parameters()).load_state_dict(optimizer.state_dict())
     assert module.ids().tolist() == [9]
+
+
+def assign_data(mean, new):
+    mean.data = (mean.data + new.data) / 2
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda mean, new: mean.lerp_(new, 0.5),
+        lambda mean, new: mean.detach().copy_(new),
+        lambda mean, new: mean.data.mul_(0.5),
+        lambda mean, new: mean.__iadd__(new),
+        lambda mean, new: mean.__setitem__(..., new),
+        lambda mean, new: torch._foreach_lerp_([mean], [new], 0.5),
+        lambda mean, new: torch.add(mean, new, out=mean),
+        lambda mean, new: nn.init.normal_(mean),
+        lambda mean, new: nn.init.xavier_uniform_(mean),
+        assign_data,
+    ],
+)
+def test_a_write_to_the_parameter_is_refused_since_it_would_miss_the_rows(write):
+    module = hgt.DynamicEmbedding(DIM)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="holds no rows"):
+        write(*copy.deepcopy(module).parameters(), *module.parameters())
+
+
+def test_an_average_of_models_is_refused_but_the_parameter_can_be_read_and_moved():
+    module = hgt.DynamicEmbedding(DIM)
+    average = torch.optim.swa_utils.AveragedModel(module)
+    rows = module([1, 2])
+    with pytest.raises(RuntimeError, match="weight averaging"):
+        average.update_parameters(module)
+    (parameter,) = module.parameters()
+    for each in copy.deepcopy(parameter.data), pickle.loads(pickle.dumps(parameter.detach())):
+        assert type(each) is torch.Tensor and each.norm() == 0
+    parameter.data = parameter.data.double()
+    module.to_empty(device="cpu").share_memory()
+    assert_close(module([1, 2]), rows.double())

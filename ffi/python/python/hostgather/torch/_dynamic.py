@@ -120,7 +120,9 @@ class _Dynamic(nn.Module):
         gradient, is_trained, old.grad = old.grad, old.requires_grad, None
         old.requires_grad_(False)
         try:
-            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+            # `to_empty` replaces the anchor's data, which users may not.
+            with torch._C.DisableTorchFunctionSubclass():
+                super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
             old.requires_grad_(is_trained)
         # Some moves, such as from the meta device, make a plain parameter.

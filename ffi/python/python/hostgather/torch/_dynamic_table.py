@@ -21,6 +21,7 @@ from . import _views
 from ._dynamic_parts import Part
 from ._gradient import Contribution, Gradient
 from ._lookup import Lookup
+from ._no_rows import NoRows
 
 Tensors = dict[str, torch.Tensor]
 
@@ -142,7 +143,7 @@ class DynamicTable:
         self.load(checkpoint)
 
 
-class Anchor(torch.nn.Parameter):
+class Anchor(NoRows, torch.nn.Parameter):
     """A growing table's parameter. It has no rows, and its `.grad` collects the table's gradient."""
 
     table: DynamicTable
