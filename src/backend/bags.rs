@@ -161,7 +161,7 @@ impl Offsets {
         self.0[bags.end] - self.0[bags.start] + bags.len()
     }
 
-    /// Those of `bags` that begin within that stretch of their [`rows_moved`](Self::rows_moved).
+    /// The bags that begin within `rows`, a range counted as in [`rows_moved`](Self::rows_moved).
     pub(crate) fn share(&self, bags: &Range<usize>, rows: Range<usize>) -> Range<usize> {
         let first_bag = |row: usize| {
             let (mut low, mut high) = (bags.start, bags.end);

@@ -83,7 +83,7 @@ impl Cache {
     /// Takes memory only as it fills.
     pub(super) fn new(capacity: usize, row_bytes: usize) -> io::Result<Self> {
         let rows = unforked_pages(capacity * row_bytes)?;
-        // Only a wish: a kernel without huge pages refuses it.
+        // Best effort: a kernel without huge pages refuses it.
         let _ = rows.advise(memmap2::Advice::HugePage);
         let mut slots = Vec::new();
         slots.try_reserve_exact(QUEUES.len() + capacity)?;

@@ -19,7 +19,7 @@ pub(super) fn array_of<T: Element>(values: &[T], shape: &[usize]) -> Result<Arra
 
 /// Arrays that a caller has given back.
 pub(super) struct Given<'a> {
-    /// As messages name them.
+    /// Their name in errors.
     what: &'static str,
     arrays: BTreeMap<String, ArrayRef<'a>>,
 }

@@ -161,7 +161,7 @@ impl SinceTaken {
         map.sort(&mut rows).map(|()| rows)
     }
 
-    /// Each once, without those that have come back.
+    /// The distinct removed ids that are still gone.
     fn still_removed(&self, map: &ReusableMap) -> Result<IdList> {
         let removed = self.removed.reader();
         let (rows, _) = map.search(&removed)?;

@@ -116,7 +116,7 @@ impl Columns {
         [&mut self.rows].into_iter().chain(self.state.values_mut().flatten())
     }
 
-    /// Of one id, in all columns.
+    /// Summed over all columns.
     pub(super) fn row_bytes(&self) -> usize {
         self.all().map(Column::row_bytes).sum()
     }

@@ -106,7 +106,7 @@ impl Contents {
         Ok(rows)
     }
 
-    /// Up to `count` rows that no lookup holds, as falling places in `free` followed by `leaving`.
+    /// Up to `count` rows that no lookup holds, as descending indices into `free` + `leaving`.
     fn find_reusable(&mut self, count: usize, leaving: &[usize]) -> Result<Vec<usize>> {
         let all = self.free.len() + leaving.len();
         let mut places = fallible::with_capacity(count.min(all))?;

@@ -76,7 +76,7 @@ struct Shared {
     contents: ProcessBound<RwLock<Contents>>,
 }
 
-/// Another on each call.
+/// Unique in a process.
 fn next_number() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     NEXT.fetch_add(1, Relaxed)

@@ -90,7 +90,7 @@ impl Scores {
                 self.candidates.offer(self.rank(row));
             }
         }
-        // Rows that come and are removed again would otherwise pile up there.
+        // Otherwise rows that are added and removed would pile up in `later`.
         if self.candidates.later.len() > self.uses.len() / 4 {
             self.forget_candidates();
         }

@@ -143,7 +143,7 @@ impl Slots<'_, u64> {
     }
 }
 
-/// Of a slot that is not empty.
+/// `slot` must not be empty.
 #[inline(always)]
 fn row_of(slot: u64) -> usize {
     ((slot & ROW_MASK) as usize).wrapping_sub(1)

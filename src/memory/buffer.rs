@@ -153,7 +153,7 @@ impl Buffer {
         len: usize,
         writable: bool,
     ) -> Result<Self> {
-        // All of a table that another process allocated is no file, and keeps its huge pages.
+        // Attach another process's whole memfd table as memory, so it keeps its huge pages.
         let is_whole = || offset == 0 && file.metadata().is_ok_and(|file| file.len() == len as u64);
         if writable && len > 0 && is_sealed(&file) && is_whole() {
             return Self::attached(file, len, true, None);

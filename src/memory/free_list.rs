@@ -25,7 +25,7 @@ impl<B> FreeList<B> {
     }
 
     /// The smallest block that holds `bytes` and wastes at most as much again, among those that
-    /// `suits` accepts. Of equals it is the latest, which may still be in cache.
+    /// `suits` accepts. Ties go to the newest, which may still be in cache.
     pub(crate) fn take(&mut self, bytes: usize, suits: impl Fn(&B) -> bool) -> Option<B> {
         let fits = bytes..=bytes.saturating_mul(2);
         let (index, _) = (self.blocks.iter().enumerate().rev())

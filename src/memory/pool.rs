@@ -193,7 +193,7 @@ impl Block {
             (start, None, padding)
         } else {
             let pages = Pages::map(capacity, None).map_err(|_| refused())?;
-            // Only a wish: a kernel without huge pages refuses it.
+            // Best effort: a kernel without huge pages refuses it.
             let _ = pages.advise(0, capacity, Advice::PreferHugePages);
             (pages.start(), Some(pages), 0)
         };

@@ -69,7 +69,7 @@ impl Supply {
     fn over(file: File, len: usize, numa: Numa) -> Result<Self> {
         let pages = Pages::map(len, Some(&file)).map_err(|error| refusal(error, len))?;
         let nodes = numa.apply(pages.start(), len)?;
-        // Only a wish: a kernel without huge pages refuses it.
+        // Best effort: a kernel without huge pages refuses it.
         let _ = pages.advise(0, len, Advice::PreferHugePages);
         let taken = (0..len.div_ceil(HUGE_PAGE)).map(|_| Mutex::default()).collect();
         Ok(Self { file, pages, len, nodes, taken })
@@ -146,7 +146,7 @@ impl SharedPages {
     }
 }
 
-/// Only a wish, which spares the first gathers their page faults.
+/// Best effort: it spares the first gathers their page faults.
 fn map_present(pages: &Pages, len: usize) {
     threads::for_each(len.div_ceil(STRETCH), usize::MAX, |stretch| {
         let start = stretch * STRETCH;

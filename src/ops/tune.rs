@@ -13,7 +13,7 @@ use crate::table::route::chooser::Choice;
 use crate::{Result, Route};
 
 const TIME_FOR_A_PLAN: Duration = Duration::from_millis(30);
-/// Twice what it takes, unless the batch is too small to divide.
+/// Twice what settling takes, if the batch can be split.
 const MOST_CALLS_TO_SETTLE: usize = 24;
 
 /// What [`UnifiedTensor::tune`] measured.

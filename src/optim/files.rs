@@ -72,7 +72,7 @@ pub(super) fn open_or_create(
     });
     match (is_anothers, paths.is_empty()) {
         (true, false) => return Err(unusable("belongs to an earlier file of the table's name")),
-        // A count is all the state that there is, so nothing is lost.
+        // The step count is the only state, so a reset loses nothing.
         (true, true) => steps_file.reset(),
         (false, _) if steps_file.has_unfinished_step()? => {
             return Err(unusable(

@@ -21,7 +21,7 @@ const POLL_EVERY: Duration = Duration::from_millis(20);
 #[derive(Clone, Default)]
 pub(crate) struct Flag {
     is_raised: Arc<AtomicBool>,
-    /// When it counts as raised in any case.
+    /// From this time it counts as raised.
     deadline: Option<Instant>,
 }
 

@@ -52,7 +52,7 @@ impl<'a> ArrayFile<'a> {
     }
 
     /// Takes the space some way past `end`, since writes are faster into space that a file has. It
-    /// is only a wish: a write that finds none fails by itself.
+    /// is best effort: a write that finds none fails by itself.
     fn reserve_past(&self, end: u64) {
         let wanted = self.end.min(end.next_multiple_of(RESERVE_STEP_BYTES));
         let held = self.reserved.fetch_max(wanted, Relaxed);

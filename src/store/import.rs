@@ -324,7 +324,7 @@ struct Named(String, Source);
 
 impl Named {
     fn wrap(name: String, rows: Source) -> Source {
-        // Bare bytes have no fault left to show.
+        // Plain, unchecksummed rows cannot fail.
         if rows.as_plain().is_ok_and(|plain| plain.checksum.is_none()) {
             return rows;
         }

@@ -97,7 +97,7 @@ impl OpenOptions {
         self
     }
 
-    /// What parts the fields of a CSV file: a character, or `"::"`. A space stands for any run of
+    /// The field separator of a CSV file: a character, or `"::"`. A space stands for any run of
     /// blanks. Detected if not given.
     pub fn separator(mut self, separator: impl Into<String>) -> Self {
         self.read.separator = Some(separator.into());

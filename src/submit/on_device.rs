@@ -27,7 +27,7 @@ pub(super) struct Planned<'a> {
 }
 
 impl Planned<'_> {
-    /// For a part of this part, whose kernel is one of so many that run at once.
+    /// The plan for a slice of this part, one of `kernels` that run at once.
     pub(super) fn cut_to<'a>(&self, part: &'a Part<'a>, kernels: u32) -> Planned<'a> {
         let plan = self.plan.with_sms_shared_by(kernels);
         Planned { part, states: self.states.clone(), plan, route: self.route }
@@ -122,7 +122,7 @@ impl Submission<'_> {
         capture: Capture,
     ) -> Result<()> {
         loop {
-            // One mover takes all the parts of a write, so that a bad id in any stops them all.
+            // All the parts of a write take one route, so that a bad id in any stops them all.
             if parts.iter().any(|planned| planned.route == Route::Cpu) {
                 return self.write_on_cpu();
             }

@@ -13,9 +13,9 @@ use crate::table::pending::PendingWork;
 use crate::table::route::chooser::{Choice, CpuShare};
 use crate::table::route::measurements::{BatchKind, TimedCall};
 
-/// Address translation keeps up with a smaller table: an H100's reaches twice as far.
+/// A smaller table fits the GPU's translation cache: an H100's covers twice this.
 const LEAST_MEASURED_TABLE_BYTES: usize = 256 << 20;
-/// Fewer are read in the time that ordering them, or waking the CPU's threads, takes.
+/// Reading fewer ids is quicker than sorting them or waking the CPU's threads.
 const LEAST_MEASURED_IDS: usize = 4096;
 
 /// A read for which there is something to choose. It names parts by their numbers.
@@ -147,7 +147,7 @@ impl Submission<'_> {
         let sizes: Vec<_> =
             sharers.iter().map(|&at| (parts[at].id_count(), parts[at].part.rows.count)).collect();
         let is_balancing = choice.cpu_share > 0.0 && !matches!(kind.cpu, CpuShare::Fixed(_));
-        // A rate can be measured only if the mover has a row to move.
+        // To be timed, the CPU and the kernel each need a row.
         let one_row = 1.0 / sizes.iter().map(|&(_, rows)| rows).sum::<usize>().max(2) as f64;
         let least = if is_balancing { one_row } else { 0.0 };
         let kept = kernel_rows(&sizes, choice.cpu_share.clamp(least, 1.0 - least));

@@ -100,7 +100,7 @@ impl<'a> Scores<'a> {
     }
 }
 
-/// The index of the `count` rows with the highest scores. Of equals, and without scores, the first.
+/// Indexes the `count` best-scoring rows. Ties go to the lower row; with no scores, all rows tie.
 pub(crate) fn choose(
     table_rows: usize,
     count: usize,

@@ -105,9 +105,9 @@ impl<'py> Argument<'py> {
 
 /// An argument's memory, for one call.
 pub enum Memory<'py> {
-    /// Of an array that nothing uses once the call has returned, so a reference is enough.
+    /// An array that is not used after the call returns, so a reference is enough.
     Referred(Strided, Bound<'py, PyAny>),
-    /// Of one that may have to be kept for longer.
+    /// An array that may have to outlive the call.
     Borrowed(Bound<'py, Array>),
 }
 
@@ -253,7 +253,7 @@ impl<'py> Lane<'py> {
         if !self.is_current_in(framework) {
             return self.borrow(framework, object).map(Memory::Borrowed);
         }
-        // The order of the stream that it was allocated on keeps it from being reused too early.
+        // The framework's allocator reuses memory in stream order, so a reference is enough.
         let elements = match framework.get().exchange().and_then(|exchange| exchange.peek(object)) {
             Some(elements) => elements,
             None => Strided::clone(self.borrow(framework, object)?.get()),

@@ -31,7 +31,7 @@ pub fn borrow(array: &Array, storage: Bound<'_, Array>, device: &str) -> PyResul
     let (start, writable) = (whole.start, whole.writable);
     // SAFETY: the owner keeps those bytes. For a torch tensor, `_torch_storage.py` sees to that where
     // they are used between calls, and otherwise each call first looks whether the tensor has moved.
-    // The manual has the program order any access by other ways.
+    // The manual makes the program synchronise any other access.
     let bytes = unsafe { HostTensor::from_raw_parts(start, len, writable, storage.unbind()) };
     let host = bytes.and_then(|bytes| bytes.view(offset, layout)).map_err(exception)?;
     Ok(Table::new(detached(py, || UnifiedTensor::new(host, device))?, array.writable))

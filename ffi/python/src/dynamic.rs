@@ -68,7 +68,7 @@ impl<'a> HostIds<'a> {
     }
 }
 
-/// The crate's `Lookup`, a name that the package has given to a module's arguments.
+/// The crate's `Lookup`, renamed because the Python package has its own `Lookup`.
 #[pyclass(frozen, module = "hostgather._native")]
 pub struct Found(hostgather::Lookup);
 
@@ -83,7 +83,7 @@ impl Found {
 #[pyclass(frozen, module = "hostgather._native")]
 pub struct DynamicTable {
     core: ManuallyDrop<hostgather::DynamicTable>,
-    /// Of an empty table, which says in what framework rows come.
+    /// An empty table's source, which sets the rows' framework.
     source: Py<Source>,
     loans: ManuallyDrop<Loans>,
 }

@@ -47,14 +47,14 @@ impl Drop for Loan {
 
 #[derive(Default)]
 struct Ledger {
-    /// Those that an earlier review found unfinished, oldest first. They take no more arrays, or a
+    /// Loans that an earlier review found unfinished, oldest first. They take no more arrays, or a
     /// host that keeps ahead of the device would never see one end.
     reviewed: VecDeque<Loan>,
     /// One for each stream that has been used since.
     recent: Vec<Loan>,
     recent_calls: usize,
     recent_bytes: usize,
-    /// When the first of those calls that lent anything but integers was made.
+    /// Time of the oldest unreviewed call that borrowed a non-integer array.
     rows_since: Option<Instant>,
     /// A buffer that is passed again and again costs no memory to hold.
     last_addresses: SmallVec<[usize; 4]>,

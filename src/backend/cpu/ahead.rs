@@ -1,4 +1,4 @@
-//! Walking a block's rows while asking for those to come.
+//! Walking a block's rows while prefetching the next.
 //!
 //! A prefetch that misses in the TLB holds up retirement until its page is found, so only the walks
 //! within one reorder window overlap. Narrow rows therefore want the fewest instructions a row, and
@@ -21,7 +21,7 @@ pub(super) const MOST_BLOCK_IDS: usize = 512;
 const MOST_BLOCK_BYTES: usize = 256 << 10;
 /// What a core reads in about twice the time that memory takes to answer.
 const BYTES_AHEAD: usize = 8 << 10;
-/// Lines asked for ahead of the one being copied, unless the prefetcher [is deep](Prefetcher::is_deep).
+/// Lines prefetched ahead of the one being copied, unless the prefetcher [is deep](Prefetcher::is_deep).
 pub(super) const LINES_AHEAD: usize = 32;
 /// How many entries follow those of a block's rows, so that looking ahead needs no bounds check.
 /// They are only prefetched, and may be anything.
@@ -31,13 +31,13 @@ const TRANSLATION_LEAD: usize = 4;
 const BURST_ROWS: usize = 16;
 const LEAST_BURST_ROW_BYTES: usize = 1024;
 
-/// How many rows of `row_bytes` to ask for ahead of their use.
+/// How many rows of `row_bytes` to prefetch.
 #[inline(always)]
 pub(super) fn rows_ahead(row_bytes: usize) -> usize {
     (BYTES_AHEAD / row_bytes.max(1)).clamp(2, PADDING)
 }
 
-/// The same stretch of bytes in any row of a table, to be asked for with the fewest instructions.
+/// The same stretch of bytes in any row of a table, to be prefetched with the fewest instructions.
 #[derive(Clone, Copy)]
 pub(super) struct Stretch {
     rows: HostRows,

@@ -110,7 +110,7 @@ impl Reader<'_> {
         self.bag_of.get(place).map_or(place, |&bag| bag as usize)
     }
 
-    /// Asks for what [`row`](Self::row) and the id's share will need.
+    /// Prefetches what [`row`](Self::row) and the id's share will need.
     #[inline(always)]
     pub(super) fn ask_for_place(self, place: usize, prefetcher: Prefetcher) {
         if !self.bag_of.is_empty() {

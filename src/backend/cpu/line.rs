@@ -125,7 +125,7 @@ impl Prefetcher {
         Self { to_first_level: false }
     }
 
-    /// Whether the first level can wait for a hundred lines or more. Then it is best to ask for whole
+    /// Whether the L1 cache can have a hundred or more misses in flight. If so, prefetch whole
     /// rows far ahead, and for nothing else.
     #[inline(always)]
     pub(super) fn is_deep(self) -> bool {

@@ -81,7 +81,7 @@ impl<'a> Pooler<'a> {
         }
     }
 
-    /// Ends the work. Bags are left for this to fill only if there were no ids, and so no run.
+    /// Zeroes the bags that no run has written, which happens only if there were no ids.
     pub(crate) fn finish(self) {
         for bag in self.open.place.bag..self.job.bags.offsets.bags() {
             // SAFETY: `new` was promised an output row for each bag.

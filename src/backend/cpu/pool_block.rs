@@ -16,7 +16,7 @@ use crate::tensor::{Conversion, NO_ROW};
 /// Stands for the padding row, as [`NO_ROW`] stands for a row of zeros. Real rows are below both.
 pub(super) const LEFT_OUT: u64 = NO_ROW - 1;
 
-/// How far ahead the output is asked for, where the hardware cannot foresee it.
+/// How far ahead to prefetch the output, where the hardware cannot foresee it.
 pub(super) const BAGS_AHEAD: usize = 12;
 
 /// How far the adding has got.
@@ -70,7 +70,7 @@ pub(super) struct Block<'a> {
     pub first: usize,
     /// The bags before this one are written out as they end.
     pub until: usize,
-    /// Whether no block came before, whose padding had the first of these rows asked for.
+    /// Whether this is the first block, so that no earlier one has prefetched its rows.
     pub is_cold: bool,
 }
 
@@ -93,7 +93,7 @@ impl Block<'_> {
         Ok(())
     }
 
-    /// Those to ask for before starting, if each row is otherwise asked for `lead` rows earlier.
+    /// The rows to prefetch before starting, given that the loop prefetches `lead` rows ahead.
     #[inline(always)]
     pub(super) fn rows_not_asked_for(&self, lead: usize) -> &[u64] {
         &self.rows[..if self.is_cold { lead.min(self.rows.len() - PADDING) } else { 0 }]

@@ -100,7 +100,7 @@ impl<const TYPE: usize, const K: usize> RowLoop for TileLoop<'_, TYPE, K> {
         let (block, Place { mut bag, mut members }) = (*block, *place);
         let (from, Block { table, out, rows, .. }) = (TYPES[TYPE], block);
         let sums = &mut lanes.chunks(sums)[first_chunk..][..K];
-        // Only the last chunk can be at other than a constant distance from the first.
+        // Chunks lie `N` columns apart, except the last, which may overlap.
         let (first, last) = (first_chunk * N, lanes.first_column(first_chunk + K - 1));
         let column = |k: usize| if k + 1 == K { last } else { first + k * N };
 

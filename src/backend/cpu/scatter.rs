@@ -9,7 +9,7 @@ use crate::backend::interface::{Number, Update};
 use crate::os::threads;
 use crate::tensor::{Float, NO_ROW};
 
-/// A thread picks its own from this many ids at a time.
+/// A thread scans this many ids at a time for its rows.
 const BLOCK_IDS: usize = 2048;
 
 /// Updates row `rows[i]` of `table` with row `i` of `values`, skipping [`NO_ROW`].
@@ -27,7 +27,7 @@ pub(crate) unsafe fn scatter(table: HostRows, rows: &[u64], values: HostRows, up
             let mut picked = [MaybeUninit::<u16>::uninit(); BLOCK_IDS];
             for (block, rows) in rows.chunks(BLOCK_IDS).enumerate() {
                 let mut count = 0;
-                // With no branch, which would be mispredicted for every other id.
+                // Branchless: a branch on the owner would often be mispredicted.
                 for (index, &row) in rows.iter().enumerate() {
                     picked[count].write(index as u16);
                     count += usize::from((row != NO_ROW) & (owner(row, owners) == me));
@@ -107,7 +107,7 @@ impl Picked<'_> {
         );
     }
 
-    /// Calls `change` with each row and its value, while asking for those to come.
+    /// Calls `change` with each row and its value, while prefetching the next.
     #[inline(always)]
     fn for_each(&self, change: impl Fn(*mut u8, *const u8)) {
         let &Self { table, rows, values, indices } = self;

@@ -1,4 +1,4 @@
-//! One thread's rows of a step: summing each row's gradients, and asking for the rows to come.
+//! One thread's rows of a step: summing each row's gradients, and prefetching the next rows.
 
 use super::ahead::{Stretch, rows_ahead};
 use super::arithmetic::{Arithmetic, Real, RowLoop, WIDE};

@@ -134,7 +134,7 @@ impl Digit {
         (key >> self.shift) as usize & (self.values - 1)
     }
 
-    /// Copies `keys` to `sorted` in the order of this digit, keeping the order of equals.
+    /// Copies `keys` to `sorted` in the order of this digit. The sort is stable.
     fn sort(self, keys: &[u64], sorted: &mut [u64], parts: usize) -> Result<()> {
         assert!(keys.len() == sorted.len() && u32::try_from(keys.len()).is_ok());
         let part = |part: usize| &keys[keys.len() * part / parts..keys.len() * (part + 1) / parts];

@@ -41,7 +41,7 @@ impl Events {
     /// The event must be from [`take`](Self::take), and not be used again.
     pub(super) unsafe fn release(&self, event: RawEvent) {
         let mut spare = self.spare.lock();
-        // Recording it again does not change what the streams that wait on it wait for.
+        // Reuse is safe: recording an event again does not affect waits already queued.
         if spare.len() < MOST_SPARE {
             return spare.push(event);
         }

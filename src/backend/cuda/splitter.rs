@@ -13,7 +13,7 @@ use crate::backend::interface::{RawEvent, RawStream, Splitter};
 
 pub(super) struct GpuSplitter {
     context: PrimaryContext,
-    /// Apart from the fences' events, which are cheaper because they keep no time.
+    /// Kept apart from the fences' events, which are untimed and so cheaper.
     timed: Events,
 }
 

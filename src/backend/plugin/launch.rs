@@ -97,7 +97,7 @@ pub(super) unsafe fn launch(
             Work::Step(rule, _, layout) => {
                 let state = operands.tables[1..].iter().map(|table| (table.host, table.address));
                 let rule = Rule {
-                    // Without its decay, which `obstacle` turns away, AdamW is Adam.
+                    // `obstacle` refuses weight decay, and AdamW without it is Adam.
                     algorithm: match rule.algorithm {
                         Algorithm::AdamW => Algorithm::Adam,
                         other => other,

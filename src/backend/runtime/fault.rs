@@ -147,7 +147,7 @@ impl Faults {
         }
         let late =
             self.late.iter().find(|(stream, _)| *stream == user).and_then(|(_, late)| late.0.pop());
-        // Of a split call, the kernel has the lower positions.
+        // In a split call the kernel's ids precede the CPU's.
         let Some(index) = self.first_set(|stream| stream == user) else {
             return late.map_or(Ok(()), Err);
         };

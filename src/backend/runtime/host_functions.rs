@@ -31,10 +31,10 @@ pub(super) struct HostFunctions {
     slots: Pinned,
     /// The last copies from each slot, with that of the slot whose turn is next at the front.
     copied: [(usize, Option<Fence>); 2],
-    /// Each with its size. Only the last is used. Freeing the smaller ones would wait for the device.
+    /// Buffers and sizes. Only the last is used; freeing the older ones would wait for the device.
     downloads: Vec<(Pinned, usize)>,
     downloaded_bytes: usize,
-    /// Oldest first, each with a fence that follows it. The driver may skip one, so it frees nothing.
+    /// Oldest first, each with the fence after it. Owned here, since the driver may never run a call.
     queued: VecDeque<(Arc<Call>, Fence)>,
 }
 

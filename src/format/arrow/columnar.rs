@@ -103,7 +103,7 @@ impl<B: Batches> Columnar<B> {
         Ok(labels)
     }
 
-    /// Beside numbers that cannot be read, the one column that can is more likely their ids than
+    /// If unreadable columns hold numbers, the one readable column is more likely their ids than
     /// the table. Names, notes and times are left out without that doubt.
     fn doubt_left_out(&self, selection: &Selection) -> Result<()> {
         let picked = &selection.columns[0];

@@ -77,7 +77,7 @@ impl<'a> Declared<'a> {
     }
 }
 
-/// Like all here, it takes `lines` that are parted at blanks.
+/// Like all here, it takes `lines` that are split at blanks.
 fn matrix(lines: &[Line<'_>]) -> Result<Option<Matrix>, String> {
     let Some(banner) = lines.first().filter(|line| line.number == 1) else { return Ok(None) };
     let says = |word: &str| banner.cells.iter().any(|own| own.eq_ignore_ascii_case(word.as_ref()));
@@ -128,7 +128,7 @@ fn vectors(
     } else if let Some((vectors, rows)) = counted_vectors(lines, options) {
         return Some((lines[0].number, vectors, Some(rows)));
     }
-    // Counts that are skipped, in a file that was cut short, still give the width.
+    // A skipped line of counts, as in a shortened file, still gives the width.
     let all = (skipped == 1).then(|| whole.lines(Syntax::BLANKS, usize::MAX));
     let counted = all.and_then(|all| Some(counted_vectors(&all, options)?.0));
     Some((skipped, counted.or_else(|| bare_vectors(lines, options))?, None))
@@ -147,7 +147,7 @@ fn counted_vectors(lines: &[Line<'_>], options: &ReadOptions) -> Option<(Vectors
     (2 * below.iter().filter(is_vector).count() >= below.len().max(1)).then_some((vectors, rows))
 }
 
-/// Without counts, most lines must be a word and as many numbers, which are parted by spaces.
+/// Without counts, most lines must be a word and as many numbers, separated by spaces.
 fn bare_vectors(lines: &[Line<'_>], options: &ReadOptions) -> Option<Vectors> {
     let numbers = |line: &Line<'_>| {
         let mut parts = line.bytes.trim_ascii_end().split(|&byte| byte == b'\t');

@@ -133,7 +133,7 @@ impl Dialect {
         self.columns.iter().rposition(|column| column.role != Role::Margin).map_or(0, |at| at + 1)
     }
 
-    /// It goes on from "line N".
+    /// The text after "line N".
     pub(super) fn ragged(&self, record: &[u8], count: usize) -> String {
         let advice = match self.width() {
             _ if self.syntax.has_quotes && record.contains(&b'"') => super::rows::PLAIN_QUOTES,

@@ -73,7 +73,7 @@ impl Top<'_> {
     fn names_in(&self, comment: &Line<'_>, syntax: Syntax) -> Option<Vec<String>> {
         let marks = comment.bytes.iter().take_while(|byte| b"#% ".contains(byte)).count();
         let line = Line::new(&comment.bytes[marks..], &Splitter::new(syntax));
-        // Where blanks part the cells, any few words of prose would pass for names.
+        // If blanks separate cells, any few words of prose would pass for names.
         let may_be_prose = syntax.separator == b' ' && has_comment_mark(comment.bytes);
         let is_names = (!may_be_prose || self.options.header == Some(true)) && self.is_names(&line);
         Some(line.names())

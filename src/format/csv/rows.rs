@@ -211,7 +211,7 @@ impl Rows {
 
     fn check(&self, whole: &Survey, options: &ReadOptions) -> Result<(), String> {
         let (dialect, rows) = (&self.dialect, whole.rows);
-        // Editors leave blank lines at the end, and those who write a null so write a header too.
+        // Editors add blank lines at the end. Tools that write a null as one also write a header.
         let may_end_in_null = dialect.columns.len() > 1 || dialect.header_line.is_some();
         let is_doubtful =
             |&line: &usize| line < self.last_line || may_end_in_null && line < self.end_line;
@@ -311,7 +311,7 @@ impl Rows {
         Ok(())
     }
 
-    /// `cause` goes on from "line N".
+    /// `cause` follows "line N".
     pub(super) fn fault(&self, line: usize, record: &[u8], cause: &str) -> Error {
         let mut words = record.split(|&byte| self.dialect.syntax.parts_cells(byte));
         let is_note = line == self.last_line && !words.any(Notation::any_reads);

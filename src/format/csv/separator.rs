@@ -1,4 +1,4 @@
-//! What parts the cells of a line.
+//! What separates a line's cells.
 
 use super::fields::{Notation, is_text};
 use super::sample::{Line, Sample, likely_rows, median};
@@ -19,7 +19,7 @@ fn syntax(separator: &str, options: &ReadOptions) -> Result<Syntax, String> {
     Ok(Syntax { separator, is_doubled, has_quotes, vectors: None })
 }
 
-/// The best separator parts most lines evenly, then leaves only numbers, then has the highest rank,
+/// The best separator cuts most lines evenly, then leaves only numbers, then has the highest rank,
 /// and then leaves the most text as numbers.
 pub(super) fn find(sample: Sample<'_>, options: &ReadOptions) -> Result<Syntax, String> {
     if let Some(given) = &options.separator {

@@ -30,7 +30,7 @@ pub(super) struct Vectors {
 }
 
 impl Syntax {
-    /// Under this, every line is a record.
+    /// No quotes, so a line is a record.
     pub(super) const BLANKS: Self =
         Self { separator: b' ', is_doubled: false, has_quotes: false, vectors: None };
 

@@ -153,7 +153,7 @@ impl<'a> Site<'a> {
     fn check_room(&self, schema: &Schema) -> Result<()> {
         let [offsets, edges] = schema.lengths();
         let word = if schema.is_narrow() { size_of::<u32>() } else { size_of::<u64>() };
-        // Each is in a temporary file as well as in the graph, and an edge with its target.
+        // Both also go in a temporary file, where an edge carries its target too.
         let needed = offsets as u128 * 2 * size_of::<u64>() as u128 + (edges * 5 * word) as u128;
         let free = rustix::fs::statvfs(self.folder).ok().filter(|disk| disk.f_blocks > 0);
         match free.map(|disk| u128::from(disk.f_bavail) * u128::from(disk.f_frsize)) {

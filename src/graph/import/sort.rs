@@ -32,7 +32,7 @@ const FEWEST_BINS: usize = 16;
 const MOST_BINS: usize = 1 << 12;
 /// Threads with less room than this would spend their time on small writes.
 const BYTES_A_THREAD: usize = 16 << 20;
-/// A thread sorts its most in a fraction of a second, and so hears Ctrl-C in time.
+/// Even the largest is sorted in under a second, so Ctrl-C is noticed in time.
 const CAPACITIES: Range<usize> = 1 << 10..1 << 24;
 
 /// The source, the id and the target.
@@ -222,7 +222,7 @@ pub(super) fn sorted<W: Word>(
 
 struct Dealt<W> {
     buckets: Vec<Bucket>,
-    /// The buckets are in the first. Dealing one again moves it to the same place in the other.
+    /// Buckets start in the first. Splitting one moves it to the same offset in the other.
     spools: [Spool; 2],
     offsets: Spool,
     budget: Budget,
@@ -299,7 +299,7 @@ impl<W: Word> Dealt<W> {
             before = first;
         }
         ends.iter_mut().for_each(|end| *end += before - first_edge);
-        // More targets than fit have no edges, and so all end at one place.
+        // Several steps occur only with no edges, so `ends` can repeat.
         targets.clone().step_by(step).try_for_each(|first| {
             let ends = &ends[..step.min(targets.end - first)];
             stop::check()?;

@@ -19,7 +19,7 @@ use crate::os::stop;
 
 /// Edges are tested in blocks that a mask has a bit for.
 const BLOCK: usize = u64::BITS as usize;
-/// How far ahead a column's memory is asked for.
+/// How far ahead a column is prefetched.
 const EDGES_AHEAD: usize = 256;
 const EDGES_A_LINE: usize = 8;
 /// Up to this many candidates, counting those below each is quicker than partitioning them.

@@ -122,7 +122,7 @@ impl Canary {
     }
 }
 
-/// Which word of its page holds a secret. At one place, many would share a few lines of the cache.
+/// Which word of its page holds a secret. A fixed offset would crowd them into a few cache sets.
 #[inline]
 fn place_of(secret: u64) -> usize {
     (secret >> 55) as usize

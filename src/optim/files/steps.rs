@@ -120,7 +120,7 @@ impl StepsFile {
         let Some(Owner { file, steps_file, header }) = owner else {
             return self.word(Word::StepsFile).store(0, SeqCst);
         };
-        // In this order, a kill between any two leaves an owner that is still accepted.
+        // In this order, a kill between two stores still leaves a valid owner.
         self.word(Word::TableHeader).store(header, SeqCst);
         self.word(Word::TableFile).store(file, SeqCst);
         self.word(Word::StepsFile).store(steps_file, SeqCst);

@@ -227,7 +227,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// Words could be, and so could the 0 and 1 that pandas gives to columns without names.
+/// Whether a line may be a header: no integers, or the 0, 1 of pandas' unnamed columns.
 fn could_be_names(ids: &[Cow<'_, [u8]>]) -> bool {
     let values = ids.iter().map(|id| plain_integer(str::from_utf8(id).ok()?));
     values.clone().all(|value| value.is_none()) || values.eq((0..ids.len() as i128).map(Some))

@@ -1,4 +1,4 @@
-//! The thread with which each user of a table admits others to it.
+//! The thread that hands a shared table to other processes.
 
 use std::fs::File;
 use std::io;
@@ -12,7 +12,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::socket::{Message, Socket, wait_for};
 
-/// How often those who wait hear that the loader is alive.
+/// How often waiting processes hear that loading goes on.
 const HEARTBEAT: Duration = Duration::from_millis(100);
 
 /// Answers on a listening socket until dropped. All users of a table accept on the same socket, so
@@ -30,7 +30,7 @@ struct State {
 }
 
 impl Door {
-    /// Those who come are told to wait until [`publish`](Self::publish).
+    /// Clients are told to wait until [`publish`](Self::publish).
     pub(super) fn open(listener: Socket) -> io::Result<Self> {
         let state = Arc::new(State {
             table: OnceLock::new(),
@@ -42,7 +42,7 @@ impl Door {
         Ok(Self { state, keeper: Some(keeper.spawn(move || keepers.keep(&listener))?) })
     }
 
-    /// Hands `table`, which must be complete, to all who wait and all who come.
+    /// Sends `table`, which must be complete, to waiting and later processes.
     pub(super) fn publish(&self, table: File) {
         self.state.table.get_or_init(|| table);
         self.state.ring();

@@ -29,7 +29,7 @@ use crate::memory::access::{self, Access};
 use crate::tensor::HostIds;
 use crate::{Error, Result};
 
-/// When each mover finished, if the call was timed and the mover had a part in it.
+/// When the kernel and the CPU finished, if the call was timed and they had rows.
 pub(super) struct Ends {
     pub kernel: Option<Timestamp>,
     pub cpu: Option<Timestamp>,

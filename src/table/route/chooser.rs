@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use crate::backend::{Plan, Route};
 
-/// The median of this many passes over one slow call, such as the first, which allocates.
+/// A median of this many timings ignores one slow call, like the first, which allocates.
 const SAMPLES: usize = 3;
 /// The CPU's cores have other work, so they are taken only for this gain in rate.
 const CLEAR_GAIN: f64 = 1.2;
@@ -24,14 +24,14 @@ const RETRY_BUDGET: f64 = 0.005;
 const LEAST_RETRY_COST: f64 = 0.25;
 /// Timing costs the host a few driver calls.
 const CALLS_BETWEEN_TIMINGS: u32 = 4;
-/// Each mover keeps this much, so that its rate stays known.
+/// CPU and kernel each keep this share, so both stay timed.
 const LEAST_SHARE: f64 = 0.02;
 
 /// What the caller allows the CPU.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum CpuShare {
     Fixed(f64),
-    /// The share at which both movers finish together.
+    /// The share at which CPU and kernel end together.
     Balanced,
     /// That share if it is a clear gain, and otherwise none.
     IfFaster,
@@ -59,7 +59,7 @@ pub(crate) struct Trial {
     cpu_share: f64,
 }
 
-/// From the start of a call until each mover had finished, divided by all the call's ids.
+/// How long the kernel and the CPU each took from the call's start, per id of the call.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Times {
     pub kernel: f64,
@@ -70,7 +70,7 @@ pub(crate) struct Chooser(SmallVec<[Candidate; 4]>);
 
 struct Candidate {
     order: bool,
-    /// `None` to balance the movers.
+    /// `None` for a balanced share.
     fixed_share: Option<f64>,
     /// What its time is multiplied by before it is compared.
     handicap: f64,
@@ -78,9 +78,9 @@ struct Candidate {
     recent: SmallVec<[Sample; SAMPLES]>,
     samples_wanted: usize,
     calls_since_timed: u32,
-    /// Samples are free until then: at first, and after it has surprised as the fastest.
+    /// While false, timing it costs no credit: at first, or if the fastest's time jumps.
     is_known: bool,
-    /// What it may spend on retries, in calls of the fastest.
+    /// Its budget for retries; 1 is the fastest's call time.
     credit: f64,
 }
 
@@ -99,7 +99,7 @@ impl Chooser {
             CpuShare::Balanced => &[(None, 1.0)],
             CpuShare::IfFaster => &[(Some(0.0), 1.0), (None, CLEAR_GAIN)],
         };
-        // The first serves a job of one call. Ordering costs a large table little, and can gain much.
+        // Ordered comes first, as a job may make one call: on a large table it costs little.
         let orders = [true, false].into_iter().filter(|&on| order.is_none_or(|only| only == on));
         let candidates = shares.iter().flat_map(|&(fixed_share, handicap)| {
             orders.clone().map(move |order| Candidate {
@@ -144,7 +144,7 @@ impl Chooser {
             candidate.credit += if index == fastest { 0.0 } else { RETRY_BUDGET };
         }
         let indices = || 0..self.0.len();
-        // In reverse, so that of equals the first is taken.
+        // Reversed, so that a tie goes to the first.
         let neediest = indices().rev().max_by_key(|&index| self.0[index].samples_wanted);
         let is_due =
             |&index: &usize| index != fastest && self.0[index].credit >= cost(&self.0[index]);
@@ -220,7 +220,7 @@ impl Candidate {
     }
 }
 
-/// The share at which both movers would have finished together, at the rates that they had.
+/// The share at which the CPU and the kernel would have finished together, at these rates.
 ///
 /// Each slows the other, so this is too hopeful when `cpu_share` was far off. That gets the new
 /// share tried, and the next sample corrects it.

@@ -185,7 +185,7 @@ class _OrderedBatches(RawBatches):
                 "whose order only one can read; give each thread its own iterator"
             ) from None
         try:
-            # A loop over `order` would call `iter` on it, which makes Lightning's start again.
+            # A `for` would call `iter(order)`, which restarts Lightning's iterator.
             for _ in range(batches):
                 if (positions := next(order, None)) is None:
                     break

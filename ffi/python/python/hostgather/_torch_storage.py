@@ -50,7 +50,7 @@ class Guard:
     def __del__(self) -> None:
         hooks = vars(self._storage)
         for name in _SHARING:
-            # A newer guard may have put its own there.
+            # Leave a newer guard's hook in place.
             if name in hooks and hooks[name].args[0]() in (None, self):
                 del hooks[name]
 

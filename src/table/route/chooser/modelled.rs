@@ -39,7 +39,7 @@ fn with_busy_cores(machine: Machine) -> Machine {
 }
 
 impl Machine {
-    /// For each mover: its fixed cost, its time alone after that, and the link's part of that time.
+    /// For kernel and CPU: the fixed cost, the time alone after it, and the link's part of that.
     fn demands(self, Choice { order, cpu_share }: Choice) -> [(f64, f64, f64); 2] {
         let (kernel_ids, cpu_ids) = (IDS * (1.0 - cpu_share), IDS * cpu_share);
         let spans = self.table_bytes / 65_536.0;
@@ -53,7 +53,7 @@ impl Machine {
         [(launches, translation.max(requests), requests), (first_piece, fill.max(copy), copy)]
     }
 
-    /// Where the movers want more than the whole link, both slow down until one has finished.
+    /// If kernel and CPU want more than the whole link, both slow down until one finishes.
     fn times(self, choice: Choice) -> Times {
         let [kernel, cpu] = self.demands(choice);
         let wanted = |(_, time, link): (f64, f64, f64)| link / time.max(1.0);

@@ -46,7 +46,7 @@ def settle_samplers(
             else:
                 options["batch_sampler"] = _with_sampler(outer, sampler)
 
-    # What Lightning found in a loader that was given no sampler only says whether it shuffled.
+    # If the user gave no sampler, the one that Lightning passes only says whether to shuffle.
     if is_lightnings and _takes_each_seed_once(sampler, seeds.shape[-1]):
         if outer is None:
             options |= {"sampler": None, "shuffle": type(sampler) is RandomSampler}

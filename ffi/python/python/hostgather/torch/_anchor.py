@@ -28,7 +28,7 @@ class _SetAside(list[Pending]):
 
 # By backward pass and weight. The pass owns each list, so one that fails leaves nothing behind.
 _set_aside: weakref.WeakValueDictionary[tuple[int, int], _SetAside] = weakref.WeakValueDictionary()
-# An anchor keeps autograd's node for its weight alive, which programs that never compile are spared.
+# An anchor keeps its weight's autograd node alive, so make none until something is compiled.
 _are_wanted = False
 
 

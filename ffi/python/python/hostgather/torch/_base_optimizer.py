@@ -246,7 +246,7 @@ class BaseOptimizer(torch.optim.Optimizer):
                 for weight in tables_of(group):
                     self._restore(weight, group, taken.pop(weight))
 
-        # As the last hook before and the first after, so that the user's see the tables' state.
+        # Our pre-hook runs last and our post-hook first, so users' hooks see the tables' state.
         with (
             self.register_load_state_dict_pre_hook(take_out),
             self.register_load_state_dict_post_hook(put_back, prepend=True),

@@ -59,7 +59,7 @@ def save(state: Any, store: FeatureStore) -> None:
         return None
 
     def write(tables: dict[str, Any], shards: dict[str, Any]) -> None:
-        # Of a growing table that was sharded, as of any other, only rows and their state are entries.
+        # Sharded or not, a growing table gets store entries only for its rows and optimiser state.
         joined = {
             path: torch.from_numpy(tables.pop(name))
             for path, name in names.items()
@@ -144,7 +144,7 @@ def _tables_of_last(store: FeatureStore) -> list[str]:
     try:
         return list(_read(now._saved(_REST)[:].tobytes(), "meta")["tables"].values())
     except (KeyError, FormatError, pickle.UnpicklingError):
-        # There is none, or none that can be read, which must not keep a good one from being saved.
+        # A missing or unreadable old checkpoint must not stop a new one from being saved.
         return []
 
 

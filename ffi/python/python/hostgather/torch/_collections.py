@@ -145,7 +145,7 @@ class _Collection(nn.Module):
         weights, keys = self._weights(), tuple(keys)
         if self._has_altered_table():
             return self._look_up_in_turn(keys, batch)
-        # The gradient of a factor needs its row, which a pooled call never stores.
+        # A per-id weight's gradient needs its row, which pooling never stores.
         if needs_gradient(batch.weights):
             return self._pool_in_torch(keys, batch)
         if torch.compiler.is_compiling():

@@ -117,7 +117,7 @@ class ShardedDynamicTable(DynamicTable):
             answers, failure = self._serve(asked, ticket), None
         except Exception as error:  # noqa: BLE001
             answers, failure = [f"{type(error).__name__}: {error}"] * len(asked), error
-        # The length goes with a failure too, since the other parts may have grown.
+        # Exchange lengths even after a failure: other ranks' parts may have grown.
         heard = self._exchange(Call.LOOK_UP, [(self.native.len(), each) for each in answers])
         self._len = sum(length for length, _ in heard)
         self._raise_any_failure([answer for _, answer in heard], failure)
@@ -205,7 +205,7 @@ class ShardedDynamicTable(DynamicTable):
 
     def take_changes(self) -> Tensors:
         self._check_whole()
-        # If this call fails, some parts will have given up their changes, so the next is the whole.
+        # A failure here loses some parts' changes, so the next call must return the whole table.
         is_whole, self._has_lost_changes = self._has_lost_changes, True
         of_each = self.ranks.from_each(Call.TAKE, lambda: _numpy(self.native.take_changes()))
         number, is_any_whole = np.max([theirs["counters"] for theirs in of_each], 0)

@@ -126,7 +126,7 @@ class OwnRows:
             return lambda: draw(self.local)
 
         def draw_all() -> None:
-            # Cut at whole runs, with no short one left over, the pieces get the numbers of one call.
+            # Cutting at multiples of _DRAWN_TOGETHER rows gives the same numbers as a single draw.
             runs = pieces_of(self.rows // _DRAWN_TOGETHER, self.row_bytes * _DRAWN_TOGETHER)
             cuts = [0, *(piece.start * _DRAWN_TOGETHER for piece in runs[1:]), self.rows]
             for start, stop in itertools.pairwise(cuts):

@@ -20,7 +20,7 @@ from ._lookup import dtype_of
 _aten = torch.ops.aten
 # These write to a tensor's memory without going through the dispatcher, or counting a version.
 WRITE_MEMORY = (torch.Tensor.apply_, torch.Tensor.map_, torch.Tensor.map2_)
-# The compiler follows bases until there is none, and a guard is one more view.
+# The compiler follows `_base` to its end, so a base must not be wrapped again.
 _GET_BASE: Any = torch.Tensor._base.__get__  # type: ignore[union-attr]
 
 

@@ -191,7 +191,7 @@ class Weight(StandIn):
                 f"assigning to .data would part this weight from {left}, which training would then "
                 "not reach; write the rows with weight.data.copy_(rows)"
             )
-        # Work on a weight gives tensors on the CPU, and of its table's type. Those change neither.
+        # Results computed from a weight are CPU tensors of the table's type: not a move or a cast.
         is_like_a_result = not isinstance(rows, Weight)
         keeps_device = is_like_a_result and rows.is_cpu
         keeps_dtype = is_like_a_result and rows.dtype == dtype_of(self._table)
