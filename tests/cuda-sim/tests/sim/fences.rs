@@ -29,6 +29,6 @@ fn a_bad_id_is_stored_before_its_position_is_checked_again() {
         assert!(verdicts.iter().all(|&fenced| fenced), "{file}: {verdicts:?}");
         checked += verdicts.len();
     }
-    assert!(checked >= 6, "the four gathers, convert and group_count all report bad ids");
-    assert_eq!(fenced_stores(&read("gather.ptx").replace("membar.sys", "membar.gl")), [false; 4]);
+    assert!(checked >= 7, "the five gathers, convert and group_count all report bad ids");
+    assert_eq!(fenced_stores(&read("gather.ptx").replace("membar.sys", "membar.gl")), [false; 5]);
 }

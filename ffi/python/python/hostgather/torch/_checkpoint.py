@@ -85,6 +85,8 @@ def load(store: FeatureStore) -> Any:
         KeyError: The store has no checkpoint.
         FormatError: It is damaged.
     """
+    if not isinstance(store, FeatureStore):
+        raise TypeError(f"load takes a hostgather.FeatureStore, not {type(store).__name__}")
     if _REST not in store:
         raise KeyError(f"{store.path} has no checkpoint")
     saved = _read(store._saved(_REST)[:].tobytes(), "cpu")
