@@ -39,7 +39,7 @@ pub(super) struct ReadArguments {
     /// CSV: whether the last row is a total or a note, to leave out
     #[arg(long)]
     footer: Option<bool>,
-    /// CSV: what parts the fields, such as ';', '::' or tab [default: detected]
+    /// CSV: what separates the fields, such as ';', '::' or tab [default: detected]
     #[arg(long, value_name = "TEXT")]
     separator: Option<String>,
     /// CSV: whether a " at the start of a field quotes it

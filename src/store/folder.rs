@@ -56,7 +56,12 @@ pub(super) fn count_missing(directory: &Path) -> usize {
 #[cfg(feature = "cli")]
 pub(super) fn remove_if_empty(directory: &Path, new_folders: usize) {
     let Ok(locked) = LockedFolder::wait_for(directory, None) else { return };
-    if Manifest::read(directory, None).is_ok_and(|now| now.entries.iter().next().is_none()) {
+    // Only a store's next writer would clear away the arrays of a change that failed.
+    let is_array = |file: fs::DirEntry| file.file_name().to_str().is_some_and(is_array_file);
+    let has_no_array = fs::read_dir(directory).is_ok_and(|files| !files.flatten().any(is_array));
+    if has_no_array
+        && Manifest::read(directory, None).is_ok_and(|now| now.entries.iter().next().is_none())
+    {
         let _ = [MANIFEST, LOCK].map(|file| fs::remove_file(directory.join(file)));
         drop(locked);
         let _ = directory.ancestors().take(new_folders).try_for_each(fs::remove_dir);

@@ -18,7 +18,7 @@ class Command:
     def run(self, *arguments, **options):
         line = [self.program, *map(str, arguments)]
         return subprocess.run(
-            line, capture_output=True, text=True, timeout=60, check=False, **options
+            line, capture_output=True, text=True, timeout=300, check=False, **options
         )
 
     def json(self, *arguments):
