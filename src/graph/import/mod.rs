@@ -77,16 +77,16 @@ impl FeatureStore {
     /// # let folder = tempfile::tempdir().unwrap();
     /// # let path = folder.path();
     /// let mut store = FeatureStore::create(path, &OpenOptions::new())?;
-    /// store.insert("edge", &HostTensor::from_vec(vec![0i64, 1, /* and */ 2, 1], &[2, 2])?)?;
+    /// store.insert("edge", &HostTensor::from_vec(vec![0i64, 1, 2, 1, 2, 3], &[3, 2])?)?;
     /// store.import_graph("cites", "edge", &GraphOptions::new().undirected(true))?;
-    /// assert_eq!(Graph::load(&store, "cites")?.in_degrees(), [1, 2, 1]);
+    /// assert_eq!(Graph::load(&store, "cites")?.in_degrees(), [1, 2, 2, 1]);
     /// # Ok::<(), hostgather::Error>(())
     /// ```
     ///
     /// # Errors
     /// - [`Error::MissingKey`] if there is no such table, and [`Error::Format`] if it is damaged.
-    /// - [`Error::InvalidArgument`] if it is no list of edges, or names a node that is negative or
-    ///   past the count.
+    /// - [`Error::InvalidArgument`] if it is no list of edges, names a node that is negative or
+    ///   past the count, or is so small that its shape fits both layouts.
     /// - [`Error::Io`] if the disk has no room for the graph and the temporary files.
     /// - Otherwise those of [`update`](Self::update).
     pub fn import_graph(&mut self, name: &str, edges: &str, options: &GraphOptions) -> Result<()> {
@@ -124,7 +124,9 @@ impl FeatureStore {
         let (site, mut tables) = (Site::new(self, options), Vec::new());
         for (edge_type, key) in edges {
             let (edge_type, key) = (edge_type.into(), key.as_ref());
-            tables.push(EdgeTable::survey(edge_type, key, &mut self.source(key)?, &site)?);
+            let mut source = self.source(key)?;
+            table::refuse_ambiguous(key, source.layout.shape())?;
+            tables.push(EdgeTable::survey(edge_type, key, &mut source, &site)?);
         }
         let entry = new_entry(&tables, options, &site)?;
         self.commit(&[(name.into(), Some(entry))])

@@ -41,16 +41,31 @@ pub(super) struct End {
     highest: Option<(u64, usize)>,
 }
 
+/// With two or three edges, only the name tells a row for each end from one for each edge.
+fn is_index(name: &str) -> bool {
+    name.contains("edge_index")
+}
+
+/// For a table that the user has named. Those of a data set have the layout of their format.
+pub(super) fn refuse_ambiguous(name: &str, shape: &[usize]) -> Result<()> {
+    match shape {
+        [2, 2 | 3] if !is_index(name) => Err(invalid!(
+            "{name:?} has the shape {shape:?}, which could be a row for each edge, or sources above \
+             targets; for the second, put \"edge_index\" in its name, and for either, make the graph \
+             with Graph's from_edges and save it"
+        )),
+        _ => Ok(()),
+    }
+}
+
 impl Shape {
     fn of(name: &str, source: &Source) -> Result<Self> {
         let (dtype, shape) = (source.layout.dtype(), source.layout.shape());
-        // With two or three edges, only the name tells a row for each end from one for each edge.
-        let is_index = name.contains("edge_index");
         let (edges, firsts, stride) = match *shape {
             _ if !dtype.is_integer() || source.quantized.is_some() => {
                 return Err(invalid!("the edges in {name:?} must be integers"));
             }
-            [2, edges] if is_index || !(2..=3).contains(&edges) => (edges, [0, edges], 1),
+            [2, edges] if is_index(name) || !(2..=3).contains(&edges) => (edges, [0, edges], 1),
             [edges, width @ (2 | 3)] => (edges, [0, width - 1], width),
             _ => {
                 return Err(invalid!(

@@ -90,8 +90,13 @@ def test_sources_past_32_bits(store):
 @pytest.mark.parametrize(
     ("table", "options", "error", "message"),
     [
-        ([[0, 1], [2, -3]], {}, ValueError, "edge 1 has the target -3"),
-        ([[0, 1], [5, 2]], {"num_nodes": 5}, ValueError, "source 5, but the graph has 5 nodes"),
+        ([[0, 1], [2, -3], [0, 0]], {}, ValueError, "edge 1 has the target -3"),
+        (
+            [[0, 1], [5, 2], [0, 0]],
+            {"num_nodes": 5},
+            ValueError,
+            "source 5, but the graph has 5 nodes",
+        ),
         ([[0, 2**60]], {}, OSError, "raw ids"),
         ([[0.0, 1.0]], {}, ValueError, "must be integers"),
         ([0, 1, 2], {}, ValueError, "no list of edges"),
@@ -108,7 +113,7 @@ def test_bad_edges_change_nothing(store, table, options, error, message):
 
 
 def test_a_damaged_table_makes_no_graph_and_a_graph_replaces_no_table(store):
-    store["edge"] = np.array([[0, 1], [1, 2]])
+    store["edge"] = np.array([[0, 1], [2, 0], [1, 2]])
     with pytest.raises(ValueError, match="edge"):
         store.import_graph("edge", "edge")
     (file,) = Path(store.path).glob("array-*")
@@ -127,3 +132,12 @@ def test_ctrl_c_leaves_the_old_graph(store):
         store.import_graph("built", "edge", memory_bytes=1)
     assert sorted(os.listdir(store.path)) == before
     assert hg.Graph.load(store, "built").num_edges == 1
+
+
+def test_a_shape_that_fits_both_layouts_is_refused(tmp_path):
+    store, ring = hg.FeatureStore.create(tmp_path), np.array([[0, 1, 2], [1, 2, 0]])
+    store.update({"edges": ring, "edge_index": ring})
+    with pytest.raises(ValueError, match="could be a row for each edge"):
+        store.import_graph("ring", "edges")
+    store.import_graph("ring", "edge_index")
+    assert list(hg.Graph.load(store, "ring").in_degrees()) == [1, 1, 1]
