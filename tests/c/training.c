@@ -181,9 +181,11 @@ static void gathers(const char *device) {
 
     hg_bags bags = {.size = sizeof bags, .ids = INTS(-1, 1), .offsets = &offsets, .mode = "mean", .include_last_offset = 1};
     FAILS(hg_table_gather_pooled(a, &bags, outs, NULL), HG_ID_OUT_OF_RANGE, "-1");
-    hg_array_free(ids.array), ids = on(device, INTS(3, 1)), bags.ids = &ids;
+    hg_view members = on(device, INTS(3, 1));
+    bags.ids = &members;
     OK(hg_table_gather_pooled(a, &bags, outs, NULL));
     CHECK(equals(outs, FLOATS(0, 0, 2, 12)));
+    hg_array_free(members.array);
     float row[2];
     hg_view grid = *INTS(1, 0, 2);
     grid.ndim = 2, grid.shape = (int64_t[]){1, 3};

@@ -57,7 +57,7 @@ def labor_rows(bench: Bench, seeds: int) -> str:
 def labor_batch(bench: Bench, width: int) -> Race:
     """A whole batch of 1,024 with LABOR, with {width} features a node"""
     graph = dense_graph(bench)
-    tables = {"x": hg.UnifiedTensor(fill(torch.empty(graph.num_nodes, width)), copy=True)}
+    tables = {"x": hg.UnifiedTensor(fill(torch.empty(graph.num_nodes, width)).numpy(), copy=True)}
 
     def load(method: str) -> Call:
         sampler = hg.NeighborSampler(graph, [15, 10, 5], method=method)

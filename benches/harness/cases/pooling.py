@@ -51,7 +51,7 @@ def by_width(bench: Bench, memory: str, width: int, bags: int) -> Race:
 
     def in_order(ids: torch.Tensor) -> torch.Tensor:
         first = min(int(ids[0]), len(tensor) - len(ids))
-        return tensor[first : first + len(ids)].sum()
+        return tensor[first : first + len(ids)].sum().reshape(1)
 
     return replace(race(bench, table, bags), ceilings={"summing as many rows in order": in_order})
 
