@@ -290,7 +290,7 @@ class _LookUp(torch.autograd.Function):
 
 
 # `Function.apply` without its Python wrapper, which is there for functorch.
-_record: Any = super(torch.autograd.Function, _LookUp).apply  # type: ignore[misc]
+_record: Any = super(torch.autograd.Function, _LookUp).apply
 
 
 class _FromOwners(torch.autograd.Function):
