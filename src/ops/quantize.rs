@@ -40,6 +40,7 @@ impl UnifiedTensor {
         let as_f32 = GatherOptions::new().dtype(DType::F32);
         self.conversion(&as_f32)
             .map_err(|_| invalid!("only floats can be quantised, not {}", self.dtype()))?;
+        self.wait_until_readable()?;
         self.verify_checksums()?;
         let stored = HostTensor::build(encoded.shape(), DType::U8, Numa::default(), |bytes| {
             let in_place = self.stored.in_memory().filter(|_| self.encoding.is_none());

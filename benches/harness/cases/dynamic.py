@@ -42,7 +42,7 @@ def forward(bench: Bench, count: int, batch: int) -> Race:
     """Forward pass, {batch:,} of {count:,} known ids"""
     ids, ours, index, rows = bench.kept(_tables, bench.size(count))
     plain = hgt.Embedding.from_pretrained(rows, freeze=False)
-    torchs = torch.nn.Embedding.from_pretrained(rows, freeze=False, sparse=True)
+    torchs = torch.nn.Embedding.from_pretrained(rows, freeze=False, sparse=True)  # type: ignore[no-untyped-call]
     draw, detach = bench.ids(len(ids), batch), torch.Tensor.detach
 
     def by_hand(raw: torch.Tensor) -> Any:
@@ -60,7 +60,7 @@ def forward(bench: Bench, count: int, batch: int) -> Race:
 def step(bench: Bench, count: int, batch: int) -> Race:
     """A whole step of Adagrad, {batch:,} of {count:,} known ids"""
     ids, ours, index, rows = _tables(bench.size(count))
-    torchs = torch.nn.Embedding.from_pretrained(rows, freeze=False, sparse=True)
+    torchs = torch.nn.Embedding.from_pretrained(rows, freeze=False, sparse=True)  # type: ignore[no-untyped-call]
     draw, gradient = bench.ids(len(ids), batch), torch.randn(bench.size(batch), WIDTH)
 
     def by_hand(raw: torch.Tensor) -> Any:

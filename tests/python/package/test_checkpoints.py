@@ -1,6 +1,5 @@
 """Checkpoints are whole: `state_dict` for every kind of table, and `save` and `load`."""
 
-import collections
 import io
 
 import numpy as np
@@ -86,13 +85,17 @@ def test_each_table_is_an_entry_and_the_last_checkpoints_go(store):
     assert torch.equal(hgt.Embedding.from_pretrained(store["net/weight"])(ALL), X)
 
 
+class Tally(dict):
+    """Unlike `defaultdict`, no library that another test imports tells torch that it is safe."""
+
+
 @pytest.mark.parametrize(
     "value, words",
     [
         ([1, np.float32(0.5)], r"state\['extra'\]\[1\] is of the type float32"),
         (hg.IdMap([5, 6]), "IdMap"),
         (nn.Linear(2, 2), "Linear"),
-        (collections.defaultdict(list), "kind of dict"),
+        (Tally(), "kind of dict"),
         ({np.int64(1): 2}, "a key"),
     ],
 )
