@@ -65,7 +65,6 @@ class DynamicTable:
             self.no_rows = UnifiedTensor(torch.empty(0, dim, dtype=torch.float32, device="cpu"))
         """An empty table of the same width, for code that asks a table only for that."""
         self.native = _native.DynamicTable(self.no_rows._source, dim, options)
-        self.loaded_early: weakref.WeakSet[RowState] = weakref.WeakSet()
         self._states: list[weakref.ref[RowState]] = []
         self.all.add(self)
 
@@ -133,7 +132,8 @@ class DynamicTable:
 
     def load(self, checkpoint: Mapping[str, Any]) -> None:
         self.native.load(arrays_of(checkpoint))
-        for state in list(self.loaded_early):
+        # An optimiser that was loaded first has been waiting for these ids.
+        for state in self.states():
             state.native()
 
     def __reduce__(self) -> Any:
@@ -197,7 +197,6 @@ class RowState:
         if self._unloaded is not None:
             self._native.load(arrays_of(self._unloaded))
             self._unloaded = None
-            self.table.loaded_early.discard(self)
         return self._native
 
     def configure(self, settings: dict[str, Any]) -> None:
@@ -216,7 +215,6 @@ class RowState:
         """The state is by id, so in a table that is still empty it waits for the table's checkpoint."""
         if self.table.len() == 0 and len(saved.get("ids", ())) > 0:
             self._unloaded = saved
-            self.table.loaded_early.add(self)
         else:
             self._native.load(arrays_of(saved))
 
