@@ -71,7 +71,7 @@ pub enum Error {
     OutOfMemory {
         /// The size of the request.
         needed: usize,
-        /// Which limit was met, and what it leaves.
+        /// Which limit was reached, and how much memory it leaves.
         reason: String,
     },
 
@@ -141,7 +141,7 @@ pub enum Error {
         call: &'static str,
         /// The driver's result code.
         code: i64,
-        /// The driver's own words for it.
+        /// The driver's message for that code.
         message: String,
     },
 
@@ -190,12 +190,12 @@ impl Error {
     }
 }
 
-/// A file's name for a message. It may have come from a folder that someone else filled.
+/// A path for a message, escaped, since a file's name may hold control characters.
 pub(crate) fn shown(path: &Path) -> String {
     escaped(&path.to_string_lossy())
 }
 
-/// `text` with escapes in place of the characters that would steer a terminal.
+/// `text` with escapes in place of the control characters that a terminal would act on.
 fn escaped(text: &str) -> String {
     let mut shown = String::new();
     for letter in text.chars() {
@@ -227,7 +227,8 @@ macro_rules! invalid {
 }
 pub(crate) use invalid;
 
-/// Logs that a result is the same but comes by a slower way. Bindings know these by their target.
+/// Warns of a fallback: the result is the same, but slower. Bindings recognise these by their log
+/// target.
 macro_rules! warn_of_fallback {
     ($($message:tt)*) => {{
         use $crate::os::messages::{FALLBACK, send};

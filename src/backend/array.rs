@@ -80,7 +80,7 @@ impl Array {
         let nbytes = data.view.contiguous_bytes("the data")?;
         if device.is_cpu() {
             let array = Self::on_host(data.view.shape, data.view.dtype)?;
-            // SAFETY: `data` borrows that many bytes, and the array is new and as long.
+            // SAFETY: `data` borrows `nbytes` bytes, and the new array has the same size.
             unsafe { source.copy_to_nonoverlapping(array.as_ptr(), nbytes) };
             return Ok(array);
         }
@@ -224,10 +224,11 @@ impl Array {
     /// contents, and once the array is dropped its memory is not reused until that work has run.
     /// For an array on the host it does nothing.
     ///
-    /// A stream from [`Stream::from_raw`] may be gone by then, so memory that was used on one is set
-    /// aside. When 32 arrays or 256 MiB have gathered, the next allocation marks the work of all the
-    /// device's streams, which a graph capture in progress does not survive. CUDA does that without
-    /// waiting if its driver has `cuCtxRecordEvent`; elsewhere the host waits for the whole device.
+    /// A stream from [`Stream::from_raw`] may be gone by then, so memory that was used on one is
+    /// not reused at once. When 32 such arrays or 256 MiB have piled up, the next allocation
+    /// records an event over all the device's streams, which a graph capture in progress does not
+    /// survive. CUDA does that without waiting if its driver has `cuCtxRecordEvent`; elsewhere the
+    /// host waits for the whole device.
     ///
     /// See the example on [`Backend`](crate::Backend).
     ///
@@ -241,7 +242,7 @@ impl Array {
 
     /// Queues a copy into another runtime's array on the same CUDA device.
     ///
-    /// Unlike [`use_on`](Self::use_on), this sets no memory aside.
+    /// Unlike after [`use_on`](Self::use_on), the memory can be reused as soon as the copy has run.
     #[doc(hidden)]
     pub fn copy_into<'a>(&self, out: impl Into<ArrayMut<'a>>, stream: &Stream) -> Result<()> {
         let (from, to) = (self.view(), out.into().view);

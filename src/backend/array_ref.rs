@@ -62,7 +62,7 @@ pub(crate) struct View<'a> {
     pub place: Place<'a>,
     pub dtype: DType,
     pub shape: Shape,
-    /// Bytes from one index of the first axis to the next, where that leaves gaps.
+    /// The stride of the first axis in bytes, or `None` if the array is contiguous.
     pub stride: Option<usize>,
     /// Bytes from the first element to the end of the last, all of them borrowed.
     pub extent: usize,
@@ -98,7 +98,7 @@ impl<'a> Place<'a> {
 }
 
 impl<'a> DevicePlace<'a> {
-    /// The library's own memory that this is part of, if it is.
+    /// The library's allocation that holds the array, or `None` for another runtime's memory.
     pub(crate) fn memory(&self) -> Result<Option<&'a DeviceMemory>> {
         let reach = |owner: &'a ProcessBound<_>| owner.get().ok_or_else(|| forked(self.device));
         self.owner.map(reach).transpose()
@@ -151,8 +151,8 @@ impl<'a> View<'a> {
         }
     }
 
-    /// The addresses taken, in the memory of [`Self::device`] or, if that has no pointers, in one
-    /// allocation there.
+    /// The range of bytes that the array spans: addresses or, on a device without pointers, offsets
+    /// within its allocation.
     #[inline]
     pub(crate) fn addresses(&self) -> Range<usize> {
         let start = match self.place {
@@ -173,7 +173,7 @@ impl<'a> View<'a> {
         overlap(&self.addresses(), &other.addresses()) && space(self) == space(other)
     }
 
-    /// An error unless a kernel can address the elements.
+    /// Fails unless the elements are aligned as a kernel needs.
     pub(crate) fn check_aligned(&self, what: &str) -> Result<()> {
         let (dtype, size) = (self.dtype, self.dtype.size().min(8));
         match (self.addresses().start | self.stride.unwrap_or(0)).is_multiple_of(size) {

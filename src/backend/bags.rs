@@ -48,14 +48,14 @@ impl fmt::Display for Pooling {
     }
 }
 
-/// How ids are divided into bags and pooled, apart from the arrays that say so.
+/// The settings for dividing ids into bags and pooling them. Offsets and weights come separately.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct BagLayout {
-    /// The work is on `count` bags from this one on, of the `total` that the ids are divided into.
+    /// This part covers bags `first..first + count`, of `total` in the whole call.
     pub first: usize,
     pub count: usize,
     pub total: usize,
-    /// How many ids each has, if there are no offsets.
+    /// The number of ids in every bag, if there are no offsets.
     pub even_length: Option<usize>,
     pub mode: Pooling,
     /// A row that bags leave out, as though its id were not there.
@@ -73,7 +73,7 @@ impl BagLayout {
         self.count == self.total
     }
 
-    /// Some of these bags, counted from the first of them.
+    /// A range of these bags, numbered from `first`.
     pub(crate) fn only(self, bags: Range<usize>) -> Self {
         assert!(bags.end <= self.count);
         Self { first: self.first + bags.start, count: bags.len(), ..self }
@@ -95,16 +95,17 @@ impl BagLayout {
 pub(crate) struct Offsets(Vec<usize>);
 
 impl Offsets {
-    /// For bags of one length. Returns also the positions of their ids, from where these count.
+    /// Offsets for bags of equal length, and the positions of those bags' ids in the call. The
+    /// offsets count from the start of those positions.
     pub(crate) fn even(bags: &BagLayout) -> Result<(Self, Range<usize>)> {
         let len = bags.even_length.expect("bags have offsets or one length");
         let starts = fallible::collect((0..bags.count + 1).map(|bag| bag * len))?;
         Ok((Self(starts), bags.first * len..(bags.first + bags.count) * len))
     }
 
-    /// Copies and checks those of the [offsets](HostIds::offsets) that `bags` have, and returns them
-    /// as [`even`](Self::even) does. The last of all the bags ends with the ids, and if there is an
-    /// offset for that, it must say so: PyTorch pools the ids after a short one in some modes only.
+    /// Copies and checks the [offsets](HostIds::offsets) of `bags`, and returns them as
+    /// [`even`](Self::even) does. An offset that ends the last bag must equal the number of ids:
+    /// given a smaller one, PyTorch pools the remaining ids in some modes and drops them in others.
     pub(crate) fn read(offsets: HostIds<'_>, bags: &BagLayout) -> Result<(Self, Range<usize>)> {
         let (first, end, ids) = (bags.first, bags.first + bags.count, offsets.table_rows() - 1);
         let given = offsets.rows_at(first..offsets.len().min(end + 1))?;
@@ -134,7 +135,7 @@ impl Offsets {
         self.0.len() - 1
     }
 
-    /// How many ids are in a bag.
+    /// The number of ids in all the bags together.
     pub(crate) fn ids(&self) -> usize {
         self.0[self.bags()]
     }
@@ -229,7 +230,8 @@ pub(crate) struct HostBags<'a> {
 }
 
 impl HostBags<'_> {
-    /// Puts another part's bags after these, for a step, which has already resolved the ids of both.
+    /// Appends another part's offsets and weights, but not its ids: the step that calls this has
+    /// already resolved the ids of both parts.
     pub(crate) fn append(&mut self, more: Self) -> Result<()> {
         let (before, starts) = (self.offsets.ids(), &more.offsets.0[1..]);
         fallible::reserve(&mut self.offsets.0, starts.len())?;

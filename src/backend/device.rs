@@ -41,7 +41,7 @@ impl Device {
         self.backend == "cpu"
     }
 
-    /// Whether its memory is one space of addresses. Elsewhere each allocation may be a mere handle.
+    /// Whether device memory has flat addresses. If not, an allocation may be an opaque handle.
     #[inline]
     pub(crate) fn has_pointers(self) -> bool {
         self.is_cpu() || self.backend == "cuda"
@@ -67,9 +67,9 @@ impl fmt::Debug for Device {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DeviceInfo {
-    /// What to call it in this library.
+    /// The device, as this library's calls take it.
     pub device: Device,
-    /// What its maker calls it.
+    /// The vendor's name for it.
     pub name: String,
     /// Its own memory in bytes; for the host, as limited by the cgroup.
     pub memory_bytes: usize,

@@ -8,7 +8,9 @@ use super::{Device, Stream, registry};
 use crate::Result;
 use crate::os::fork::ProcessBound;
 
-/// The work that a stream had been given at one moment.
+/// A point in a stream's work, which completes once all that was queued before it has run. It tells
+/// when memory that was lent to a call, through
+/// [`ArrayRef::from_raw_parts`](crate::ArrayRef::from_raw_parts), may be freed.
 ///
 /// It tells when memory that was lent to a call, through
 /// [`ArrayRef::from_raw_parts`](crate::ArrayRef::from_raw_parts), may be freed.
@@ -52,7 +54,7 @@ impl Event {
         self.device == earlier.device && fences.is_some_and(|(own, earlier)| own.covers(earlier))
     }
 
-    /// Whether the work is known to have run, which a forked child never knows. It does not wait.
+    /// Whether the work has run. It does not wait, and is always false in a forked child.
     pub fn is_complete(&self) -> bool {
         self.fence.get().is_some_and(Fence::has_passed)
     }

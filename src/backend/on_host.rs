@@ -30,7 +30,7 @@ impl<'a> OnHost<'a> {
         let (start, _copy) = match array.view.place {
             Place::Host(start) => (start, None),
             Place::Device(_) => {
-                // The gaps come too, so that the stride still holds.
+                // Copy the gaps between rows too, so that the stride stays valid.
                 let extent = Layout::new(&[array.view.extent], DType::U8)?;
                 let copy = array.clone().view(0, &extent)?.to_host(stream)?;
                 (copy.as_ptr(), Some(Copy::Downloaded(copy)))
@@ -51,7 +51,7 @@ impl<'a> OnHost<'a> {
     /// The same elements in memory of their own, for when the original is about to be written.
     pub(crate) fn snapshot(&self) -> Result<Self> {
         let copy = Pooled::take(self.array.extent)?;
-        // SAFETY: `self` borrows or owns the whole extent, and the copy is new and as long.
+        // SAFETY: `self` borrows or owns the whole extent, and the new copy has the same size.
         unsafe { self.start.copy_to_nonoverlapping(copy.start(), self.array.extent) };
         Ok(Self { array: self.array, start: copy.start(), _copy: Some(Copy::Snapshot(copy)) })
     }
@@ -70,7 +70,7 @@ impl<'a> OnHost<'a> {
         self.as_ids_at(0..self.array.len(), table.rows(), bounds)
     }
 
-    /// The ids at `positions`, with their own positions counted from the first of them.
+    /// The ids at `positions`. Errors number them from 0, and not from `positions.start`.
     #[inline]
     pub(crate) fn as_ids_at(
         &self,

@@ -13,7 +13,7 @@ use crate::{Error, Result};
 /// library chooses whatever a plan leaves out, so the default plan, `auto`, leaves it everything.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Plan {
-    /// The route to prefer, which is never the CPU's. One that the caller demands comes first.
+    /// The route to prefer, never `Route::Cpu`. A route in the call's options overrides it.
     pub(crate) route: Option<Route>,
     /// The CPU's share on the split route.
     pub(crate) cpu_thousandths: Option<u16>,
@@ -38,12 +38,12 @@ impl Plan {
         Self { cpu_thousandths: share.map(|share| (share * 1000.0).round() as u16), ..self }
     }
 
-    /// For each of `kernels` that run at once within this plan's budget.
+    /// Divides the budget of multiprocessors among `kernels` that run at once.
     pub(crate) fn with_sms_shared_by(self, kernels: u32) -> Self {
         Self { sms: self.sms.map(|sms| (sms / kernels).max(1)), ..self }
     }
 
-    /// This plan, with `other`'s choices where it makes none.
+    /// This plan, with its unset fields taken from `other`.
     pub(crate) fn or(self, other: Self) -> Self {
         Self {
             route: self.route.or(other.route),

@@ -96,7 +96,7 @@ fn host() -> DeviceInfo {
     }
 }
 
-/// Opens an accelerator, or joins those who have it open.
+/// The device's shared context. The first call opens the device.
 pub(crate) fn context(device: Device) -> Result<Arc<Context>> {
     use std::collections::hash_map::Entry::{Occupied, Vacant};
 

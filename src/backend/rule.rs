@@ -86,7 +86,7 @@ pub(crate) struct Rule {
 }
 
 impl Rule {
-    /// Adds each row's sum to it.
+    /// Adds a row's summed gradients to the row: SGD with a learning rate of -1.
     pub(crate) const ADD: Self = Self {
         algorithm: Algorithm::Sgd,
         lr: -1.0,

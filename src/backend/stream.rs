@@ -89,7 +89,8 @@ impl Stream {
         queue.fence()?.wait()
     }
 
-    /// Runs `work`, whose calls on this stream's device then enter its context only once in all.
+    /// Runs `work` inside the context of this stream's device, so that its calls need not each
+    /// enter it.
     #[doc(hidden)]
     pub fn entered<T>(&self, work: impl FnOnce() -> T) -> T {
         // After a failure, each call tries for itself and reports the error.
@@ -97,7 +98,7 @@ impl Stream {
         work()
     }
 
-    /// The handle, once it is known to be one of `device`'s.
+    /// The handle, or an error if the stream is not on `device`.
     pub(crate) fn raw_on(&self, device: Device) -> Result<RawStream> {
         match self.device == device {
             true => Ok(self.raw),

@@ -35,7 +35,7 @@ impl ManagedTensor for Legacy {
     }
 
     unsafe fn own(this: NonNull<Self>) -> Managed {
-        // SAFETY: the terms are the same.
+        // SAFETY: `own` requires of its caller what `Managed::legacy` does.
         unsafe { Managed::legacy(this) }
     }
 }
@@ -52,7 +52,7 @@ impl ManagedTensor for Versioned {
     }
 
     unsafe fn own(this: NonNull<Self>) -> Managed {
-        // SAFETY: the terms are the same.
+        // SAFETY: `own` requires of its caller what `Managed::versioned` does.
         unsafe { Managed::versioned(this) }
     }
 }
@@ -85,8 +85,7 @@ unsafe extern "C" fn delete<M, O>(managed: *mut M) {
 impl Strided {
     /// A new managed tensor of these elements.
     ///
-    /// `owner` is called only if that can be made, and gives what the tensor's deleter will drop, on
-    /// any thread.
+    /// `owner` is called only on success. The tensor's deleter drops its result, on any thread.
     #[inline]
     pub fn to_dlpack<M: ManagedTensor, O: Send + 'static>(
         &self,

@@ -10,7 +10,7 @@ pub type Shape = SmallVec<[usize; 4]>;
 /// The bytes from one index of each axis to the next.
 pub type Strides = SmallVec<[isize; 4]>;
 
-/// Where an array's elements are. It does not keep them there.
+/// Where an array's elements are. It does not own them or keep them alive.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Strided {
     /// The first element.
@@ -25,7 +25,8 @@ pub struct Strided {
     pub device: Device,
 }
 
-// SAFETY: it is only an address; the unsafe functions that follow it state their own terms.
+// SAFETY: it holds only an address. The functions that dereference it are unsafe, and state their
+// own conditions.
 unsafe impl Send for Strided {}
 // SAFETY: as above.
 unsafe impl Sync for Strided {}
@@ -48,7 +49,7 @@ impl Strided {
         Self { start, shape: Shape::from_slice(shape), strides, dtype, device }
     }
 
-    /// The number of elements, or the greatest number if there are more.
+    /// The number of elements, saturating at `usize::MAX`.
     #[inline]
     pub fn count(&self) -> usize {
         self.shape.iter().fold(1, |count, &length| length.saturating_mul(count))
@@ -98,7 +99,8 @@ impl Strided {
     /// The elements must meet the terms of [`ArrayRef::from_raw_parts`].
     #[inline]
     pub unsafe fn as_input(&self) -> Result<ArrayRef<'_>> {
-        // SAFETY: both uses below span the elements, from the first to the end of the last.
+        // SAFETY: the caller answers for the elements, and both uses below span exactly those, from
+        // the first to the end of the last.
         let raw = |shape: &[usize], dtype| unsafe {
             ArrayRef::from_raw_parts(self.device, self.start, shape, dtype)
         };

@@ -9,7 +9,8 @@ use crate::memory::fallible;
 use crate::{Array, Result};
 
 impl Contents {
-    /// The rows of `ids`, once those that are due have one. After an error nothing has changed.
+    /// Gives a row to each unknown id that has now been seen often enough, and returns the rows of
+    /// all `ids`. After an error nothing has changed.
     pub(super) fn admit(&mut self, ids: &Reader<'_>) -> Result<Array> {
         let (mut rows, all_known) = self.map.search(ids)?;
         if !all_known {
@@ -24,8 +25,8 @@ impl Contents {
         Ok(rows)
     }
 
-    /// The row that each of the distinct `ids` gets, if any. `sightings` names one of them for each
-    /// time that it is in the batch.
+    /// The row that each of the distinct `ids` gets, or `UNKNOWN`. `sightings` has an index into
+    /// `ids` for each appearance in the batch.
     fn admit_unknown(&mut self, ids: IdList, sightings: &[i64], batch: &Array) -> Result<Vec<i64>> {
         let (needed, limit) = (self.options.admit_after, self.options.max_waiting);
         let fingerprints = ids.fingerprints()?;
@@ -69,7 +70,7 @@ impl Contents {
         rows.inspect_err(|_| self.forget_candidates())
     }
 
-    /// The rows whose ids must go, so that `arriving` more fit.
+    /// The rows to evict so that `arriving` more ids fit.
     fn victims(&mut self, arriving: usize, batch: &Array) -> Result<Vec<usize>> {
         let (len, most) = (self.map.len(), self.options.max_rows.unwrap_or(usize::MAX));
         let excess = (len + arriving).saturating_sub(most);

@@ -17,9 +17,9 @@ pub(super) fn array_of<T: Element>(values: &[T], shape: &[usize]) -> Result<Arra
     Array::copy_of(ArrayRef::from(values).reshape(shape)?, Device::CPU)
 }
 
-/// Arrays that a caller has given back.
+/// Named arrays from the caller: a checkpoint, a set of changes, or an optimiser's state.
 pub(super) struct Given<'a> {
-    /// Their name in errors.
+    /// What errors call them.
     what: &'static str,
     arrays: BTreeMap<String, ArrayRef<'a>>,
 }
@@ -40,7 +40,7 @@ impl<'a> Given<'a> {
         })
     }
 
-    /// Ids of which none may come twice.
+    /// The named array as ids. A repeated id is an error.
     pub(super) fn ids(&self, name: &str) -> Result<IdList> {
         match IdList::from_array(self.get(name)?)?.distinct()? {
             (ids, places) if ids.len() == places.len() => Ok(ids),

@@ -1,4 +1,4 @@
-//! What has changed in a table, for another one that follows it.
+//! Tracking what has changed in a table, so that a replica can be kept up to date.
 
 use super::DynamicTable;
 use super::admission::unknown_in;
@@ -13,7 +13,8 @@ const FEW_REMOVALS: usize = 4096;
 
 #[derive(Default)]
 pub(super) struct Changes {
-    /// `None` while the next set will be the whole table, so a table that nobody follows keeps nothing.
+    /// `None` while the next set will be the whole table, so a table with no replica tracks
+    /// nothing.
     since_taken: Option<SinceTaken>,
     /// The number of the last set that was taken, counting from 1.
     pub taken: u64,
@@ -33,14 +34,15 @@ impl Changes {
         self.since_taken.as_ref().map_or(0, nbytes)
     }
 
-    /// Makes room to note changes in `rows` rows, and gives the ids to note as removed.
+    /// Reserves room to track `rows` rows, and returns the ids of `leaving` for `note_removed`.
     pub(super) fn prepare(
         &mut self,
         rows: usize,
         leaving: &[usize],
         map: &ReusableMap,
     ) -> Result<IdList> {
-        // An empty table may turn from integers to text, which no list of removals could follow.
+        // An empty table may switch between integer and text ids, which one list of removals cannot
+        // hold. So the next set is the whole table.
         self.since_taken.take_if(|since| map.len() == 0 && since.removed.len() > 0);
         let Some(since) = &mut self.since_taken else { return Ok(IdList::default()) };
         fallible::lengthen(&mut since.is_changed, rows)?;
@@ -53,14 +55,15 @@ impl Changes {
         }
     }
 
-    /// Once the list is longer than the table, or cannot grow, the whole table is sent instead.
+    /// Adds to the list of removed ids. Once that is much longer than the table, or cannot grow,
+    /// the next set is the whole table instead.
     pub(super) fn note_removed(&mut self, ids: IdList, table_len: usize) {
         self.since_taken.take_if(|since| {
             since.removed.append(ids).is_err() || since.removed.len() > table_len + FEW_REMOVALS
         });
     }
 
-    /// For a table that has been loaded from a checkpoint, made after set `number`.
+    /// Restarts the tracking after loading a checkpoint that was saved after set `number`.
     pub(super) fn start_from(&mut self, number: u64) {
         *self = Self { since_taken: None, taken: number, applied: number };
     }
@@ -117,7 +120,8 @@ impl DynamicTable {
         })
     }
 
-    /// Makes this table agree with the one that gave `changes`. A read sees all of them or none.
+    /// Applies a set of changes from another table's [`take_changes`](Self::take_changes). A
+    /// concurrent read sees all of them or none.
     ///
     /// The sets must come in order. A table that joins later first [loads](Self::load) a checkpoint.
     ///

@@ -13,7 +13,8 @@ use crate::tensor::DType;
 use crate::{ArrayRef, Result};
 
 impl DynamicTable {
-    /// A copy of all that training needs to go on, but for the options and the optimisers' state.
+    /// A checkpoint: a copy of all that training needs to resume, except the options and the
+    /// optimisers' state.
     ///
     /// | Name | Contents |
     /// |---|---|
@@ -59,12 +60,13 @@ impl DynamicTable {
         })
     }
 
-    /// Makes the table what it was at [`save`](Self::save). Load each optimiser's state after it.
+    /// Replaces the table's contents with a checkpoint from [`save`](Self::save). Load each
+    /// optimiser's state afterwards.
     ///
     /// See the example on [`save`](Self::save).
     ///
     /// # Errors
-    /// Those of [`apply_changes`](Self::apply_changes), but for the order of the sets.
+    /// Those of [`apply_changes`](Self::apply_changes), except that no order is required.
     pub fn load<'a>(
         &self,
         checkpoint: impl IntoIterator<Item = (impl AsRef<str>, impl Into<ArrayRef<'a>>)>,
@@ -95,8 +97,8 @@ impl DynamicTable {
 }
 
 impl Contents {
-    /// Gives `ids` the "rows" of `given`, and returns their rows' numbers. The ids in `removed` go or,
-    /// if it is `None`, all others do.
+    /// Sets the rows of `ids` from the "rows" array of `given`, and returns their row numbers. It
+    /// also removes the ids in `removed` or, if that is `None`, every other id.
     pub(super) fn overwrite(
         &mut self,
         ids: &IdList,
@@ -127,7 +129,7 @@ impl Contents {
         Ok(rows)
     }
 
-    /// The rows of `removed`, or else all, but for those that are `staying`.
+    /// The rows to free: those of `removed`, or all if that is `None`, minus `staying`.
     fn rows_to_go(&self, removed: Option<&IdList>, staying: &[usize]) -> Result<Vec<usize>> {
         let mut rows = fallible::with_capacity(removed.map_or(self.map.len(), IdList::len))?;
         match removed {

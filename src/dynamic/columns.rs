@@ -21,7 +21,7 @@ const LEAST_GROWTH: usize = 1 << 16;
 pub(super) struct Column {
     memory: Growing,
     pub table: UnifiedTensor,
-    /// What a row of an optimiser's state starts from.
+    /// The initial value of each element, for an optimiser's state.
     pub first_value: f32,
 }
 
@@ -82,12 +82,12 @@ impl Column {
         });
     }
 
-    /// Sets rows of an optimiser's state as they start.
+    /// Resets rows of an optimiser's state to their initial value.
     ///
     /// # Safety
     /// As for [`fill`](Self::fill).
     pub(super) unsafe fn reset(&self, rows: &[usize]) {
-        // SAFETY: the caller has the same duty.
+        // SAFETY: `reset` requires of its caller what `fill` does.
         unsafe { self.fill(rows, |_, row| row.fill(self.first_value)) }
     }
 }
@@ -121,7 +121,8 @@ impl Columns {
         self.all().map(Column::row_bytes).sum()
     }
 
-    /// Makes the first `rows` rows of each column usable. After an error they all hold what they did.
+    /// Makes the first `rows` rows of each column usable. After an error their contents are
+    /// unchanged.
     pub(super) fn make_room(&mut self, rows: usize) -> Result<()> {
         let (capacity, row_bytes) = (self.rows.table.len(), self.row_bytes());
         if rows > capacity {

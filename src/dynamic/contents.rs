@@ -24,9 +24,9 @@ pub(super) struct Contents {
     free: Vec<usize>,
 }
 
-/// A change of ids, and of the values in rows.
+/// One atomic update of the table: ids to remove, ids to add, and rows to overwrite.
 pub(super) struct Exchange<'a> {
-    /// Distinct live rows whose ids go.
+    /// Distinct live rows whose ids are removed.
     pub leaving: &'a [usize],
     /// Distinct ids that the map does not hold.
     pub arriving: &'a IdList,
@@ -61,7 +61,7 @@ impl Contents {
         self.map.sort(&mut rows).map(|()| rows)
     }
 
-    /// Makes the change whole or, after an error, not at all. Returns the rows of `arriving`.
+    /// Applies the whole exchange or, after an error, none of it. Returns the rows of `arriving`.
     ///
     /// `fill` writes each row, given its place among `arriving` and then `rewritten`.
     pub(super) fn exchange(

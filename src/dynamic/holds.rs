@@ -1,4 +1,4 @@
-//! Which rows are in lookups that their callers still have.
+//! Which rows are held by lookups that are still alive, and so may not be evicted or reused.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
@@ -14,28 +14,30 @@ pub(super) struct Hold {
     pub has_stepped: AtomicBool,
 }
 
-/// The rows that some lookup names, without those of ids that have none.
+/// The row numbers in `rows`, skipping the -1 of unknown ids.
 pub(super) fn known(rows: &Array) -> impl Iterator<Item = usize> + Clone {
     let rows = rows.as_slice::<i64>().expect("rows are found on the host");
     rows.iter().filter_map(|&row| usize::try_from(row).ok())
 }
 
-/// What a row's lookups forbid. Each forbids what the one before does, too.
+/// How strongly live lookups hold a row. Each level includes the one before.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Claim {
     #[default]
     None,
-    /// It may not go to another id, which a second step with the same gradient would then change.
+    /// The row may not go to another id: a second step with the same gradient would change that
+    /// id's values.
     Stepped,
-    /// Its id may not be evicted.
+    /// The row's id may not be evicted.
     AwaitsStep,
 }
 
 #[derive(Default)]
 pub(super) struct Holds {
-    /// A lookup that only reads the table adds to this, so it has a lock of its own.
+    /// Has its own lock, since lookups add to it while they hold only the table's read lock.
     all: Mutex<Vec<Weak<Hold>>>,
-    /// All `None` between calls. It is kept so that a call costs no more in a large table.
+    /// Scratch, all `None` between calls. Reusing it keeps a call's cost independent of the table's
+    /// size.
     claims: Vec<Claim>,
 }
 
@@ -51,7 +53,7 @@ impl Holds {
         hold
     }
 
-    /// Runs `work` with the claim on each of `rows` rows. Those of `batch` count as awaiting a step.
+    /// Runs `work` with the claims on rows `0..rows`. The rows of `batch` count as awaiting a step.
     pub(super) fn with_claims<T>(
         &mut self,
         rows: usize,

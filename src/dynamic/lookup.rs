@@ -17,7 +17,7 @@ use crate::{Array, ArrayMut, Bags, Bounds, Device, GatherOptions, Result, Stream
 pub struct Lookup {
     pub(super) hold: Arc<Hold>,
     table_number: u64,
-    /// Of the raw ids.
+    /// The device that the raw ids were on.
     device: Device,
 }
 
@@ -56,9 +56,10 @@ impl<'a> From<&'a Lookup> for Wanted<'a> {
 }
 
 impl DynamicTable {
-    /// Looks up a batch for training. Each id counts as seen, and those that are due get a row.
+    /// Looks up a batch for training. Each id counts as seen, and gets a row once it has been seen
+    /// [often enough](super::DynamicOptions::admit_after).
     ///
-    /// Ids on a device are copied to the host after the work on `stream`, which waits for it.
+    /// Ids on a device are copied to the host, so the call waits for the work on `stream`.
     ///
     /// See the example on [`DynamicTable`].
     ///

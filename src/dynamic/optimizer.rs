@@ -44,7 +44,8 @@ impl DynamicOptimizer {
         Self::with_first_state(table, algorithm, settings, 0.0)
     }
 
-    /// Like [`new`](Self::new), with `first` in place of zero, as Adagrad's first sum.
+    /// Like [`new`](Self::new), but the state starts at `first`, like Adagrad's
+    /// `initial_accumulator_value` in PyTorch.
     #[doc(hidden)]
     pub fn with_first_state(
         table: &DynamicTable,
@@ -182,7 +183,8 @@ impl DynamicOptimizer {
         })
     }
 
-    /// Makes the state what it was at [`save`](Self::save). Ids that it does not name start afresh.
+    /// Restores the state from the result of [`save`](Self::save). Ids that are not in it start
+    /// afresh.
     ///
     /// See the example on [`save`](Self::save).
     ///

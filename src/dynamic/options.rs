@@ -70,7 +70,8 @@ impl DynamicOptions {
         Self::default()
     }
 
-    /// The most ids that have a row at one time. One more is an error, unless the table may evict.
+    /// The most ids that have a row at one time. Going past it is an error, unless the table may
+    /// evict.
     pub fn max_rows(self, max_rows: usize) -> Self {
         Self { max_rows: Some(max_rows), ..self }
     }
@@ -96,7 +97,7 @@ impl DynamicOptions {
         Self { init, ..self }
     }
 
-    /// With an id, decides its row's first values.
+    /// The seed of new rows' values, which depend only on it and on the row's raw id.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }

@@ -6,9 +6,9 @@ use crate::Result;
 use crate::ids::{IdList, RawIds, Reader};
 
 impl DynamicTable {
-    /// `ids` has each id once, in order of first appearance, and `places` says where each given id
-    /// stands among them. `fingerprints` has a hash of each that is the same in every process and
-    /// release, as a checkpoint's `waiting` has.
+    /// Removes repeats. In the result, `ids` has each id once, in order of first appearance, and
+    /// `places` has each given id's index in `ids`. `fingerprints` has a hash of each distinct id:
+    /// the one in a checkpoint's `waiting`, which is the same in every process and release.
     #[doc(hidden)]
     pub fn distinct(ids: RawIds<'_>) -> Result<NamedArrays> {
         let given = Reader::new(ids, None)?;

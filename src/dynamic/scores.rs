@@ -13,25 +13,26 @@ use crate::memory::fallible;
 
 const ROWS_A_CANDIDATE: usize = 16;
 
-/// The lowest goes first: the lookups if they count, the time of the last, and the row.
+/// A row's key for eviction, lowest first: its lookups (under LFU), the time of the last, and the
+/// row.
 type Rank = (u32, u64, usize);
 
 pub(super) struct Scores {
     eviction: Eviction,
     pub uses: Vec<u32>,
     pub last_use: Vec<u64>,
-    /// Counts the ids looked up, so no two rows have the same time.
+    /// Ticks once for each id that is looked up, so no two rows have the same time.
     pub clock: u64,
     candidates: Candidates,
 }
 
-/// Every live row that ranks at or below `threshold`, perhaps under an earlier, lower rank.
+/// Every live row that ranks at or below `threshold`. A stored rank may be stale, and so too low.
 #[derive(Default)]
 struct Candidates {
     threshold: Option<Rank>,
-    /// Those that the pass found, with the lowest last.
+    /// From the last full pass, sorted with the lowest last.
     found: Vec<Rank>,
-    /// Those that are new since, or have risen a little.
+    /// Rows that were added since that pass, or whose rank rose but stayed within the threshold.
     later: BinaryHeap<Reverse<Rank>>,
 }
 
@@ -72,12 +73,12 @@ impl Scores {
         fallible::lengthen(&mut self.last_use, rows)
     }
 
-    /// For rows that have gone to new ids. They become candidates when they are first touched.
+    /// Clears the scores of rows that went to new ids. They become candidates when first touched.
     pub(super) fn reset(&mut self, rows: &[usize]) {
         rows.iter().for_each(|&row| (self.uses[row], self.last_use[row]) = (0, 0));
     }
 
-    /// Must follow any other change of the scores, and evictions that were chosen and not made.
+    /// Call it after changing scores directly, and when evictions were chosen but not carried out.
     pub(super) fn forget_candidates(&mut self) {
         self.candidates = Candidates::default();
     }
@@ -136,7 +137,8 @@ impl Scores {
         loop {
             let known @ (_, _, row) = self.candidates.pop()?;
             match self.rank(row) {
-                // A rank falls only when the row goes to a new id, which has been offered already.
+                // A rank falls only when the row goes to a new id, and the row was queued again
+                // then.
                 rank if !map.is_live(row) || rank < known => {}
                 rank if rank == known => return Some(rank),
                 rank => self.candidates.offer(rank),
@@ -144,7 +146,7 @@ impl Scores {
         }
     }
 
-    /// Keeps the lowest `count` so far, and thins them out whenever there are twice as many.
+    /// Finds the lowest `count` rows in one pass, trimming the list whenever it has twice as many.
     fn find_candidates(&mut self, count: usize, map: &ReusableMap) -> Result<()> {
         self.forget_candidates();
         let (mut found, mut limit) = (fallible::with_capacity(2 * count)?, (u32::MAX, u64::MAX, 0));

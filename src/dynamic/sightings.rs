@@ -24,7 +24,7 @@ impl Sightings {
         self.young.get(&fingerprint).or_else(|| self.old.get(&fingerprint)).map_or(0, |&n| n)
     }
 
-    /// Lets [`set`](Self::set) be called that many times.
+    /// Reserves memory for `more` calls of [`set`](Self::set).
     pub(super) fn make_room(&mut self, more: usize, limit: usize) -> Result<()> {
         let room = limit.saturating_sub(self.young.len());
         reserve(&mut self.young, more.min(room))?;

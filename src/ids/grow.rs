@@ -123,11 +123,13 @@ impl IdMap {
         entered.inspect_err(|_| self.list.truncate(row)).map(|()| row)
     }
 
-    /// Enters the rows from `first` on, whose ids are new. After an error the index is as it was.
+    /// Adds the rows from `first` on, whose ids are new, to the index. After an error it is
+    /// unchanged.
     fn index_from(&mut self, first: usize) -> Result<()> {
         let (list, len) = (self.list.view(), self.len());
         if self.index.has_room_for(len) {
-            // Stopping halfway would leave slots that name rows which are then taken back.
+            // Not interruptible: stopping halfway would leave slots for rows that the caller then
+            // removes.
             stop::obeying(None, || insert_all(&mut self.index, list, first..len))?;
         } else {
             let mut larger = Index::for_len(len)?;

@@ -1,4 +1,4 @@
-//! An array of a map: its own, or a store's file.
+//! One of an id map's arrays: in memory, or mapped from a store's file.
 #![allow(unsafe_code)]
 
 use std::ops::Deref;
@@ -9,7 +9,7 @@ use crate::memory::{HUGE_PAGE, fallible};
 use crate::tensor::{Element, HostTensor, Layout};
 use crate::{DType, Result};
 
-/// Clones share the elements, until one of them changes.
+/// Copy-on-write: clones share the elements until one of them changes.
 #[derive(Clone)]
 pub(super) enum Held<T> {
     Owned(Arc<Vec<T>>),
@@ -107,7 +107,7 @@ fn prefer_huge_pages<T>(items: &Vec<T>) {
     }
 }
 
-/// Asks for the cache line of an item, if there is one at that place.
+/// Prefetches `items[at]`. An index out of range is harmless.
 #[inline(always)]
 pub(super) fn prefetch<T>(items: &[T], at: usize) {
     prefetch_near(items.as_ptr().wrapping_add(at).cast());

@@ -60,7 +60,8 @@ impl IdList {
         fallible::collect(self.iter().map(|id| id.hash(0)))
     }
 
-    /// Each id once, in order of first appearance, and where each of this list's stands among them.
+    /// The ids without repeats, in order of first appearance, and each original id's index among
+    /// them.
     pub(crate) fn distinct(self) -> Result<(Self, Vec<i64>)> {
         let (list, mut index) = (self.0.view(), Index::for_len(self.len())?);
         if insert_all(&mut index, list, 0..self.len())? {

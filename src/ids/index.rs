@@ -25,7 +25,7 @@ use crate::error::invalid;
 const ROW_BITS: u32 = 40;
 const ROW_MASK: u64 = (1 << ROW_BITS) - 1;
 const MOST_IDS: usize = ROW_MASK as usize;
-/// Nearly every id lies within this many slots of its first.
+/// Nearly every id lies within this many slots of where its probing starts.
 const WINDOW: usize = 8;
 
 #[derive(Clone, Default)]
@@ -85,7 +85,7 @@ pub(super) struct Slots<'a, T> {
 }
 
 impl<T> Slots<'_, T> {
-    /// The id's hash. Its first slot is asked for, to be there when it is probed.
+    /// Hashes the id, and prefetches the slots that its probing will read.
     #[inline(always)]
     pub(super) fn hash(&self, id: Id<'_>) -> u64 {
         let hash = id.hash(self.seed);
@@ -114,11 +114,12 @@ fn row_in(slot: u64, hash: u64) -> Option<usize> {
 }
 
 impl Slots<'_, u64> {
-    /// A row whose slot has this hash's bits. `None` means that no id has the hash.
+    /// The likely row of an id with this hash, without comparing ids. `None` if no id has the hash.
     #[inline(always)]
     pub(super) fn likely_row(&self, hash: u64) -> Option<usize> {
-        // Probing ends at a slot that the CPU cannot predict. This minimum has no branch, and only a
-        // slot with the hash's bits leaves a number that fits in a row's.
+        // A probing loop ends at a branch that the CPU mispredicts, so search the window without
+        // one. XOR clears the top bits of just the slots that match the hash, and the minimum finds
+        // one.
         let window = self.slots[self.home(hash)..].first_chunk::<WINDOW>();
         match window.and_then(|slots| slots.iter().map(|slot| slot ^ hash << ROW_BITS).min()) {
             Some(row_and_one @ 1..=ROW_MASK) => Some(row_and_one as usize - 1),
@@ -158,15 +159,16 @@ impl Slots<'_, AtomicU64> {
         slots.take_while(|&(_, slot)| slot != 0)
     }
 
-    /// Later slots move back into the gap, so that it ends no search early. No other thread may be
-    /// using the slots.
+    /// Removes `row`, and shifts later slots back so that the gap ends no search early. No other
+    /// thread may be using the slots.
     #[inline(always)]
     fn remove(&self, home: usize, row: usize, list: ListView<'_>) {
         let mut run = self.run_from(home);
         let Some((mut gap, _)) = run.find(|&(_, slot)| row_of(slot) == row) else { return };
         for (at, slot) in run {
             let home = list.get(row_of(slot)).map_or(0, |id| self.home(id.hash(self.seed)));
-            // Going back from `at`, and round the end, it may move no further than its home.
+            // A slot may move back into the gap only if that is not before its home, counting with
+            // wraparound.
             if at.wrapping_sub(gap) <= at.wrapping_sub(home) {
                 self.slots[gap].store(slot, Relaxed);
                 gap = at;
@@ -175,8 +177,8 @@ impl Slots<'_, AtomicU64> {
         self.slots[gap].store(0, Relaxed);
     }
 
-    /// Enters `row` of `list`, whose id has this hash, and says whether the id is new. Of rows
-    /// with one id the lowest stays, in whatever order they come.
+    /// Inserts `row` of `list`, whose id has this hash, and returns whether the id is new. If
+    /// several rows have the same id, the lowest wins, whatever the order of insertion.
     #[inline(always)]
     pub(super) fn insert(&self, hash: u64, row: usize, list: ListView<'_>) -> bool {
         let own = hash << ROW_BITS | (row as u64 + 1);

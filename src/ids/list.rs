@@ -103,7 +103,7 @@ impl List {
         Ok(())
     }
 
-    /// Takes back the ids that were appended after the first `len`.
+    /// Removes the ids after the first `len`, to undo an append.
     pub(super) fn truncate(&mut self, len: usize) {
         // Appending made the arrays this list's own, so reserving nothing cannot fail.
         const OWN: &str = "the list was appended to";
@@ -152,7 +152,7 @@ impl<'a> ListView<'a> {
         }
     }
 
-    /// Asks for a row's integer, or for the offsets of its text.
+    /// Prefetches a row's integer, or the offsets of its text.
     #[inline(always)]
     pub(super) fn prefetch(self, row: usize) {
         match self {
@@ -162,7 +162,7 @@ impl<'a> ListView<'a> {
         }
     }
 
-    /// Asks for the text of rows whose offsets have been asked for.
+    /// Prefetches the text of rows whose offsets were prefetched earlier.
     #[inline(always)]
     pub(super) fn prefetch_text(self, rows: impl Iterator<Item = usize>) {
         let Self::Text(text) = self else { return };

@@ -47,7 +47,8 @@ impl IdMap {
         Self::of_distinct(&Reader::new(raw.into(), None)?, 0)
     }
 
-    /// Messages count the rows from `first_row`.
+    /// The map of ids that must be distinct. The error for a repeat numbers the rows from
+    /// `first_row`.
     pub(super) fn of_distinct(raw: &Reader<'_>, first_row: usize) -> Result<Self> {
         let len = raw.len();
         if let shape @ ([] | [_, _, ..]) = &raw.shape()[..] {
@@ -85,8 +86,8 @@ impl IdMap {
         self.dtype().is_none()
     }
 
-    /// The size of the ids and their index, in bytes: 22 for an integer, and for text its own
-    /// length more.
+    /// The size of the ids and their index in bytes: about 22 for each id, plus the length of its
+    /// text.
     pub fn nbytes(&self) -> usize {
         let text = if let List::Text { bytes, .. } = &self.list { bytes.len() } else { 0 };
         (self.index.slots.len() + self.len()) * size_of::<u64>() + text
@@ -136,7 +137,7 @@ impl IdMap {
         Ok(found)
     }
 
-    /// The rows, with [`UNKNOWN`] among them unless the second is true.
+    /// The row of each id or [`UNKNOWN`], and whether all were known.
     pub(super) fn search(&self, raw: &Reader<'_>) -> Result<(Array, bool)> {
         self.check_kind(raw)?;
         let mut rows = Array::on_host(raw.shape(), DType::I64)?;

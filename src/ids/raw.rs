@@ -47,7 +47,8 @@ impl<'a> RawIds<'a> {
         Self(Given::Text(Text::Packed(ids)))
     }
 
-    /// Integers from a language in which they have no width. Those past 64 bits are in no map.
+    /// Integers of no fixed width, such as Python's. One that does not fit 64 bits is an unknown
+    /// id.
     #[doc(hidden)]
     pub fn of_wide(ids: &'a [i128]) -> Self {
         Self(Given::Wide(ids))
@@ -169,7 +170,7 @@ impl fmt::Display for Id<'_> {
 /// Raw ids that have been checked, and that the CPU can read.
 pub(crate) struct Reader<'a> {
     ids: RawIds<'a>,
-    /// Of integers that are on a device.
+    /// The host's copy, if the ids are integers on a device.
     copy: Option<Array>,
 }
 
@@ -199,7 +200,8 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Fails unless the ids are integers if `dtype` is some, and otherwise text.
+    /// Fails unless the ids are of the map's kind: integers if `dtype` is `Some`, and otherwise
+    /// text.
     pub(super) fn check_kind(&self, dtype: Option<DType>) -> Result<()> {
         let wrong =
             |expected, found| Error::WrongDType { what: "ids for this map", expected, found };

@@ -1,4 +1,4 @@
-//! A map whose ids can leave, and whose rows then go to others.
+//! An id map that can remove ids, and give their rows to new ones.
 
 use super::id_list::IdList;
 use super::index::Index;
@@ -69,7 +69,7 @@ impl ReusableMap {
         (self.index.slots.len() + self.rows()) * size_of::<u64>() + self.rows() + text
     }
 
-    /// The rows, with `UNKNOWN` among them unless the second is true.
+    /// The row of each id or `UNKNOWN`, and whether all were known.
     pub(crate) fn search(&self, ids: &Reader<'_>) -> Result<(Array, bool)> {
         if self.len > 0 {
             ids.check_kind((!self.ids.is_text()).then_some(DType::I64))?;
@@ -129,7 +129,7 @@ impl ReusableMap {
         self.len = len;
 
         let (index, list, is_live) = (&mut self.index, self.ids.view(), &self.is_live);
-        // Stopping halfway would leave ids out of the index.
+        // Not interruptible: stopping halfway would leave ids out of the index.
         let entered = stop::obeying(None, || match larger {
             None => insert_each(index, list, rows.len(), |number| Some(rows[number])),
             Some(larger) => {
@@ -174,7 +174,7 @@ impl Ids {
         }
     }
 
-    /// `ids` are of this kind, or there are none.
+    /// Appends `ids`, which must be of the same kind, integers or text, or be empty.
     fn append(&mut self, ids: &IdList) -> Result<()> {
         match (self, ids.0.view()) {
             (Self::Integers(list), _) => {
@@ -217,7 +217,7 @@ impl Ids {
         }
     }
 
-    /// Packs the text once enough is unused to pay for that, if there is memory to do it.
+    /// Compacts the text once over half of it is unused, if there is memory to do so.
     fn drop_unused_text(&mut self) {
         if let Self::Text { spans, bytes, unused } = self
             && *unused > bytes.len() / 2 + spans.len()

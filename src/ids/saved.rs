@@ -45,7 +45,8 @@ impl IdMap {
         Ok(SavedIdMap { encoding: ENCODING.into(), attributes: Map::from_iter([seed]), arrays })
     }
 
-    /// The arrays are not read through, so every use of them is checked against their lengths.
+    /// Opening does not scan the arrays, which may be damaged. So every later use checks its
+    /// bounds.
     pub(crate) fn from_arrays(saved: SavedIdMap) -> Result<Self> {
         let SavedIdMap { encoding, attributes, arrays } = saved;
         if encoding != ENCODING {
@@ -72,7 +73,7 @@ impl IdMap {
         self.to_arrays().map(drop)
     }
 
-    /// The same for two maps whose first `len` ids are the same.
+    /// A hash of the first `len` ids, for telling whether two maps start alike.
     pub(crate) fn digest(&self, len: usize) -> u128 {
         match &self.list {
             List::Integers { values, .. } => xxh3_128(bytemuck::cast_slice(&values[..len])),

@@ -1,7 +1,7 @@
 //! Searching and filling an index, on every thread.
 //!
-//! Each step of a search misses the cache: the slot, then the row's id, then its text. So ids go
-//! in batches, and each step asks for the memory of the next for the whole batch.
+//! Each step of a search misses the cache: the slot, then the row's id, then its text. So ids go in
+//! batches, and each step prefetches what the next will read for the whole batch.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -12,7 +12,7 @@ use super::raw::{Id, Reader};
 use crate::Result;
 use crate::os::{stop, threads};
 
-/// Ids whose memory is on its way at one time.
+/// How many ids are prefetched together.
 pub(super) const BATCH: usize = 256;
 /// Ids that one thread takes at a time.
 pub(super) const TASK: usize = 16 * BATCH;
@@ -50,7 +50,7 @@ pub(super) fn find_all(
     let all_known = AtomicBool::new(true);
     threads::for_each_chunk(rows, TASK, |task, rows| {
         let start = first + task * TASK;
-        // The only failure is a request to stop, which is met again below.
+        // It fails only when the call is asked to stop, which is checked again below.
         let _ = for_each_batch(ids, start..start + rows.len(), |first, batch| {
             find_batch(index, list, batch, &mut rows[first - start..][..batch.len()]);
             Ok(())
@@ -80,7 +80,8 @@ fn find_batch(index: &Index, list: ListView<'_>, ids: &[Id<'_>], rows: &mut [i64
     }
 }
 
-/// Enters `rows` of `list` into `index`, which has room, and says whether all their ids were new.
+/// Inserts `rows` of `list` into `index`, which has room, and returns whether all their ids were
+/// new.
 pub(super) fn insert_all(
     index: &mut Index,
     list: ListView<'_>,

@@ -11,7 +11,7 @@ pub trait IntoTables {
     /// The form of the loader's batches.
     type Batch;
 
-    /// Whether that form has room for several types.
+    /// Whether such a batch can hold several types of node or edge.
     #[doc(hidden)]
     const HAS_TYPES: bool;
 

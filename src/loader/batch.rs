@@ -8,10 +8,10 @@ use crate::{NodeBatch, Result, TypedBatch};
 /// The rows of some nodes, and the edges that were sampled among them. Indices are `int64`.
 ///
 /// Every array is on the loader's device, and its memory is not reused while it lives. On an
-/// accelerator its contents may still be on their way: the library's own calls wait for them, and
+/// accelerator its contents may still be in flight: the library's own calls wait for them, and
 /// [`use_on`](Self::use_on) makes the caller's work do so.
 #[derive(Debug)]
-#[non_exhaustive]
+# [non_exhaustive]
 pub struct Batch {
     /// Each table's name and its rows for `ids`, then each edge table's for `edge_ids`.
     pub rows: Vec<(String, Array)>,
@@ -21,7 +21,8 @@ pub struct Batch {
     pub batch_size: usize,
     /// The position of each seed among all those that the loader was given.
     pub input_ids: Array,
-    /// With a sampler, the edges' sources above their targets, as positions in `ids`.
+    /// With a sampler, the edges in shape `[2, edges]`: sources, then targets, as positions in
+    /// `ids`.
     pub edge_index: Option<Array>,
     /// With a sampler, the id of each edge in the graph.
     pub edge_ids: Option<Array>,

@@ -17,7 +17,8 @@ use crate::{Array, Result, UnifiedTensor};
 const VISITS_A_ROW: usize = 128;
 /// Or after this many epochs. One alone ranks the rarely visited rows mostly by luck.
 const MOST_EPOCHS: u64 = 16;
-/// The batches between two looks at the count, which so does not depend on the threads' timing.
+/// Batches between two checks for enough visits. A fixed number keeps the counts independent of the
+/// threads' timing.
 const BATCHES_A_ROUND: usize = 16;
 
 /// A table that could have a cache.
@@ -112,8 +113,8 @@ impl<B> Loader<B> {
             }
             stop::check()
         };
-        // These are epochs that training will not reach. Their batches come in a random order, so
-        // that a part of one stands for the whole.
+        // Use epoch numbers that training will not reach. Shuffle their batches, so that a partial
+        // epoch is a fair sample.
         let is_enough = || !is_choice || bytes_visited.load(Relaxed) >= enough;
         for epoch in (0..MOST_EPOCHS).map(|back| u64::MAX - back).take_while(|_| !is_enough()) {
             let (order, mut batches) =
@@ -138,8 +139,8 @@ fn levels(visits: &[u32]) -> BTreeMap<u32, usize> {
     levels
 }
 
-/// The number of rows for each candidate. A table is left out if the others save more with the
-/// bytes that its cache's index would take.
+/// How many rows of each candidate to cache. A table gets no cache if the bytes of that cache's
+/// index save more when spent on other tables.
 fn share(
     candidates: &[Candidate<'_>],
     levels: &[BTreeMap<u32, usize>],

@@ -27,10 +27,10 @@ pub struct Epoch<B = Batch> {
     watched: Arc<WatchedTables>,
     /// The numbers of the batches that the consumer has yet to take.
     left: Range<usize>,
-    /// The positions for the last of those, which were pushed.
+    /// The seed positions of the batches that came from `push`, which are the last in `left`.
     pushed: VecDeque<Arc<Vec<i64>>>,
     workers: Option<ProcessBound<Mutex<Workers>>>,
-    /// The first batch that has not been ordered from the workers.
+    /// The first batch that the workers have not been asked for.
     unordered: usize,
     /// The order that the next batch belongs to, if it has been received already.
     received: Option<Received>,
@@ -90,15 +90,16 @@ impl<B> Epoch<B> {
         Ok(())
     }
 
-    /// Takes the rows of all the batches that are left from these tables, as when a framework has
-    /// moved one. The errors are those of [`Loader::with_tables`].
+    /// Gathers the remaining batches from these tables instead, as when a framework has moved one.
+    /// The errors are those of [`Loader::with_tables`].
     #[doc(hidden)]
     pub fn set_tables(&mut self, tables: impl IntoTables<Batch = B>) -> Result<()> {
         self.watched = WatchedTables::new(self.recipe.maker.accept(&tables.into_tables())?).into();
         Ok(())
     }
 
-    /// Notes that a framework has written to the table with this index, behind the library's back.
+    /// Notes that a framework has written directly to the table with this index, so that rows
+    /// gathered ahead from it are stale.
     #[doc(hidden)]
     pub fn mark_written(&self, table: usize) {
         self.watched.mark_written(table);
@@ -161,7 +162,7 @@ impl<B> Epoch<B> {
         }
     }
 
-    /// The next batch, with all its rows as they are now.
+    /// The next batch, with any rows that went stale gathered again.
     fn complete_draft(&mut self, batch: usize) -> Result<Draft> {
         self.received = match (self.received.take(), self.workers()) {
             (None, Some(workers)) => Some(self.receive(workers)?),
@@ -190,7 +191,7 @@ impl<B> Iterator for Epoch<B> {
     fn next(&mut self) -> Option<Result<B>> {
         let (batch, started) = (self.left.clone().next()?, Instant::now());
         let draft = self.complete_draft(batch);
-        // Nothing is wrong with a batch that was interrupted, so it stays the next.
+        // An interrupted batch has not failed, so the next call tries it again.
         if !matches!(draft, Err(Error::Interrupted)) {
             if self.left.len() == self.pushed.len() {
                 self.pushed.pop_front();

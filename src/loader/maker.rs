@@ -19,7 +19,7 @@ const LARGEST_SMALL_BATCH: usize = 64 << 10;
 const BYTES_AN_ORDER: usize = 1 << 20;
 const MOST_BATCHES_AN_ORDER: usize = 64;
 
-/// What the threads of every epoch of a loader share, whatever the tables.
+/// The part of a loader that all its threads and epochs share. It does not include the tables.
 pub(super) struct Maker {
     seeds: Seeds,
     pub schedule: Schedule,
@@ -76,7 +76,8 @@ impl Maker {
             let lengths = tables.all.iter().map(|table| table.rows.len());
             nodes.check_mask(&lengths.collect::<Vec<_>>())?;
         }
-        // Pinning the tables, and any error or warning that it gives, belongs to this call.
+        // Gather an empty batch, so that this call pins the tables and gives any error or warning
+        // from that.
         let mut rows: Vec<_> = tables.all.iter().map(|_| None).collect();
         tables.gather(&self.sample(&[], 0)?, &self.gather_options()?, |_| true, &mut rows)?;
         Ok(tables.into())
@@ -123,7 +124,7 @@ impl Maker {
         Ok(())
     }
 
-    /// `draft` has the rows of all of `tables`.
+    /// Turns a draft, which must have the rows of all `tables`, into the batch.
     pub(super) fn finish(&self, draft: Draft, tables: &Tables) -> TypedBatch {
         let Draft { sample: mut batch, uploaded, rows } = draft;
         batch.indices_mut().zip(uploaded).for_each(|(array, copy)| *array = copy);
@@ -164,7 +165,7 @@ impl Maker {
         options.shuffle.then(|| schedule.shuffled(Random::new(&[options.seed, epoch]))).transpose()
     }
 
-    /// What picks the sample of one batch of an epoch.
+    /// The random seed for sampling one batch of an epoch.
     pub(super) fn seed_of(&self, epoch: u64, batch: usize) -> u64 {
         Random::new(&[self.options.seed, epoch, self.options.rank as u64, batch as u64]).next()
     }

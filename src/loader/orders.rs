@@ -1,4 +1,4 @@
-//! What an epoch asks of its threads, and what they deliver.
+//! Orders, which are an epoch's requests to its threads for batches, and the threads' deliveries.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -10,7 +10,7 @@ use crate::Result;
 use crate::backend::Array;
 use crate::os::threads;
 
-/// What fixes every batch of one epoch.
+/// Everything that determines one epoch's batches.
 pub(super) struct Recipe {
     pub maker: Arc<Maker>,
     pub epoch: u64,
@@ -20,14 +20,14 @@ pub(super) struct Recipe {
 
 #[derive(Clone)]
 pub(super) struct Order {
-    /// One, unless they are [small](Maker::batches_an_order). They are then made as one large batch.
+    /// One batch, or several [small](Maker::batches_an_order) ones that are gathered together.
     pub batches: Range<usize>,
     /// `None` for batches of the loader's own schedule.
     pub positions: Option<Arc<Vec<i64>>>,
     pub watched: Arc<WatchedTables>,
 }
 
-/// An order that was made ahead, and the tables and the versions that its rows are from.
+/// The finished batches of an order, with the tables and versions that their rows came from.
 pub(super) struct Delivery {
     /// Those that have yet to be handed over.
     pub drafts: VecDeque<Draft>,
@@ -58,7 +58,8 @@ impl Recipe {
             gather()?;
             [whole].into()
         } else {
-            // With small batches the consumer is the bottleneck, and helpers would take its core.
+            // With small batches the consumer is the bottleneck, and more threads would take its
+            // core.
             threads::alone(gather)?;
             self.split(whole, &order)?
         };
@@ -82,7 +83,7 @@ impl Recipe {
 }
 
 impl Delivery {
-    /// Drops the rows that a gather from `watched` might not give now.
+    /// Drops the rows of any table that was written or replaced after they were gathered.
     pub(super) fn drop_stale_rows(&mut self, watched: &Arc<WatchedTables>) {
         if !Arc::ptr_eq(&self.watched, watched) {
             for draft in &mut self.drafts {

@@ -35,7 +35,8 @@ impl Schedule {
         Self { seeds, rank, world_size, share, batch_size, batches, bounded: None }
     }
 
-    /// Batches of neighbouring seeds, dealt to the ranks in turn. `edges` has a bound for each seed.
+    /// Batches of consecutive seeds with at most `max_edges` edges, dealt to the ranks in turn.
+    /// `edges` has the most that each seed can bring.
     pub(super) fn within(
         max_edges: usize,
         edges: &[usize],
@@ -51,7 +52,8 @@ impl Schedule {
             }
             (size, total) = (size + 1, total.saturating_add(edges));
         }
-        // So that no rank is short of a batch, the last seeds get one each.
+        // Every rank needs the same number of batches, so split the last seeds off into batches of
+        // one.
         let short = (world_size - batches % world_size) % world_size;
         starts_batch
             .iter_mut()
@@ -108,7 +110,7 @@ impl Schedule {
         fallible::collect(self.part(batches).map(|at| order.map_or(in_turn(at), |order| order[at])))
     }
 
-    /// The part of the order that is in these batches.
+    /// The range of this rank's seeds, in the epoch's order, that these batches cover.
     pub(super) fn part(&self, batches: Range<usize>) -> Range<usize> {
         // A rank with one seed fewer than others may have none left for its last batch. That one
         // then takes a seed from the batch before, if it has one to spare.

@@ -23,7 +23,8 @@ pub struct LoaderStats {
     pub cache_hits: u64,
 }
 
-/// The fields of [`LoaderStats`] in order, with times in nanoseconds. A lock could be held at a fork.
+/// The fields of [`LoaderStats`] in order, with times in nanoseconds. They are atomics, since a
+/// forked child could inherit a held lock.
 #[derive(Default)]
 pub(super) struct Counters([AtomicU64; 7]);
 

@@ -104,7 +104,7 @@ impl Tables {
                 }
                 (None, _) => return Err(invalid!("the edge table {name:?} needs a sampler")),
             };
-            // A batch without types holds its node and edge tables side by side.
+            // In a batch without types, node and edge tables share one namespace.
             let is_typed = graph.is_some_and(|graph| graph.edge_types() != [EdgeType::default()]);
             if !seen.insert((is_typed.then_some(index), name)) {
                 return Err(invalid!("two tables are named {name:?}"));
@@ -121,8 +121,8 @@ impl Tables {
         Ok(placed)
     }
 
-    /// Fills the gaps in `rows`, which is by table, for the tables that are wanted. Those of one
-    /// type and one conversion are gathered in one call.
+    /// Gathers each wanted table whose entry in `rows` is `None`. Tables with the same node or edge
+    /// type and the same conversion are gathered in one call.
     ///
     /// The ids start on the host, where they are checked at once. A kernel would report a bad one
     /// only during a later batch, unless this thread waited for it.

@@ -22,7 +22,7 @@ use crate::{Error, Result};
 
 /// What an order's channels and an empty batch take, rounded up.
 const BYTES_AN_ORDER: usize = 2048;
-/// Reading the memory limits takes too long to do it for fewer.
+/// For fewer orders, skip the memory check: reading the limits is slow.
 const FEWEST_CHECKED_ORDERS: usize = 1 << 12;
 
 /// A batch, its error, or the panic that it caused.
@@ -42,7 +42,7 @@ impl Workers {
     /// Threads for up to `depth` orders at a time.
     pub(super) fn start(recipe: &Arc<Recipe>, threads: usize, depth: usize) -> Result<Self> {
         if depth >= FEWEST_CHECKED_ORDERS {
-            // Channels abort when they cannot allocate, so their memory is tried for first.
+            // Channels abort when they cannot allocate, so check first that the memory is there.
             let bytes = depth.saturating_mul(BYTES_AN_ORDER);
             MemoryLimits::now().check(bytes)?;
             std::hint::black_box(fallible::with_capacity::<u8>(bytes)?);

@@ -13,7 +13,7 @@ pub(super) struct WatchedTables {
 }
 
 struct Watch {
-    /// The writes to the table's bytes, through whichever table.
+    /// Counts the writes to the table's bytes, through any table that wraps them.
     writes: Arc<AtomicU64>,
     version_at_last_batch: AtomicU64,
     /// Whether it was written between the last two batches. It probably will be again, so rows that
@@ -34,13 +34,13 @@ impl WatchedTables {
         Self { watches: watches.collect(), tables }
     }
 
-    /// The table's own count covers what its bytes' count cannot: a `refresh`, and rows that came
-    /// into memory after the watch began.
+    /// Changes with every write. The table's own count adds what the watch on its bytes misses: a
+    /// `refresh`, and writes to rows that came into memory after the watch began.
     fn version(&self, table: usize) -> u64 {
         self.watches[table].writes.load(Relaxed) + self.tables.all[table].rows.write_count()
     }
 
-    /// To be read before a gather.
+    /// Every table's version. Read them before gathering, so that a write during the gather shows.
     pub(super) fn versions(&self) -> Vec<u64> {
         (0..self.watches.len()).map(|table| self.version(table)).collect()
     }

@@ -29,7 +29,7 @@ pub(super) fn stride_of(
     stride_of_rows(table, dtype, &ids.shape, rows, what)
 }
 
-/// Like [`stride_of`], for a row at each place of an array whose shape is `places`.
+/// Like [`stride_of`], for rows whose leading axes have the shape `places`.
 #[inline]
 pub(super) fn stride_of_rows(
     table: &Layout,

@@ -41,7 +41,8 @@ impl<'a> Bags<'a> {
         }
     }
 
-    /// Bags for a [`DynamicTable`](crate::DynamicTable), whose calls take the ids apart from them.
+    /// Bags for a [`DynamicTable`](crate::DynamicTable), whose calls take the ids as a separate
+    /// argument.
     pub fn of_raw_ids() -> Self {
         Self::new(&[0i64; 0])
     }
@@ -86,7 +87,8 @@ impl<'a> Bags<'a> {
         Self { has_one_id_each: true, ..self }
     }
 
-    /// Checks the bags for a table of `table_rows`. Returns also the shape in which they lie.
+    /// Checks the bags for a table of `table_rows` rows. Also returns the leading axes of the
+    /// result.
     pub(super) fn check(&self, table_rows: usize) -> Result<(BagLayout, Shape)> {
         self.ids.view.check_ids()?;
         let (shape, even_length) = self.division()?;
@@ -97,7 +99,8 @@ impl<'a> Bags<'a> {
         Ok((BagLayout { first: 0, count, total: count, even_length, mode, padding_row }, shape))
     }
 
-    /// Checks bags whose modes are their tables', and which have no one table to be padded in.
+    /// Checks bags for a collection. They take no mode, since each table has its own, and no
+    /// `padding_idx`.
     pub(super) fn check_for_collection(&self) -> Result<BagLayout> {
         match (self.mode, self.padding_idx) {
             (Pooling::Sum, None) => self.check(0).map(|(layout, _)| layout),
@@ -109,7 +112,7 @@ impl<'a> Bags<'a> {
         self.weights.is_some()
     }
 
-    /// The shape in which the bags lie and, if there are no offsets, how many ids each has.
+    /// The leading axes of the result and, if there are no offsets, the number of ids in each bag.
     fn division(&self) -> Result<(Shape, Option<usize>)> {
         let ids = &self.ids.view.shape[..];
         let Some(ArrayRef { view: offsets }) = &self.offsets else {

@@ -55,8 +55,8 @@ impl UnifiedTensor {
         self.gather_with(&self.rows_of(raw, &options)?, &options)
     }
 
-    /// The ids that make a gather with `options` a lookup of `raw`, for bindings that gather
-    /// into their own memory.
+    /// Turns raw ids into row numbers as a lookup with `options` would. For bindings, which then
+    /// gather into their own memory.
     #[doc(hidden)]
     pub fn rows_of(&self, raw: RawIds<'_>, options: &GatherOptions) -> Result<Array> {
         let Some(id_map) = self.id_map() else {

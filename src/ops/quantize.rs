@@ -7,7 +7,7 @@ use crate::table::UnifiedTensor;
 use crate::tensor::{DType, Encoding, HostTensor};
 use crate::{GatherOptions, Numa, Result};
 
-/// Of encoded rows. The floats for them stay in a core's own cache.
+/// Bytes of encoded rows in one task: few enough that their floats stay in a core's own cache.
 const TASK_BYTES: usize = 64 << 10;
 
 impl UnifiedTensor {

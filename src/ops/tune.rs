@@ -1,4 +1,5 @@
-//! Making at once the measurements that a job's calls would make, and trying other launches too.
+//! Tuning up front: timing the routes that a job's calls would measure over time, and launch
+//! settings too.
 
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use crate::table::route::chooser::Choice;
 use crate::{Result, Route};
 
 const TIME_FOR_A_PLAN: Duration = Duration::from_millis(30);
-/// Twice what settling takes, if the batch can be split.
+/// Twice the calls that the chooser needs to settle on a batch that can be split.
 const MOST_CALLS_TO_SETTLE: usize = 24;
 
 /// What [`UnifiedTensor::tune`] measured.
@@ -83,16 +84,16 @@ impl UnifiedTensor {
         outcome.map(|(plan, _)| Tuning { plan, trials: tuner.trials })
     }
 
-    /// The plan that gathers to `device` follow where their options say nothing, with what has been
-    /// measured for the last kind of batch where that plan says nothing either.
+    /// The plan for gathers to `device`, which a call's options override. Settings that the table's
+    /// plan leaves open show what was measured for the latest kind of batch.
     pub fn plan(&self, device: Device) -> Plan {
         let states = self.states();
         let state = states.iter().find(|state| state.device() == device);
         state.map_or(Plan::default(), |state| state.plan().or(state.measurements().chosen()))
     }
 
-    /// Sets that plan, such as to one that an earlier [`tune`](Self::tune) found. What it leaves out
-    /// is measured afresh.
+    /// Sets the plan for gathers to `device`, such as one that an earlier [`tune`](Self::tune)
+    /// found. What it leaves out is measured afresh.
     ///
     /// # Errors
     /// If the device cannot be opened, as for [`new`](Self::new).
@@ -138,7 +139,8 @@ impl Tuner<'_> {
         self.state.context().accelerator().splitter().is_some()
     }
 
-    /// Returns `plan` with the best of what it leaves to measurement.
+    /// Times `plan`, and returns it with the fastest route and order filled in where it leaves them
+    /// open.
     fn try_plan(&mut self, plan: Plan) -> Result<Trial> {
         let (state, count) = (self.state, self.ids.view.len() as f64);
         let stream = self.options.stream.clone().unwrap_or(Stream::default_of(state.device()));

@@ -28,7 +28,8 @@ impl Process {
             FORKS.fetch_add(1, Ordering::Relaxed);
         }
 
-        // Not a `Once`, which a fork could catch half-way. Registering twice does no harm.
+        // Not a `Once`: a fork in the middle of one would hang the child. Registering twice does no
+        // harm.
         if !WATCHING.load(Ordering::Acquire) {
             // SAFETY: the handler only touches an atomic, which is allowed after a fork.
             unsafe { libc::pthread_atfork(None, None, Some(count_fork)) };
@@ -87,7 +88,7 @@ impl<T> Drop for ProcessBound<T> {
 /// A value that starts again from its default in each process.
 pub(crate) struct PerProcess<T> {
     current: AtomicPtr<ProcessBound<T>>,
-    // A mutex's bounds for `Send`, and a shared reference's for `Sync`.
+    // Gives this type the `Send` and `Sync` bounds of a lock that owns a `T`.
     _owns: PhantomData<std::sync::RwLock<T>>,
 }
 

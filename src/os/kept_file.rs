@@ -66,8 +66,8 @@ impl KeptFile {
         Ok(Self::new(path.into(), &fs::metadata(path)?))
     }
 
-    /// `file`, which was opened as `path`. Tables come in any number, so they stop taking
-    /// descriptors while there are still some for stores.
+    /// Keeps `file`, which was opened as `path`, for a table. A process may have any number of
+    /// tables, so they stop holding descriptors early enough to leave some for stores.
     pub(crate) fn for_table(path: &Path, file: File) -> io::Result<Self> {
         let kept = Self::new(std::path::absolute(path)?, &file.metadata()?);
         if !kept.is_held() && spare_descriptors() > most_open() / 2 {

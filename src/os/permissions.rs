@@ -35,7 +35,8 @@ impl FileMode {
 
     /// Does what the file system allows; some have no permissions at all.
     pub(crate) fn apply(self, file: &File) {
-        // Only root may give a file away. The rights of one group must not go to another.
+        // Only root may change a file's owner. If the group cannot be set either, the file's own
+        // group gets no more rights than everyone else.
         let has_group = fchown(file, Some(self.owner), Some(self.group)).is_ok()
             || fchown(file, None, Some(self.group)).is_ok();
         let for_others = (self.bits & 0o007) << 3;

@@ -21,7 +21,7 @@ const POLL_EVERY: Duration = Duration::from_millis(20);
 #[derive(Clone, Default)]
 pub(crate) struct Flag {
     is_raised: Arc<AtomicBool>,
-    /// From this time it counts as raised.
+    /// After this time the call counts as asked to stop.
     deadline: Option<Instant>,
 }
 
@@ -46,7 +46,7 @@ pub(crate) fn flag() -> Option<Flag> {
     FLAG.with(|flag| flag.borrow().clone())
 }
 
-/// Runs `work` as a part of the call that `flag` belongs to.
+/// Runs `work` with `flag` as this thread's stop flag. With `None` it cannot be interrupted.
 pub(crate) fn obeying<T>(flag: Option<Flag>, work: impl FnOnce() -> T) -> T {
     struct Restore(Option<Flag>);
 

@@ -121,12 +121,13 @@ impl Stored {
 pub(crate) struct Conversion {
     pub from: Stored,
     pub to: Float,
-    /// In a row.
+    /// The number of elements in a row.
     pub elements: usize,
 }
 
 impl Conversion {
-    /// What a pooled gather reads and gives. By default it gives the table's type, if it can.
+    /// The conversion for a pooled gather. The default result has the table's type, or `float32` if
+    /// a gather cannot produce that.
     pub(crate) fn for_pooling(
         table: &Layout,
         encoding: Option<Encoding>,

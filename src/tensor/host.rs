@@ -36,15 +36,15 @@ use crate::os::threads;
 #[derive(Clone)]
 pub struct HostTensor {
     buffer: Buffer,
-    /// Of the first row in `buffer`. All of `layout` fits after it.
+    /// Where the first row starts in `buffer`. All of `layout` fits after it.
     offset: usize,
     layout: Layout,
 }
 
 impl HostTensor {
-    /// Allocates a table of zeros: shareable, on huge pages where the kernel grants them, and
-    /// wholly present, so that a shortage is an [`OutOfMemory`](crate::Error::OutOfMemory) now
-    /// and not a signal later.
+    /// Allocates a table of zeros: shareable, on huge pages where the kernel grants them, and with
+    /// every page committed, so that a shortage is an [`OutOfMemory`](crate::Error::OutOfMemory)
+    /// now and not a signal later.
     ///
     /// See the example on [`build`](Self::build).
     ///
@@ -86,7 +86,8 @@ impl HostTensor {
         })
     }
 
-    /// Like [`build`](Self::build), for a `fill` that takes each part from the supply as it goes.
+    /// Like [`build`](Self::build), but `fill` commits the pages through the `Supply` as it reaches
+    /// them.
     pub(crate) fn build_in_parts(
         shape: &[usize],
         dtype: DType,
@@ -153,7 +154,7 @@ impl HostTensor {
             None if len == 0 => NonNull::dangling(),
             None => return Err(invalid!("a table of {len} bytes cannot start at null")),
         };
-        // SAFETY: the caller makes the same promises.
+        // SAFETY: this function requires of its caller what `Buffer::borrow` does.
         let buffer = unsafe { Buffer::borrow(start, len, writable, Box::new(owner)) };
         Ok(Self::whole(buffer, layout))
     }
@@ -278,8 +279,8 @@ impl HostTensor {
         })
     }
 
-    /// Lends the elements to `read` under a guard, if they are `T`, contiguous and aligned. The holes
-    /// of a sparse file are not lent, since reading them takes space.
+    /// Passes the elements to `read` under a guard. Returns `None` unless they are `T`, contiguous
+    /// and aligned, and also for a sparse file whose holes would take space when read.
     pub(crate) fn with_elements<T: Element>(
         &self,
         read: impl FnOnce(&[T]) -> Result<()>,

@@ -85,7 +85,7 @@ pub(crate) struct HostIds<'a> {
     dtype: DType,
     table_rows: u64,
     bounds: Bounds,
-    /// What an error calls the first id's position.
+    /// The position that errors report for the first id.
     first_position: usize,
     _borrow: PhantomData<&'a [u8]>,
 }
@@ -134,12 +134,13 @@ impl HostIds<'_> {
         }
     }
 
-    /// Bags' offsets among `ids` ids, read as ids are: one that is not from 0 to `ids` names no row.
+    /// Bags' offsets into `ids` ids, read as if they were ids: an offset outside `0..=ids` is a bad
+    /// id.
     ///
     /// # Safety
     /// As for [`new`](Self::new).
     pub(crate) unsafe fn offsets(start: *const u8, len: usize, dtype: DType, ids: usize) -> Self {
-        // SAFETY: the same condition.
+        // SAFETY: this function requires of its caller what `new` does.
         unsafe { Self::new(start, len, dtype, ids + 1, Bounds::Zero) }
     }
 
@@ -283,7 +284,8 @@ fn copy_plain(rows: &mut [MaybeUninit<u64>], n: u64, ids: impl Iterator<Item = i
     signs >> 63 == 1
 }
 
-/// Returns whether every candidate is below `n`.
+/// Copies the candidates to `rows`, with [`NO_ROW`] for any not below `n`. Returns whether all
+/// were.
 #[inline(always)]
 fn fill(rows: &mut [MaybeUninit<u64>], n: u64, candidates: impl Iterator<Item = u64>) -> bool {
     let mut all_named = true;

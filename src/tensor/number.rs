@@ -49,7 +49,7 @@ impl Number {
     #[inline(always)]
     pub(crate) fn float(self) -> f64 {
         match self {
-            // Hardware converts only the narrower type.
+            // The CPU converts an `i64` in one instruction, but not an `i128`.
             Self::Integer(value) => {
                 i64::try_from(value).map_or_else(|_| value as f64, |v| v as f64)
             }
@@ -154,7 +154,8 @@ impl SmallFloat {
             };
         }
         let exponent = ((value.abs().to_bits() >> 52) as i32 - 1023).clamp(self.lowest(), 128);
-        // The sum's last place is the small type's, so the addition does the rounding.
+        // Adding this offset makes the sum's last bit worth the small type's last bit, so the
+        // addition does the rounding.
         let offset = power_of_two(exponent + 52 - self.fraction as i32);
         let units = (value.abs() + offset).to_bits() - offset.to_bits();
         let magnitude = units + (((exponent - self.lowest()) as u64) << self.fraction);

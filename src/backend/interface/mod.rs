@@ -38,8 +38,8 @@ pub(crate) trait Backend: Send + Sync {
 pub(crate) type RawStream = usize;
 pub(crate) type RawEvent = usize;
 
-/// Equal for two handles only if work on them runs in the order in which it was queued. A handle
-/// will not do as it is: a driver may give a new stream that of one whose work is still running.
+/// A stream's identity: work under equal keys runs in the order in which it was queued. A handle
+/// cannot serve, since a driver may reuse that of a destroyed stream whose work is still running.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum StreamKey {
     Default,
@@ -184,17 +184,17 @@ pub(crate) trait Accelerator: Send + Sync {
         stream: RawStream,
     ) -> Result<()>;
 
-    /// For a device that can run many parts together, and can take some of a call's bags.
+    /// `Some` if the device can run many parts in one launch, and work on a range of a call's bags.
     fn joiner(&self) -> Option<&dyn Joiner> {
         None
     }
 
-    /// For a device that has [`Operation::Order`].
+    /// `Some` if the device has [`Operation::Order`].
     fn grouper(&self) -> Option<&dyn Grouper> {
         None
     }
 
-    /// For a device that can take [`Route::Split`](super::Route::Split).
+    /// `Some` if the device can take [`Route::Split`](super::Route::Split).
     fn splitter(&self) -> Option<&dyn Splitter> {
         None
     }
@@ -223,8 +223,8 @@ pub(crate) trait Joiner {
     /// Queues the parts. `upload` queues a copy of bytes to the start of the scratch.
     ///
     /// # Safety
-    /// As for [`Accelerator::launch`], for each part. None is empty, those that write one table are
-    /// next to each other, and none of those pools by its maximum.
+    /// As for [`Accelerator::launch`], for each part. No part is empty. Parts that write the same
+    /// table are adjacent, and do not use max pooling.
     unsafe fn launch(
         &self,
         parts: &[DevicePart<'_>],
@@ -254,17 +254,17 @@ pub(crate) trait Grouper {
 
 /// A table's pin, and its address on one device. It must not be dropped under queued work.
 pub(crate) trait Mapping: Send + Sync {
-    /// The table's first byte, or the back end's handle for the table. It holds for as long as the
-    /// caller's guard, since another table over the same bytes may widen the pin.
+    /// The table's first byte, or the back end's handle for the table. It is valid only while the
+    /// caller holds its guard, since another table over the same bytes may widen the pin.
     fn address(&self) -> Result<u64>;
 
     fn pinning(&self) -> Pinning;
 
-    /// Whether the device may write the table. It too holds for as long as the caller's guard.
+    /// Whether the device may write the table. This too is valid only under the caller's guard.
     fn is_writable(&self) -> bool;
 
-    /// Fixes the address for the mapping's life, because a graph has recorded it. The caller holds
-    /// a guard.
+    /// Fixes the address for the mapping's life, because a CUDA graph has recorded it. The caller
+    /// holds a guard.
     fn freeze(&self) {}
 }
 

@@ -79,7 +79,7 @@ pub(crate) enum Number {
 }
 
 impl Number {
-    /// Complex numbers are pairs of these.
+    /// How elements of `dtype` are added. A complex number is added as two floats.
     pub(crate) fn of(dtype: DType) -> Option<Self> {
         match dtype {
             DType::Complex64 => Some(Self::Float(Float::F32)),
@@ -124,15 +124,16 @@ pub(crate) struct DeviceOperands<'a> {
     pub out: Option<DeviceRows>,
     /// As large as [`scratch_bytes`](super::Accelerator::scratch_bytes) asked, and not cleared.
     pub scratch: Option<DeviceAddress>,
-    /// If the rule raises, the lowest bad position goes here, and no table changes.
+    /// Where a bad id is recorded. If the bounds rule raises, the lowest bad position goes here,
+    /// and no table changes.
     pub fault: FaultSlot,
     /// A read takes rows from it, and a step updates it.
     pub cache: Option<DeviceCache>,
     /// From [`Grouper::group`](super::Grouper::group), for these ids.
     pub grouping: Option<DeviceAddress>,
-    /// For a gather on a device with a [`Splitter`](super::Splitter): rows of the table that the CPU
-    /// has brought, laid out as a cache's are and aligned to 16 bytes. The ids that follow the table's
-    /// last row name them, under [`Bounds::Zero`].
+    /// For a gather on a device with a [`Splitter`](super::Splitter): the rows that the CPU
+    /// gathered and uploaded, laid out like a cache's and aligned to 16 bytes. Under
+    /// [`Bounds::Zero`], for a table of N rows, id N + i names row i of these.
     pub brought: Option<DeviceRows>,
     /// Three `u64` to add to: the ids, the cache's hits, and the repeats that were merged. Given
     /// only to a back end that orders or caches.
@@ -163,7 +164,7 @@ pub(crate) struct FaultSlot {
 /// Marks a [`FaultRecord::position`] as that of a bad offset, and not of a bad id.
 pub(crate) const BAD_OFFSET: u64 = 1 << 62;
 
-/// What a kernel leaves behind when it meets a bad id.
+/// What a kernel records when it meets a bad id.
 #[repr(C, align(32))]
 pub(crate) struct FaultRecord {
     /// `u64::MAX` while there has been none.

@@ -1,4 +1,4 @@
-//! What a device needs in order to share a read with the CPU, by measurement.
+//! What the split route needs of a device: timing events, and calls on the host from a stream.
 
 use std::ffi::c_void;
 use std::time::Duration;
@@ -8,11 +8,11 @@ use crate::Result;
 
 /// The gathers of a device that has this also take [`DeviceOperands::brought`](super::DeviceOperands).
 pub(crate) trait Splitter: Send + Sync {
-    /// A new event that notes when the work queued on `stream` so far has run.
+    /// A new event that takes a timestamp once the work queued on `stream` so far has run.
     unsafe fn record_time(&self, stream: RawStream) -> Result<RawEvent>;
     /// `None` until both events are complete. It never waits.
     unsafe fn time_between(&self, start: RawEvent, end: RawEvent) -> Result<Option<Duration>>;
-    /// For the events of [`record_time`](Self::record_time), which need not be complete.
+    /// Releases an event from [`record_time`](Self::record_time), which need not be complete.
     ///
     /// # Safety
     /// The handle is not used again.

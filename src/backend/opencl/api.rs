@@ -11,7 +11,8 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Handle(pub *mut c_void);
 
-// SAFETY: OpenCL's calls are thread-safe, but for setting a kernel's arguments, which is locked.
+// SAFETY: OpenCL's calls are thread-safe, except for setting a kernel's arguments, which is done
+// under a lock.
 unsafe impl Send for Handle {}
 // SAFETY: as above.
 unsafe impl Sync for Handle {}
@@ -26,7 +27,7 @@ impl Handle {
     }
 }
 
-/// Gives a failure the name of its call.
+/// Turns an OpenCL error code into an error that names the call.
 pub(super) trait Named<T> {
     fn of(self, call: &'static str) -> Result<T>;
 }
@@ -54,13 +55,13 @@ pub(super) fn text(answer: Vec<u8>) -> String {
     String::from_utf8_lossy(&answer).trim_end_matches('\0').trim().into()
 }
 
-/// Gives up an event of ours. Its command still runs.
+/// Releases an event. Its command still runs.
 pub(super) fn discard(event: cl_event) {
     // SAFETY: every caller passes an event that it owns.
     log_failure(unsafe { cl3::event::release_event(event) }.of("clReleaseEvent"));
 }
 
-/// For calls that release something, whose failure has nobody to go to.
+/// Logs the failure of a release, which has no caller to return an error to.
 pub(super) fn log_failure(outcome: Result<()>) {
     if let Err(error) = outcome {
         crate::os::messages::warning!("{error}");

@@ -1,4 +1,4 @@
-//! What a device is, and what follows from that.
+//! A device's properties, and whether it may be able to read host memory in place.
 
 use cl3::ext::*;
 
@@ -52,7 +52,8 @@ impl Facts {
     }
 }
 
-/// No query says whether a runtime copies, so this is only what is worth trying. A trial decides.
+/// The buffer flags that should keep host memory in place. No query says whether a runtime copies
+/// anyway, so `stays_in_place` tests that.
 fn in_place(vendor: u64, extensions: &str) -> Result<cl_mem_flags, &'static str> {
     if vendor == NVIDIA {
         return Err("NVIDIA's OpenCL copies host memory to the device; use the cuda device");

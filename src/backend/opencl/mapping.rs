@@ -22,7 +22,7 @@ pub(super) struct Tables(Mutex<HashMap<u64, Arc<[Segment]>>>);
 
 pub(super) struct MappedTable {
     segments: Arc<[Segment]>,
-    /// After the segments, so that it outlives them.
+    /// Declared after the segments, so that it is dropped after them.
     _table: HostTensor,
     device: Arc<Shared>,
 }
@@ -49,7 +49,8 @@ impl MappedTable {
             .map_err(Refusal::lasting)?;
         let checked = || -> Result<Self> {
             let mapped = Self::wrap(device, flags, table)?;
-            // A runtime may pin a buffer only at its first use, and a gather is too late to refuse.
+            // A runtime may pin a buffer only at its first use. Use each now, while a failure can
+            // still fall back to staging.
             let (queue, sink) = (device.queues.private()?, sink(device, flags)?);
             mapped.segments.iter().try_for_each(|segment| mapped.peek(&queue, segment, &sink.0))?;
             Ok(mapped)
@@ -91,8 +92,8 @@ impl MappedTable {
     }
 }
 
-/// Whole pages, since Intel's runtime silently copies anything that is not aligned, and never
-/// overlapping, which OpenCL leaves undefined.
+/// Cuts `bytes` into ranges for buffers. They are whole pages, since Intel's runtime silently
+/// copies unaligned memory, and they never overlap, which OpenCL leaves undefined.
 fn split(bytes: Range<usize>, largest: usize, page: usize) -> impl Iterator<Item = Range<usize>> {
     let (step, end) = ((largest / page).max(1) * page, bytes.end.next_multiple_of(page));
     (bytes.start / page * page..end).step_by(step).map(move |at| at..end.min(at + step))
@@ -105,7 +106,8 @@ fn sink(device: &Shared, flags: cl_mem_flags) -> Result<(Buffer, HostTensor)> {
     Ok((unsafe { Buffer::new(device.context, flags, page.as_ptr(), page_size()) }?, page))
 }
 
-/// Whether the host and a kernel see each other's writes with no command that could have copied.
+/// Tests that the runtime does not copy host memory: the host and a kernel must see each other's
+/// writes with no transfer command between them.
 fn stays_in_place(device: &Arc<Shared>, flags: cl_mem_flags, writable: bool) -> Result<bool> {
     let memory = HostTensor::zeros(&[1 << 20], DType::U8)?;
     let (file, offset) = memory.shared_fd().expect("allocated memory can be shared");

@@ -25,7 +25,7 @@ use crate::{Error, Result};
 
 pub(super) struct OpenCl;
 
-/// A device under its number, with the caller's context if it was adopted.
+/// An entry in the list of devices. `context` is the caller's, for one from `Device::from_opencl`.
 #[derive(Clone)]
 struct Listed {
     facts: Facts,

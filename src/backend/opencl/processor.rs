@@ -27,22 +27,24 @@ use crate::{Error, Result};
 
 pub(super) struct Processor(Arc<Shared>);
 
-/// What a device's mappings need of it.
+/// The state that an open device shares with its mapped tables.
 pub(super) struct Shared {
     pub device: Device,
     pub facts: Facts,
     pub context: Handle,
     pub queues: Queues,
     pub tables: Tables,
-    /// Why tables would be copied, for read-only ones and for writable ones. Tried once.
+    /// Whether read-only tables, and writable ones, stay in place, or why not. Each is tested once.
     pub trials: [OnceLock<Result<(), String>>; 2],
-    /// Compiled for the first table, so that a device that they do not suit can still be staged to.
+    /// Compiled when the first table is mapped, so that staging works even where they do not
+    /// compile.
     kernels: Mutex<Option<Kernels>>,
     pinned: Mutex<BTreeMap<usize, Pinned>>,
 }
 
 struct Pinned {
-    /// First, so that it is dropped before its pages. A runtime that would copy gets none.
+    /// Declared first, so that it is dropped before its pages. `None` if the runtime would copy
+    /// them.
     buffer: Option<Buffer>,
     pages: MmapRaw,
 }
@@ -84,8 +86,8 @@ impl Shared {
         (memory.buffer.as_ref().expect("a device that maps tables has them").0, pinned - start)
     }
 
-    /// The buffer of `address`, once it is known to be of this context and to hold `bytes` there.
-    /// A caller's buffer may be neither, and a kernel would not notice.
+    /// The buffer of `address`, after checking that it belongs to this context and has `bytes`
+    /// bytes from that offset. A kernel would notice neither mistake in a caller's buffer.
     pub(super) fn buffer_with(&self, address: DeviceAddress, bytes: usize) -> Result<Handle> {
         let buffer = Handle::from_number(address.base as usize);
         let ask = |query| {
@@ -214,7 +216,7 @@ impl Accelerator for Processor {
         self.0.queues.destroy(stream);
     }
 
-    /// This is every call's first use of a queue, so a wrong one shows here.
+    /// Every call asks for the key first, so a queue of the wrong device is refused here.
     unsafe fn stream_key(&self, stream: RawStream) -> Result<StreamKey> {
         // SAFETY: the trait requires a live queue.
         unsafe { self.0.queues.get(stream) }.map(|queue| StreamKey::Numbered(queue.number))

@@ -21,7 +21,7 @@ use crate::error::invalid;
 
 pub(super) struct Queue {
     pub handle: Handle,
-    /// Never used again, as a handle may be.
+    /// Unique to this queue, whereas a handle may be reused.
     pub number: u64,
     /// One word, by which a gather tells the kernel after it to look for a bad id.
     pub saw_bad_id: Buffer,
@@ -37,7 +37,8 @@ pub(super) struct Queues {
 #[derive(Default)]
 struct Others {
     live: HashMap<RawStream, Arc<Queue>>,
-    /// Dropped streams that may still have work, each with the end of it if that could be marked.
+    /// Dropped streams that may still have work, each with an event after that work if one could be
+    /// recorded.
     draining: Vec<(Arc<Queue>, Option<Marker>)>,
 }
 
@@ -128,7 +129,7 @@ impl Queues {
         release(Handle::from_number(stream));
     }
 
-    /// A queue for one piece of work, which nothing else knows of.
+    /// A temporary queue that is not listed with the others.
     pub(super) fn private(&self) -> Result<Arc<Queue>> {
         Queue::new(self.context, self.create()?)
     }
@@ -164,7 +165,7 @@ impl Queues {
         }
     }
 
-    /// Waits for all of them, even after an error.
+    /// Waits for every queue, even after one fails.
     pub(super) fn finish_all(&self) -> Result<()> {
         let others: Vec<_> = {
             let Others { live, draining } = &*self.others.lock();

@@ -62,9 +62,9 @@ struct Opened {
     backend: Outside,
     index: u32,
     operations: Vec<Operation>,
-    /// What stands in for pinned memory where the back end has none, by address.
+    /// Ordinary pages, by address, that replace pinned memory for a back end that has none.
     plain_pages: Mutex<HashMap<usize, MmapRaw>>,
-    /// A key for each stream that we made, since a later one may get its handle while it still runs.
+    /// A key for each stream that we created. Its handle may be reused while its work still runs.
     created: Mutex<HashMap<RawStream, u64>>,
 }
 
@@ -99,7 +99,8 @@ impl Accelerator for Opened {
 
     unsafe fn free_pinned(&self, memory: NonNull<u8>) {
         if self.plain_pages.lock().remove(&memory.addr().get()).is_none() {
-            // SAFETY: it is not ours, so it is the back end's, and no work uses it.
+            // SAFETY: it is not in `plain_pages`, so the back end allocated it, and the trait
+            // requires that no work uses it.
             unsafe { self.backend.free_pinned(self.index, memory) }
         }
     }

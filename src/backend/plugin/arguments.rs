@@ -12,7 +12,7 @@ pub struct Description {
 }
 
 impl Description {
-    /// What its maker calls it, and the size of its own memory.
+    /// A device with the vendor's name for it, and the size of its own memory.
     pub fn new(name: impl Into<String>, memory_bytes: usize) -> Self {
         Self { name: name.into(), memory_bytes }
     }
@@ -43,7 +43,8 @@ pub struct Address {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Batch<'a> {
-    /// The table. Its bytes stay until the work has run, but this reference does not.
+    /// The table. Its bytes stay valid until the work has run; this reference lasts only for the
+    /// call.
     pub table: &'a HostTensor,
     /// What [`map`](crate::Backend::map) returned for it.
     pub mapping: u64,
@@ -85,8 +86,8 @@ impl BadId {
 
 /// How a batch's ids are divided into bags. The batch then has a row on the device for each bag.
 ///
-/// A bag's members are its ids, but for those that name `padding_row`. One that names no row counts
-/// as a row of zeros.
+/// A bag's members are its ids, except those that name `padding_row`. An id that names no row
+/// counts as a row of zeros.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Bags {
@@ -116,7 +117,8 @@ pub struct Offsets {
     pub start: Address,
     /// Their type, an integer one.
     pub dtype: DType,
-    /// With as many as there are bags, the last bag ends with the ids. Otherwise there is one more.
+    /// The number of offsets: one for each bag, in which case the last bag ends with the ids, or
+    /// one more.
     pub count: usize,
 }
 

@@ -9,8 +9,9 @@ use crate::{HostTensor, Operation, Result};
 
 /// A family of devices, for [`register_backend`](crate::register_backend).
 ///
-/// Only memory is required. With that alone, the CPU gathers and the library uploads the rows. Each
-/// operation that [`supports`](Self::supports) admits to runs on the device instead.
+/// Only the methods that list devices, allocate and copy are required. With those alone, the CPU
+/// gathers and the library uploads the rows. Each operation that [`supports`](Self::supports)
+/// reports runs on the device instead.
 ///
 /// The provided methods suit a device whose work is done when a call returns. One that queues its
 /// work must also have [`synchronize`](Self::synchronize); with streams and events too, the host no
@@ -151,8 +152,9 @@ pub unsafe trait Backend: Send + Sync + 'static {
     }
 
     /// [`Operation::Write`]: queues a copy of each row on the device to its id's row of the table.
-    /// Of repeated ids the last wins, whole. An id that names no row is passed over, but under
-    /// [`Bounds::Raise`](crate::Bounds::Raise) it means that no row changes at all.
+    /// If an id repeats, its last row is the one written, in full. An id that names no row is
+    /// passed over, but under [`Bounds::Raise`](crate::Bounds::Raise) it means that no row changes
+    /// at all.
     ///
     /// # Errors
     /// As for [`gather`](Self::gather).
@@ -216,8 +218,8 @@ pub unsafe trait Backend: Send + Sync + 'static {
         Ok(())
     }
 
-    /// A new stream, which is not 0. By default a mere number, so a back end that looks at
-    /// [`Queue::stream`] must override this.
+    /// A new stream, which is not 0. By default it is only a unique number, so a back end that
+    /// looks at [`Queue::stream`] must override this.
     ///
     /// # Errors
     /// [`Driver`](crate::Error::Driver) if the device refuses.
@@ -225,11 +227,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
         Ok(unused_stream())
     }
 
-    /// Gives up a stream. Work already queued must still run.
+    /// Destroys a stream. Work already queued must still run.
     unsafe fn destroy_stream(&self, queue: Queue) {}
 
     /// A new event that completes with the work queued so far. By default it waits for the device.
-    /// Whoever overrides it overrides the next three too.
+    /// If you override it, also override `is_complete`, `wait` and `release_event`.
     ///
     /// # Errors
     /// [`Driver`](crate::Error::Driver) if the device refuses.
@@ -253,7 +255,7 @@ pub unsafe trait Backend: Send + Sync + 'static {
         Ok(())
     }
 
-    /// Gives up an event, which need not be complete.
+    /// Releases an event, which need not be complete.
     unsafe fn release_event(&self, device: u32, event: usize) {}
 
     /// Makes later work on the queue wait for the event. By default the host waits for it.

@@ -25,16 +25,17 @@ const _: () = assert!(
 const OFFERED: [Operation; 5] =
     [Operation::Gather, Operation::Write, Operation::IndexAdd, Operation::Pool, Operation::Step];
 
-/// Those that one of a back end's devices may be asked for.
+/// The operations that the library may ask of this device. Without the gather there are none.
 pub(super) fn operations(backend: &dyn Backend, device: u32) -> Vec<Operation> {
     let has = |operation| backend.supports(device, operation);
     OFFERED.into_iter().filter(|&one| has(Operation::Gather) && has(one)).collect()
 }
 
-/// The type to tell a back end that the ids have, if it is not their own.
+/// The unsigned type to pass signed ids as under [`Bounds::Strict`], or `None` if no change is
+/// needed.
 ///
-/// Back ends do not know [`Bounds::Strict`]. They get [`Bounds::Raise`] and unsigned ids, of which a
-/// negative one is past the end of the table.
+/// Back ends know only [`Bounds::Raise`]. Read as unsigned, a negative id is past the end of the
+/// table, so they report it.
 fn as_unsigned(id_dtype: DType, bounds: Bounds) -> Option<DType> {
     let unsigned = match id_dtype {
         DType::I8 => DType::U8,
@@ -46,7 +47,7 @@ fn as_unsigned(id_dtype: DType, bounds: Bounds) -> Option<DType> {
     (bounds == Bounds::Strict).then_some(unsigned)
 }
 
-/// Why `work` is outside the contract of its method, if it is.
+/// Why the back end's method cannot take `work`, or `None` if it can.
 pub(super) fn obstacle(
     work: &Work,
     table: &HostTensor,

@@ -34,7 +34,8 @@ impl Library {
             let cause = std::io::Error::other(cause.unwrap_or_else(|| error.to_string()));
             Error::at("load the back end", path, cause)
         })?;
-        // Its initialisers may have left threads or handlers behind, so even a refused one stays.
+        // Never unload it, even if it is refused: its initialisers may have left threads or
+        // handlers.
         let library = std::mem::ManuallyDrop::new(library);
         // SAFETY: the header gives the symbol this type.
         let entry = unsafe { library.get::<unsafe extern "C" fn(u32) -> *const hg_backend>(ENTRY) }
@@ -99,7 +100,7 @@ impl Library {
     }
 }
 
-/// A function that is required, or that must come with another which is there.
+/// The name of a missing function: a required one, or the partner of one that is present.
 fn missing_function(table: &hg_backend) -> Option<&'static str> {
     macro_rules! require {
         ($wanted:expr => $($name:ident),*) => {$(
@@ -133,11 +134,12 @@ unsafe fn text(text: *const c_char) -> Option<String> {
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
 }
 
-/// Calls one of the table's functions, and gives its result, or the default if there is no such one.
+/// Calls one of the table's functions. If that function is null, it gives the result type's
+/// default.
 macro_rules! call {
     ($library:ident.$name:ident($($argument:expr),*)) => {{
-        // SAFETY: each method passes on its own arguments, on which the trait's terms are the
-        // header's, and pointers to its own variables.
+        // SAFETY: each method passes its own arguments, for which the trait and the header require
+        // the same things, and pointers to its own local variables.
         $library.table.$name.map(|function| unsafe { function($($argument),*) }).unwrap_or_default()
     }};
 }

@@ -7,7 +7,7 @@ use std::ffi::{c_char, c_void};
 /// A back end must have the library's version. Appending a function to the table does not change it.
 pub const HG_BACKEND_ABI_VERSION: u32 = 2;
 
-/// An allocation's result for a shortage. After one of `allocate`, the library frees its idle
+/// What an allocation returns when memory is short. If `allocate` does, the library frees its idle
 /// memory and tries again.
 pub const HG_BACKEND_OUT_OF_MEMORY: i32 = -12;
 
@@ -20,16 +20,16 @@ pub const HG_BACKEND_BOUNDS_REMAINDER: u32 = 2;
 
 /// A bag's row is the sum of its members' rows, each times its weight if there are weights.
 pub const HG_BACKEND_POOL_SUM: u32 = 0;
-/// It is that sum, divided by the number of members.
+/// A bag's row is the sum of its members' rows, divided by their number.
 pub const HG_BACKEND_POOL_MEAN: u32 = 1;
-/// It has the largest in each column, or NaN if a member has that there.
+/// A bag's row has its members' largest value in each column, or NaN if one of them has NaN there.
 pub const HG_BACKEND_POOL_MAX: u32 = 2;
 
 /// w -= lr g
 pub const HG_BACKEND_SGD: u32 = 0;
 /// state[0] += g g, then w -= lr g / (sqrt(state[0]) + eps)
 pub const HG_BACKEND_ADAGRAD: u32 = 1;
-/// The same with one number of state for each row, which gains the mean of g g.
+/// Adagrad with one float of state for each row, to which the mean of g g is added.
 pub const HG_BACKEND_ROWWISE_ADAGRAD: u32 = 2;
 /// state[0] += rates[0] (g - state[0]) and state[1] += rates[1] (g g - state[1]), then
 /// w -= lr state[0] / (sqrt(state[1]) + eps)
@@ -43,7 +43,7 @@ pub const HG_BACKEND_BAD_OFFSET: u64 = 0x4000000000000000;
 pub struct hg_backend_device {
     /// The size of this struct, set by the library.
     pub size: usize,
-    /// What its maker calls it. The text must stay where it is.
+    /// The vendor's name for it. The string must stay valid after the call.
     pub name: *const c_char,
     /// The size of its own memory.
     pub memory_bytes: usize,
@@ -115,10 +115,10 @@ pub struct hg_backend_batch {
 
 /// How a batch's ids are divided into bags. The batch then has a row on the device for each bag.
 ///
-/// A bag's members are its ids, but for those that name `padding_row`. One that names no row counts
-/// as a row of zeros. An offset is bad if it is the first and is not 0, is less than the one before,
-/// is more than the number of ids, or ends the last bag and is less than that number. It is reported
-/// under any bounds, and empties its bags.
+/// A bag's members are its ids, except those that name `padding_row`. An id that names no row
+/// counts as a row of zeros. An offset is bad if it is the first and is not 0, is less than the one
+/// before, is more than the number of ids, or ends the last bag and is less than that number. It is
+/// reported under any bounds, and empties its bags.
 #[repr(C)]
 pub struct hg_backend_bags {
     /// The size of this struct.
@@ -129,7 +129,8 @@ pub struct hg_backend_bags {
     pub offsets: u64,
     /// Where the offsets start in it: a multiple of `offset_bytes`.
     pub offsets_offset: usize,
-    /// With `count` offsets, the last bag ends with the ids. Otherwise there is one more.
+    /// The number of offsets: `count`, in which case the last bag ends with the ids, or `count` +
+    /// 1.
     pub offset_count: usize,
     /// 1, 2, 4 or 8.
     pub offset_bytes: usize,
@@ -216,7 +217,7 @@ pub struct hg_backend {
         ) -> i32,
     >,
 
-    /// Words for a code that this thread was just given, or NULL. They are copied at once.
+    /// A message for an error code that this thread was just given, or NULL. It is copied at once.
     pub error_message: Option<unsafe extern "C" fn(code: i32) -> *const c_char>,
 
     /// Page-aligned host memory for copies and bad ids. Without it, the library uses plain memory.
@@ -258,9 +259,10 @@ pub struct hg_backend {
     pub gather: Option<
         unsafe extern "C" fn(device: u32, stream: usize, batch: *const hg_backend_batch) -> i32,
     >,
-    /// Queues a copy of each row on the device to its id's row of the table. Of repeated ids the
-    /// last wins, whole. An id that names no row is passed over, but if it is to be reported, no row
-    /// changes at all. It needs `gather`. Without it, the rows are downloaded and the CPU writes.
+    /// Queues a copy of each row on the device to its id's row of the table. If an id repeats, its
+    /// last row is the one written, in full. An id that names no row is passed over, but if it is
+    /// to be reported, no row changes at all. It needs `gather`. Without it, the rows are
+    /// downloaded and the CPU writes.
     pub write: Option<
         unsafe extern "C" fn(device: u32, stream: usize, batch: *const hg_backend_batch) -> i32,
     >,

@@ -77,7 +77,8 @@ fn watch_forks() {
         }
     }
 
-    // Not a `Once`, which a fork could catch half-way. Registering twice does no harm.
+    // Not a `Once`: a fork in the middle of one would hang the child. Registering twice does no
+    // harm.
     if !WATCHING.load(Ordering::Acquire) {
         // SAFETY: in the child, the handler only closes descriptors and lets go of a lock.
         unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };

@@ -88,8 +88,8 @@ impl HostTensor {
         rows.try_for_each(|row| self.reserve_range(row..row + 1))
     }
 
-    /// Must precede a read of every row. It takes the space that a file's holes need for that, and
-    /// checks the file's checksum.
+    /// Call it before reading every row. It reserves the space that reading a sparse file's holes
+    /// takes, and verifies the file's checksum.
     pub(super) fn prepare_to_read_all(&self) -> Result<()> {
         if self.buffer.reads_take_space() {
             self.reserve_range(0..self.layout.rows())?;

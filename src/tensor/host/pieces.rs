@@ -16,7 +16,7 @@ use crate::tensor::{DType, Layout, NO_ROW};
 use crate::{Numa, Result};
 
 const ROWS_PER_TASK: usize = 16 << 10;
-/// How much is copied between two looks for a request to stop.
+/// Bytes copied between two checks for a request to stop.
 const COPY_BYTES: usize = 64 << 20;
 
 pub(crate) struct MappedPieces {
@@ -79,8 +79,7 @@ impl MappedPieces {
         &self.layout
     }
 
-    /// Turns `rows` into rows of another table, and has `read` read those from it. [`NO_ROW`] stays
-    /// as it is.
+    /// Renumbers `rows` as rows of `windows`, and passes both to `read`. [`NO_ROW`] stays as it is.
     pub(crate) fn read(
         &self,
         rows: &mut [u64],
