@@ -76,7 +76,7 @@ def optimizers_for(model: LinkModel, settings: Settings) -> list[torch.optim.Opt
 
 
 def seed_torch(settings: Settings, epoch: int) -> None:
-    """An epoch depends on none before it, so a checkpoint needs no generator's state."""
+    """Seeds each epoch by its number, so that a checkpoint needs no generator state."""
     torch.manual_seed(hash((settings.seed, epoch, ranks.rank())))
 
 
@@ -120,7 +120,7 @@ def train(model: LinkModel, task: data.Task, settings: Settings) -> None:
             optimizer.load_state_dict(state)
         done = saved["epoch"]
         print(f"resuming after epoch {done}; --restart would start again")
-    # Its tables would keep the old checkpoint's space on disk.
+    # Drop the loaded tables, which would keep the old checkpoint's space on disk.
     saved = state = None
 
     wrapped: torch.nn.Module = model

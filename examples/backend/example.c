@@ -11,7 +11,7 @@
 
 static uint64_t gathers;
 
-/* No part of the interface: it lets a program see that `gather` below is what ran. */
+/* Not part of the interface: it lets a program see that `gather` below is what ran. */
 uint64_t example_gathers(void) { return __atomic_load_n(&gathers, __ATOMIC_RELAXED); }
 
 static unsigned char *at(uint64_t memory, size_t offset) {

@@ -18,7 +18,7 @@ static float *row_of_bag(const hg_backend_batch *batch, size_t bag) {
     return (float *)at(batch->rows, batch->rows_offset + bag * batch->row_stride);
 }
 
-/* Returns 1, to be counted. */
+/* Records a bad id. It returns 1, for the caller's count of faults. */
 static int report(const hg_backend_batch *batch, uint64_t position, uint64_t id) {
     if (position < batch->bad_id->position) *batch->bad_id = (hg_backend_bad_id){position, id, batch->id_is_signed};
     return 1;
@@ -49,7 +49,7 @@ static span span_of(const hg_backend_batch *batch, const hg_backend_bags *bags, 
     return ids;
 }
 
-/* What one column of a bag comes to. */
+/* The totals of one column of a bag. */
 typedef struct { float sum, largest; uint64_t members, winner; } column;
 
 static int is_padding(const hg_backend_batch *batch, const hg_backend_bags *bags, uint64_t row) {

@@ -40,7 +40,7 @@ static hg_view on_host(const hg_batch *batch, hg_batch_part part, const char *na
     return view;
 }
 
-/* Adds a share of each edge's `from` end in `in` to its other end in `out`. */
+/* For each edge, adds `in` at its `from` end, over FANOUT, to `out` at its other end. */
 static void spread(const hg_view *edge_index, int from, vector *in, vector *out) {
     const int64_t edges = edge_index->shape[1], *ends = edge_index->data;
     for (int64_t edge = 0; edge < edges; edge++)
@@ -119,7 +119,7 @@ int main(int argc, char **argv) {
         ((float *)info.data)[i] = 0.2f * rand() / RAND_MAX - 0.1f;
     check(hg_optimizer_new(table, "rowwise-adagrad", &settings, &optimizer));
 
-    /* A batch made ahead would hold vectors from before the last step, so `prefetch` is 0. */
+    /* Every step changes the table, so rows gathered ahead would be wasted: `prefetch` is 0. */
     hg_loader *loader;
     hg_negatives negatives = {.size = sizeof negatives, .mode = "binary", .amount = 1};
     hg_seeds links = {.size = sizeof links, .sources = &sources, .targets = &targets,

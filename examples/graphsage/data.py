@@ -91,7 +91,7 @@ def load(path: Path, settings: Settings, directed: bool) -> Task:
         else hg.open(path, key=key, device=device, residency=settings.residency)
     )
     if settings.cache_all and isinstance(features, hg.UnifiedTensor):
-        # A cache takes no more than the table and its index need.
+        # Any budget will do: a cache never takes more than the table and its index need.
         features.cache(sys.maxsize)
     nodes = len(features)
     if len(features.shape) != 2:

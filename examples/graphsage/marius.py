@@ -63,7 +63,7 @@ class Configuration(Reader):
         return self._left_over(facts)
 
     def _items(self, key: str, inside: str = "") -> list[str]:
-        """The paths of a list's items, each of which has a type."""
+        """The dotted paths of a list's items. An item is recognised by its `type` setting."""
         paths: list[str] = []
         while f"{key}.{len(paths)}{inside}.type" in self.given:
             paths.append(f"{key}.{len(paths)}{inside}")

@@ -33,7 +33,7 @@ class Convolution(nn.Module):
             sums = rows.new_zeros(targets, rows.shape[1])
             return sums.index_add_(0, target, rows[source]) / degree.clamp(min=1)[:, None]
 
-        # The two steps commute, so the narrower rows are the ones that travel along edges.
+        # Averaging and the linear layer commute, so average whichever rows are narrower.
         narrows = self.neighbours.out_features < self.neighbours.in_features
         gathered: Tensor = mean(self.neighbours(x)) if narrows else self.neighbours(mean(x))
         return gathered.add(self.own(x[:targets]))
@@ -64,7 +64,7 @@ class GraphSage(nn.Module):
         return x
 
     def save(self, path: Path, fanouts: list[int]) -> None:
-        """Replaces `path` in one step, so that an interrupted run keeps the model before."""
+        """Replaces `path` in one step, so that an interrupted run keeps the previous model."""
         saved = {
             "features": self.features,
             "classes": self.classes,

@@ -1,4 +1,4 @@
-"""What a run can be told."""
+"""The settings of a run."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

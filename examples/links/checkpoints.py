@@ -38,7 +38,10 @@ def _load(path: Path) -> Any:
 
 
 def _join_shards(folder: Path) -> dict[str, Any] | None:
-    """Release 0.1's ranks took turns at two stores each. This is the last turn that all finished."""
+    """Joins a checkpoint of release 0.1, in which each rank wrote to two stores alternately.
+
+    It takes the last save that every rank finished.
+    """
     turns: dict[tuple[int, int], dict[int, Any]] = defaultdict(dict)
     for path in folder.glob("rank-*-of-*"):
         _, rank, _, count, _ = path.name.split("-")

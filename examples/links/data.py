@@ -48,7 +48,7 @@ class Task:
         return f"{counts}, triples: {sizes}"
 
     def fingerprint(self) -> list[int]:
-        """Tells a model that was trained on other data."""
+        """Identifies the data, so that a model that was trained on other data is noticed."""
         checksum = 0
         for piece in pieces_of(self.splits["train"]):
             checksum = zlib.crc32(piece.numpy().data, checksum)

@@ -1,4 +1,4 @@
-"""Scoring queries against all entities, which pass by a piece at a time."""
+"""Scoring queries against all entities, which are read a piece at a time."""
 
 from collections.abc import Iterator
 
@@ -20,7 +20,7 @@ def entity_pieces(model: LinkModel, label: str) -> Iterator[tuple[torch.Tensor, 
 
 
 def questions(model: LinkModel, triples: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Two for each triple: a number that stands for one end and the relation, and the other end."""
+    """Two questions for each triple, as keys that encode one end and the relation, and answers."""
     heads, relations, tails = triples.to(model.relations.device).T
     keys = torch.cat([heads, tails]) * len(model.relations) + model.both_ways(relations)
     return keys, torch.cat([tails, heads])
@@ -39,7 +39,7 @@ def known_answers(model: LinkModel, task: Task, keys: torch.Tensor) -> tuple[tor
 
 @torch.no_grad()
 def filtered_ranks(model: LinkModel, task: Task, split: str, batch_size: int) -> torch.Tensor:
-    """The rank of each true head and tail among the entities that are not true too. Ties lose."""
+    """Each true head's and tail's rank among all entities but the other true ones. Ties lose."""
     triples = torch.cat(list(pieces_of(task.splits[split])))[ranks.rank() :: ranks.count()]
     keys, answers = questions(model, triples)
     # Many triples ask the same question, which is scored once.
@@ -60,7 +60,7 @@ def filtered_ranks(model: LinkModel, task: Task, split: str, batch_size: int) ->
             scores = model.score_all(queries[first : last + 1], rows)
             hidden = (true_places >= first) & (true_places <= last)
             scores[true_places[hidden] - first, true_columns[hidden]] = -torch.inf
-            # Counting the worse ones makes a NaN lose.
+            # Count the worse scores and not the better ones, so that a NaN ranks last.
             worse = scores[places[batch] - first] < true[batch, None]
             result[batch] += len(ids) - worse.sum(1, dtype=torch.int32)
     return result

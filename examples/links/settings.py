@@ -1,4 +1,4 @@
-"""What a run can be told. The defaults are Marius's recipe for FB15k-237."""
+"""The settings of a run. The defaults are Marius's recipe for FB15k-237."""
 
 from dataclasses import dataclass, fields
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""From a command line to a run, and from an error to one line."""
+"""Parsing an example's command line, running it, and printing an error as one line."""
 
 import argparse
 import sys

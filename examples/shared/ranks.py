@@ -9,8 +9,8 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-# An optimiser would import this later. It would then keep the process group past its destruction,
-# and the group's threads can abort a process that is exiting.
+# Import this before there is a process group. If an optimiser imported it later, it would keep the
+# group alive past its destruction, and the group's threads can abort a process that is exiting.
 import torch.distributed.nn
 
 import hostgather as hg

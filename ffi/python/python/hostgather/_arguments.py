@@ -1,4 +1,4 @@
-"""What the native entry leaves to Python: lists, odd outputs, and devices that only torch has."""
+"""Arguments that the native module cannot take: lists, odd outputs, and torch-only devices."""
 
 from typing import Any
 
@@ -51,7 +51,7 @@ def note_staging(source: Source, device: str) -> None:
 def send_through_torch(
     source: Source, rows: Array, device: str, out: Any, is_fallback: bool
 ) -> Any:
-    """Host `rows` on a device that there is no kernel for."""
+    """Sends host `rows` through torch to a device that the library has no kernels for."""
     torch = _frameworks.named("torch")
     if is_fallback:
         note_staging(source, device)

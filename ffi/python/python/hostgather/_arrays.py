@@ -9,7 +9,7 @@ from ._native import Array
 
 
 def count(value: Any, name: str) -> int:
-    """`value`, which must fit an unsigned 64-bit integer."""
+    """Checks that `value` fits an unsigned 64-bit integer, and returns it."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -31,8 +31,8 @@ def deliver(memory: Array, framework: Framework, device: str) -> Any:
     rows = None if device == "cpu" else framework.empty(memory.shape, memory.dtype, device)
     if rows is None:
         return framework.adopt(memory)
-    # A copy within a GPU is far quicker than the link. It leaves the framework an array that it can
-    # order across its own streams, and frees ours for the next batch.
+    # Copy into the framework's own memory, which is cheap within a GPU. The framework can then
+    # order the array across its streams, and ours is free for the next batch.
     stream = framework.current_stream(device)
     memory.copy_into(framework.borrow(rows, stream), stream)
     return rows

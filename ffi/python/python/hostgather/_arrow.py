@@ -14,12 +14,12 @@ def is_arrow(data: Any) -> bool:
 
 
 def is_only_arrow(data: Any) -> bool:
-    """Whether to wrap `data` as Arrow. pandas would make Arrow data by copying its own arrays."""
+    """Whether to wrap `data` as Arrow. Not for pandas, whose Arrow export would copy."""
     return is_arrow(data) and not type(data).__module__.startswith("pandas")
 
 
 def named(data: Any) -> Any:
-    """A pandas frame's array as a pyarrow table, which keeps the columns' names; else `data`."""
+    """Turns a pandas frame into a pyarrow table, to keep its column names. Else returns `data`."""
     names = list(getattr(data, "columns", ())) if is_arrow(data) and not is_only_arrow(data) else []
     if len(names) < 2 or not all(isinstance(name, str) for name in names):
         return data

@@ -28,7 +28,7 @@ class RawBatch(NamedTuple):
 
 
 def converter(framework: Framework, device: str) -> Framework | Callable[[Array], Any]:
-    """What makes each of a batch's arrays one of `framework`'s on `device`."""
+    """The converter from a batch's native arrays to `framework`'s on `device`."""
     is_host = device == "cpu"
     return framework if is_host else partial(deliver, framework=framework, device=device)
 
@@ -43,15 +43,15 @@ class Batch(Mapping[Any, Any]):
     Attributes:
         ids: The seeds, then every other sampled node once, in order of hop.
         subgraph_ids: In a disjoint sample, the seed that each node was sampled for, counted from 0.
-        edge_index: Sources above targets, as positions in `ids`.
+        edge_index: Shape `[2, edges]`: sources, then targets, as positions in `ids`.
         edge_ids: Each edge's id in the graph.
         num_sampled_nodes: The number of seeds, then of the nodes that each hop added.
         num_sampled_edges: The number of edges that each hop added.
         batch_size: The number of seeds, without any negatives.
         input_ids: Each seed's position among those that were given.
         seed_times: The times that the seeds were given, for each node or each column of `link_index`.
-        link_index: The links' sources above their targets, as positions in `ids`. Binary negatives
-            follow the real links.
+        link_index: Shape `[2, links]`: sources, then targets, as positions in `ids`. Binary
+            negatives follow the real links.
         negative_index: With triplet negatives, a row of wrong targets for each link, likewise.
         labels: A label for each column of `link_index`. Binary negatives get 0, and the real links
             then get 1 if they were given none.
@@ -91,7 +91,7 @@ class Batch(Mapping[Any, Any]):
     def __len__(self) -> int:
         return len(self._rows)
 
-    # A mapping would compare its arrays, which has no single answer.
+    # Compare by identity: `Mapping` would compare the arrays, whose `==` gives no single bool.
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 

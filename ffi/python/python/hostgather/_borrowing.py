@@ -18,7 +18,7 @@ class TorchSource(Source):
     def __init__(self, tensor: Any, device: str) -> None:
         self.tensor = tensor
         self._process = os.getpid()
-        # By device, to be set again after a move.
+        # The caches and plans by device, to restore after torch moves the tensor.
         self._caches: dict[str, tuple[int, Array | None]] = {}
         self._plans: dict[str, str] = {}
         super().__init__(self._borrow(device), _frameworks.of(tensor), device)
@@ -48,7 +48,7 @@ class TorchSource(Source):
         return any(not table.is_closed() and table.is_captured() for table in self.natives())
 
     def release(self) -> None:
-        """Drains and unpins, and raises a bad id that this finds. The next call borrows again."""
+        """Waits for devices, unpins, and raises any pending bad id. The next call borrows again."""
         self._place = None
         self._guard.followers.discard(self)
         super().close()
@@ -104,7 +104,7 @@ class TorchSource(Source):
             del self._guard
 
     def share(self) -> bool:
-        """Moves the tensor to shared memory unless something could not follow. Says if it is there."""
+        """Moves the tensor to shared memory unless it is in use. Returns whether it is shared."""
         if self.tensor.is_shared():
             return True
         try:

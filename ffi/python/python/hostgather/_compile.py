@@ -15,7 +15,8 @@ if torch.__version__ < "2.7":
         f"torch.compile needs torch 2.7 or later for a hostgather table, not {torch.__version__}"
     )
 
-# The op holds its ids past its return, and a capture would stop host writes from waiting for it.
+# Keep the ops out of CUDA graphs: an op holds its ids after it returns, and writes on the host
+# cannot wait for a graph's replays.
 _NO_CAPTURE: dict[str, Any] = (
     {"tags": [torch.Tag.cudagraph_unsafe]} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
 )
@@ -28,7 +29,7 @@ def custom_op(name: str) -> Callable[[Callable[..., Any]], "torch._library.custo
 
 
 def _refusing_capture(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For torch 2.7, which cannot leave an op out of a CUDA graph."""
+    """Makes an op raise during CUDA graph capture, since torch 2.7 cannot leave it out."""
 
     @functools.wraps(function)
     def checked(*arguments: Any, **options: Any) -> Any:
@@ -112,13 +113,13 @@ def _call_eagerly(source: Source, method: str, *arguments: Any) -> Any:
 
 
 def _number_of(source: Source) -> int:
-    """Compiled graphs are cached by their contents, so only an exported one gets a random number."""
+    """The table's number in a graph: stable for torch's compile cache, but random on export."""
     return _unique_number(source.number) if _is_exporting() else source.number
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, unused-ignore]
 def _is_exporting() -> bool:
-    """If it were traced, torch's function would say yes for `torch.compile` too."""
+    """Kept from being traced, since torch's function would then say yes under `torch.compile`."""
     return hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
 
 
@@ -137,7 +138,7 @@ def _fits_a_graph(arrays: Sequence[Any], out: Any, options: tuple[Any, ...]) -> 
 
 
 def gather(source: Source, ids: Any, out: Any, options: tuple[Any, ...]) -> Any:
-    """`source.gather`: in the graph, unless an option or a framework needs more."""
+    """`source.gather` as an op of the graph, or eagerly if the op cannot take the arguments."""
     if ids is None or not _fits_a_graph([ids], out, options):
         return _call_eagerly(source, "gather", ids, out, options)
     _, dtype, bounds, *_ = options

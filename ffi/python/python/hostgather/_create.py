@@ -83,7 +83,8 @@ def open(
         header: Whether a CSV file's first row names the columns. This and the next six are
             needed only where an error asks for them.
         footer: Whether its last row is a total or a note, to leave out.
-        separator: What parts its fields: a character, or "::". A space stands for any run of blanks.
+        separator: What separates its fields: a character, or "::". A space stands for any run of
+            blanks.
         quotes: Whether a `"` at the start of a field quotes it, or is a plain character.
         decimal: Its decimal mark, "." or ",".
         skip_lines: How many lines come before its header or data.

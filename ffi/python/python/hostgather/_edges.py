@@ -11,7 +11,7 @@ from ._options import Path
 
 
 class ImportingEdges:
-    """A part of `FeatureStore`."""
+    """The methods of `FeatureStore` that import edges and graphs."""
 
     _native: Any
 

@@ -32,7 +32,7 @@ def _native_tables(tables: Sequence[NamedTable]) -> list[tuple[Any, str, _native
 
 
 def dtypes_by_name(dtype: Any, names: Iterable[Any]) -> dict[Any, str]:
-    """What a loader's `dtype` says of single tables: nothing, unless it is a mapping."""
+    """The type for each table that `dtype` names, if it is a mapping. Otherwise empty."""
     if not isinstance(dtype, Mapping):
         return {}
     if unknown := dtype.keys() - (names := list(names)):
@@ -137,8 +137,10 @@ class RawBatches(Iterator[RawBatch]):
         self._seen = self._look()
 
     def _look(self) -> list[int]:
-        """Numbers that change if torch moves a table or writes to it. A call for each table would
-        take as long as a small batch does."""
+        """Numbers that change when torch moves or writes to a table.
+
+        They are read in bulk, since a call for each table would take as long as a small batch.
+        """
         counters = [views.counter for views in self._views if views.counter is not None]
         versions = map(_version_of, self._versioned + counters)
         return [*versions, *map(_address_of, self._tensors)]
@@ -172,7 +174,7 @@ class _OrderedBatches(RawBatches):
         order: Iterator[Any],
     ) -> None:
         super().__init__(epochs, native, tables)
-        # A thread takes the order out of this list while it reads it, and so holds no lock.
+        # A thread pops the order from this list to read it, which keeps others out without a lock.
         self._idle_order = [order]
         self._push(min(epochs.prefetch, len(epochs)))
 

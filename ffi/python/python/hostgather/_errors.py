@@ -11,7 +11,7 @@ class FormatError(ValueError):
 
 
 class OffsetError(ValueError, RuntimeError):
-    """Offsets do not divide their ids into bags. torch raises a `RuntimeError` for that."""
+    """Offsets do not divide their ids into bags. It is a `RuntimeError` too, as torch's is."""
 
 
 class DeviceError(RuntimeError):

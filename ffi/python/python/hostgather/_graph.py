@@ -90,7 +90,7 @@ class Graph:
         return type(self).from_edges, (*self.to_edges(), self.num_nodes)
 
     def __deepcopy__(self, memo: Any) -> Graph:
-        """It never changes, so it is its own copy."""
+        """A graph is immutable, so a copy is the graph itself."""
         return self
 
     def __repr__(self) -> str:
@@ -200,7 +200,7 @@ class NeighborSampler:
 
 
 def _fanouts(given: Iterable[int], edge_types: int) -> list[int]:
-    """Of a list that is too long, only enough is read for the core to refuse it."""
+    """The fan-outs as a list. One that is too long is cut to a length that the core refuses."""
     enough = _native.MOST_FANOUTS // max(edge_types, 1) + 1
     fanouts = [operator.index(fanout) for fanout in itertools.islice(given, enough)]
     if any(abs(fanout) >= 2**63 for fanout in fanouts):

@@ -118,7 +118,7 @@ class IdMap:
 
     @property
     def nbytes(self) -> int:
-        """The size of the ids and their index: 22 bytes an id, and for text its own length more."""
+        """The size of the ids and their index: about 22 bytes an id, plus any text."""
         return self._native.describe()[2]
 
     def __len__(self) -> int:

@@ -16,7 +16,7 @@ def checked_name(name: object) -> str:
 
 
 class Importing:
-    """A part of `FeatureStore`."""
+    """The methods of `FeatureStore` that import files."""
 
     _native: Any
 

@@ -44,7 +44,7 @@ def row_ids(source: Source, key: Any) -> Any:
 
 
 def host_framework(source: Source) -> Framework:
-    """Whose rules of indexing hold."""
+    """The framework whose indexing rules apply."""
     return source.framework if source.framework.name == "torch" else NUMPY
 
 

@@ -112,7 +112,7 @@ class Loader:
         self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
-        """Makes the next pass that epoch."""
+        """Sets the number of the next epoch, which picks its shuffle and its samples."""
         self._epoch = count(epoch, "epoch")
 
     def cache(self, nbytes: int) -> dict[Any, int]:
@@ -142,7 +142,7 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         batches = self._epochs.start(self._tables, self._epoch)
         self._epoch += 1
-        # Unlike a generator, a map goes on after an error, and threads can share it.
+        # Unlike a generator, `map` goes on after an error, and threads can share it.
         return map(partial(Batch, types=self._types), batches)
 
     def __repr__(self) -> str:
@@ -152,7 +152,7 @@ class Loader:
 def _named(
     tables: Tables, names: Iterable[Any] | None, is_typed: bool, untyped: Any
 ) -> list[NamedTable]:
-    """`untyped` is the type of node or of edge that a graph without types has."""
+    """The tables with their owners. In a graph without types, the owner is `untyped`."""
     if isinstance(names, str):
         raise TypeError(f"names must be a list, as in [{names!r}]")
     if not hasattr(tables, "keys"):

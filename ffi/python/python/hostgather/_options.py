@@ -53,7 +53,7 @@ def as_paths(paths: Any) -> list[str]:
 
 
 def _fill(value: Any) -> dict[str, Any]:
-    """An integer crosses as one, since a float would round it."""
+    """The native option for `fill`. An integer has its own, since a float could round it."""
     if isinstance(value, int | np.integer | np.bool_) and not abs(int(value)) >> 64:
         return {"fill_integer": int(value)}
     if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
@@ -88,7 +88,7 @@ def for_opening(device: str = "cpu", **options: Any) -> dict[str, Any]:
 
 
 def for_reading(**options: Any) -> dict[str, Any]:
-    """Like `for_opening`, for names that the user chose, which must be about reading a file."""
+    """Like `for_opening`, for a user's `**kwargs`, which may only be options for reading a file."""
     if unknown := options.keys() - _FOR_READING:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     return for_opening(**options)

@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 
 
 class Given:
-    """Raw ids of any shape, on the host, and the way back for their rows."""
+    """A caller's raw ids on the host, with their shape, framework and device for the result."""
 
     def __init__(self, ids: Any) -> None:
         self._framework = framework = NUMPY if _arrow.is_arrow(ids) else _frameworks.of(ids)

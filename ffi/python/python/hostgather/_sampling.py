@@ -118,7 +118,7 @@ class TypedGraph:
         return type(self).from_edges, (edges, self.num_nodes)
 
     def __deepcopy__(self, memo: Any) -> TypedGraph:
-        """It never changes, so it is its own copy."""
+        """A graph is immutable, so a copy is the graph itself."""
         return self
 
     def __repr__(self) -> str:
@@ -159,7 +159,7 @@ class NodeSeeds(Seeds):
 
 
 class Negatives:
-    """How to draw the wrong links that a batch of `LinkSeeds` is trained against.
+    """How to draw the negative links that a batch of `LinkSeeds` is trained against.
 
     Args:
         mode: "binary" adds random pairs of nodes. "triplet" draws random targets for each link's source.

@@ -35,7 +35,8 @@ def by_value(source: Source, for_file: bool = True) -> tuple[Any, ...]:
     else:
         pieces = [as_bits(source.rows(np.arange(piece.start, piece.stop))) for piece in ranges]
     pieces = [piece.ravel().view(np.uint8) for piece in pieces]
-    # `torch.save` stores tensors best. A process would be sent them by handles that do not last.
+    # `torch.save` handles tensors best. But `multiprocessing` would send them as handles that
+    # expire, so another process gets NumPy arrays.
     if for_file and source.framework.name == "torch":
         pieces = [np.require(piece, requirements="W") for piece in pieces]
         pieces = [source.framework.adopt(NUMPY.borrow(piece)) for piece in pieces]
@@ -54,7 +55,7 @@ def from_values(
 
 
 def _as_read_only_copy(source: Source) -> tuple[Any, ...]:
-    """For a process that expects the table itself. Its writes to a copy would be lost."""
+    """Sends a copy that is read-only, since the other process's writes to it would be lost."""
     return _from_read_only_values, by_value(source, for_file=False)[1]
 
 

@@ -28,7 +28,7 @@ class Views:
 
     def __init__(self) -> None:
         self._alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        # An empty tensor, whose version every torch view that the package makes shares.
+        # An empty tensor that shares its version counter with every torch view that we hand out.
         self.counter: Any = None
 
     def add(self, view: Any) -> None:
@@ -91,7 +91,7 @@ class Source(_native.Source):
         return self.native
 
     def lasting_table(self) -> Table:
-        """The same for a device or a loader, which go on using its memory and may have cached it."""
+        """Like `table`, for a device or a loader, which may keep or cache the memory."""
         table = self.table()
         self._fix_in_place()
         if self.torch_version() != self._version_seen:
@@ -102,7 +102,7 @@ class Source(_native.Source):
         """Keeps the memory from being freed under a pin, a loader or a view."""
 
     def torch_version(self) -> int:
-        """A number that torch raises with each in-place write to the tensor or to a view."""
+        """A counter that torch increments at each in-place write to the tensor or to a view."""
         tensor = self._views.counter if self.tensor is None else self.tensor
         return 0 if tensor is None or tensor.is_inference() else int(tensor._version)
 
@@ -142,7 +142,7 @@ class Source(_native.Source):
         return view
 
     def columns(self, start: int, stop: int) -> "Source | None":
-        """A table of those columns alone. Each is kept, since mapping one calls the driver."""
+        """A table of those columns alone. It is cached, since mapping one calls the driver."""
         table, views = self.table(), self.column_views
         if (start, stop) == (0, self.shape[1]):
             return self
@@ -184,7 +184,10 @@ class _Columns(Source):
 
 
 def _for_all(action: Callable[[Table], None], first: Table, *rest: Table) -> None:
-    """Goes on after an error. `ExitStack` would leave a cycle that keeps the table pinned."""
+    """Calls `action` on every table, even after an error.
+
+    `ExitStack` would leave a reference cycle that keeps the table pinned.
+    """
     try:
         action(first)
     finally:
@@ -194,7 +197,7 @@ def _for_all(action: Callable[[Table], None], first: Table, *rest: Table) -> Non
 
 @atexit.register
 def _find_unseen_bad_ids() -> None:
-    """A program in which a device met a bad id that nobody was told of must not end as a success."""
+    """Makes the program exit with a failure if a device met a bad id that was never raised."""
     for source in list(by_number.values()):
         try:
             with contextlib.suppress(DeviceError):
@@ -205,6 +208,6 @@ def _find_unseen_bad_ids() -> None:
 
 
 def pieces_of(rows: int, row_bytes: int) -> list[slice]:
-    """Ranges of that many rows, each quick to copy."""
+    """Cuts `range(rows)` into slices that are each quick to copy."""
     step = max(1, _PIECE_BYTES // row_bytes if row_bytes else rows)
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]

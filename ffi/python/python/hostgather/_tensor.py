@@ -297,8 +297,8 @@ class UnifiedTensor:
         """Keeps the rows with the highest scores in a device's memory, and returns how many.
 
         Calling it again replaces the cache. The library's writes and torch's in-place ones keep it
-        true; see `refresh` for the rest. The host has no cache, nor has a device that takes the
-        staged route.
+        up to date; see `refresh` for the rest. The host has no cache, nor has a device that takes
+        the staged route.
 
         Args:
             nbytes: The budget, which includes a quarter of a byte for each row of the table.
@@ -495,7 +495,7 @@ class UnifiedTensor:
         self._source.table().flush()
 
     def close(self) -> None:
-        """Waits, gives up the pins, and raises a bad id that nobody has seen."""
+        """Waits for devices, unpins the table, and raises any pending bad id."""
         self._source.close()
 
     def __enter__(self) -> Self:

@@ -41,7 +41,7 @@ class Guard:
         self.followers: weakref.WeakSet[Follower] = weakref.WeakSet()
         self.views = Views()
         self.lock = threading.RLock()
-        # Each loan of the memory and, if the storage has moved since, what keeps the old memory.
+        # Each borrowed array, with what keeps its old memory alive if the storage has moved since.
         self._loans: weakref.WeakKeyDictionary[Array, Any] = weakref.WeakKeyDictionary()
         vars(storage).setdefault("_is_torchs_own", storage.resizable())
         for name in _SHARING:
@@ -64,7 +64,7 @@ class Guard:
         return torch.empty(0, dtype=torch.uint8, device="cpu").set_(self._storage)
 
     def lend(self) -> Array:
-        """The whole of the memory."""
+        """Borrows the storage's whole memory, and records the loan."""
         memory = _frameworks.named("torch").borrow(self._bytes())
         self._loans[memory], _guard_of_loan[memory] = None, self
         return memory
@@ -92,7 +92,8 @@ class Guard:
             follower.release()
         if open_loans := [loan for loan, keeper in self._loans.items() if keeper is None]:
             try:
-                # A copy-on-write clone is the only second owner that torch's memory can have.
+                # Keep the old memory alive through a copy-on-write clone, the only way to co-own
+                # it.
                 keeper = self._bytes()._lazy_clone()
             except (AttributeError, RuntimeError):
                 raise _in_use("a loader or an optimiser") from None

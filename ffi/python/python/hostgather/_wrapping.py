@@ -15,7 +15,7 @@ from ._source import Source, pieces_of
 
 
 def _storage_of(array: Any) -> Array:
-    """The widest array known to contain `array`. A pin on less would break copies of the rest."""
+    """The widest array known to contain `array`. CUDA cannot copy one that is partly pinned."""
     widest = base = array
     while isinstance(base := base.base, np.ndarray):
         if base.flags.forc and not base.dtype.hasobject:

@@ -41,7 +41,7 @@ class Feature(graphbolt.Feature):  # type: ignore[misc]
         return to_torch(self._table[:]) if ids is None else rows_of(self._table, ids, self._device)
 
     def read_async(self, ids: torch.Tensor) -> Iterator[_Ready]:
-        """Has no stages, since a gather on a device is already only queued."""
+        """Has no stages, since a gather on a device is asynchronous already."""
         yield _Ready(self.read(ids))
 
     def read_async_num_stages(self, ids_device: torch.device) -> int:
@@ -64,5 +64,5 @@ class Feature(graphbolt.Feature):  # type: ignore[misc]
         return len(self._table)
 
     def metadata(self) -> dict[str, Any]:
-        """What the feature was given."""
+        """The `metadata` that the feature was made with."""
         return self._metadata

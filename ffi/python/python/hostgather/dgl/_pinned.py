@@ -43,7 +43,8 @@ def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def _table(tensor: torch.Tensor, rows: torch.Tensor) -> UnifiedTensor:
     table = _pinned.get(_identity(tensor))
-    # Its tensor may have moved since and left the address to this one, or it may have been closed.
+    # The entry may be stale: its tensor may have moved and freed this address, or its table may
+    # have been closed.
     pinned = None if table is None else getattr(table._source, "tensor", None)
     if table is not None and pinned is not None and _identity(pinned) == _identity(tensor):
         return table

@@ -27,7 +27,7 @@ def is_one_host(ranks: Ranks) -> bool:
 
 
 def share(ranks: Ranks, make: Callable[[], list[UnifiedTensor]]) -> list[UnifiedTensor]:
-    """The tables that `make` gives on the first rank, where alone it runs. It is a collective."""
+    """Runs `make` on the first rank only, and maps its tables on every rank. A collective."""
     tables: list[UnifiedTensor] = []
 
     def offer() -> list[_Offer]:
@@ -71,12 +71,12 @@ class _Offer(NamedTuple):
 
 
 def _in_own_memory(table: UnifiedTensor) -> UnifiedTensor:
-    """Another process cannot map a wrapped array."""
+    """Copies a table that wraps an array, since another process cannot map that."""
     return UnifiedTensor(table, copy=True) if table.info()["backing"] == "borrowed" else table
 
 
 def _this_host() -> tuple[object, ...]:
-    """Containers that number their processes apart count as different hosts."""
+    """Identifies the host. Containers with separate PID namespaces count as different hosts."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         return socket.gethostname(), boot, os.readlink("/proc/self/ns/pid"), os.geteuid()
@@ -85,7 +85,7 @@ def _this_host() -> tuple[object, ...]:
 
 
 def _can_share(ranks: Ranks) -> bool:
-    """Tries it, since a security policy may hide one process's descriptors from another."""
+    """Tests sharing, since a security policy may hide one process's descriptors from another."""
     probe = _create.zeros(1)
     offer = ranks.from_each(Call.SHARD, lambda: _Offer.of(probe))[0]
 

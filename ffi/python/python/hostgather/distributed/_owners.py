@@ -20,11 +20,11 @@ from ._ranks import Call, Ranks
 
 
 class Divided(Protocol):
-    """What the exchange needs of a table. Ids are any int64s, and cross as they are."""
+    """What the exchange needs of a table. Ids are any int64s, and are sent unchanged."""
 
     _ranks: Ranks
     _number: int
-    """The same on every rank."""
+    """Identifies the table, and is the same on every rank."""
     _row_shape: tuple[int, ...]
     _row_dtype: torch.dtype
     _bytes_sent: int
@@ -38,13 +38,13 @@ class Divided(Protocol):
 
 
 class Request:
-    """The ids for tables with like rows: each once, in the order of owner, table and id."""
+    """The distinct ids for tables of one row shape and type, sorted by owner, table and id."""
 
     def __init__(
         self, tables: Sequence[Divided], ids: Sequence[torch.Tensor], members: list[int]
     ) -> None:
         self.members = members
-        """Where its tables stand among all of the call's."""
+        """The indices of this request's tables among all the tables of the call."""
         self.tables = [tables[member] for member in members]
         ranks = self.tables[0]._ranks
         given = [ids[member].reshape(-1).to(ranks.device, torch.int64) for member in members]
@@ -69,7 +69,7 @@ class Request:
         counts = bins[self.starts].bincount(minlength=(ranks.count + 1) * len(members))
         counts = counts.cpu().view(-1, len(members))
         self.counts, self.bad_counts = counts[:-1], counts[-1]
-        """The distinct ids of each table: for each rank, and that name no row."""
+        """How many distinct ids each table has for each rank, and how many that name no row."""
         self.ids = rising[self.starts[: int(self.counts.sum())]]
 
     @functools.cached_property
@@ -96,7 +96,7 @@ class Found(NamedTuple):
 
 
 class Delivered(NamedTuple):
-    """What all ranks sent for the rows that this one owns of a table, lower ranks first."""
+    """What all ranks sent for this rank's rows of one table, lower ranks first."""
 
     ids: torch.Tensor
     rows: torch.Tensor
@@ -151,7 +151,7 @@ class _Arrival:
 
 
 def _send(call: Call, requests: list[Request], rows: list[torch.Tensor]) -> list[_Arrival]:
-    """A message is two numbers for each table, then each request's ids, then each one's rows."""
+    """Sends each rank its message: two counts for each table, then the ids, then any rows."""
     tables = [table for request in requests for table in request.tables]
     ranks = tables[0]._ranks
     counts = torch.cat([request.counts for request in requests], 1)
@@ -198,7 +198,7 @@ def _answer(
     served: list[torch.Tensor],
     has_failed: bool = False,
 ) -> list[torch.Tensor]:
-    """Returns each request's rows, followed by a row of zeros."""
+    """Sends the served rows back, and returns each request's own, followed by a row of zeros."""
     ranks = requests[0].tables[0]._ranks
     sections = [torch.full((ranks.count,), has_failed, device=ranks.device), *served]
     one_each = [[1] * ranks.count]
@@ -233,7 +233,7 @@ def _pack(sections: list[torch.Tensor], shares: list[list[int]]) -> tuple[torch.
 def _unpack(
     messages: torch.Tensor, like: list[torch.Tensor], shares: list[list[int]], zeros: int = 0
 ) -> list[torch.Tensor]:
-    """The reverse of `_pack`. Each section gets that many rows of zeros at its end."""
+    """The reverse of `_pack`. Each section gets `zeros` rows of zeros at its end."""
     pieces = messages.split([size for of_rank in _sizes(like, shares) for size in of_rank])  # type: ignore[no-untyped-call]
     sections = []
     for at, sample in enumerate(like):
@@ -254,7 +254,7 @@ def _sizes(sections: list[torch.Tensor], shares: list[list[int]]) -> list[list[i
 
 
 def _count_traffic(request: Request, sent: torch.Tensor, received: torch.Tensor) -> None:
-    """Takes the bytes for each rank and table. A rank's own do not count."""
+    """Adds bytes, given by rank and table, to the tables' statistics, except this rank's own."""
     rank = request.tables[0]._ranks.rank
     out, back = ((nbytes.sum(0) - nbytes[rank]).tolist() for nbytes in (sent, received))
     for table, table_out, table_back in zip(request.tables, out, back, strict=True):

@@ -38,12 +38,12 @@ class Partition:
         return torch.bucketize(ids, self._starts_on[ids.device], right=True) - 1
 
     def within_shard(self, ids: torch.Tensor, rank: int) -> torch.Tensor:
-        """Where those rows, which are all that rank's, lie in its shard."""
+        """The places in `rank`'s shard of `ids`, all of which that rank owns."""
         return ids - self._starts[rank] if self.kind == "range" else ids // len(self.lengths)
 
 
 def common_rows(one: range, other: range) -> range:
-    """The rows that are in both. Both must rise."""
+    """The intersection of two ranges with positive steps."""
     step = math.lcm(one.step, other.step)
     start, stop = max(one.start, other.start), min(one.stop, other.stop)
     firsts = (row for row in range(start, min(stop, start + step)) if row in one and row in other)
@@ -51,7 +51,7 @@ def common_rows(one: range, other: range) -> range:
 
 
 def places_in(rows: range, some: range) -> range:
-    """Where `some` of `rows` stand among them."""
+    """The indices in `rows` of `some`, which is a subset of it."""
     if len(some) == 0:
         return range(0)
     return range(rows.index(some[0]), rows.index(some[-1]) + 1, max(1, some.step // rows.step))

@@ -46,7 +46,8 @@ class Ranks:
     """One process group. Tensors cross on the GPU if it uses NCCL, and on the CPU otherwise."""
 
     def __init__(self, group: Any) -> None:
-        # The threads of a group that outlives `destroy_process_group` can abort the process at exit.
+        # A weak reference: a group that outlives `destroy_process_group` can abort the process at
+        # exit.
         self._group = weakref.ref(group)
         self.rank, self.count = dist.get_rank(group), dist.get_world_size(group)
         self.device = torch.device("cpu")
@@ -80,8 +81,8 @@ class Ranks:
     ) -> list[int]:
         """Tells each rank how many bytes will follow, and returns what each has told this one.
 
-        Every call begins with this, and its message has one size, so it is safe whatever the others
-        are doing. It returns only once all ranks have come.
+        Every call begins with this. Its message has a fixed size, so it is safe even if the other
+        ranks are in a different call. It is also a barrier.
         """
         own = [_CALLS.index(call), hash(tuple(tables))]
         words = [[*own, size] for size in sizes or [0] * self.count]
@@ -183,7 +184,7 @@ _of_group: weakref.WeakKeyDictionary[Any, Ranks] = weakref.WeakKeyDictionary()
 
 
 def _renew_locks() -> None:
-    """The thread that held one does not exist in a forked child."""
+    """Replaces the locks in a forked child, where the thread that held one does not exist."""
     for ranks in _of_group.values():
         ranks.lock = threading.RLock()
 

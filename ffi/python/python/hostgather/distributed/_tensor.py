@@ -114,7 +114,7 @@ class ShardedTensor:
 
     @classmethod
     def _shared(cls, ranks: Ranks, whole: UnifiedTensor) -> ShardedTensor:
-        """Over a table that every rank has mapped. Each owns a range of it."""
+        """Wraps a table that every rank has mapped. Each rank owns a range of it."""
         table = cls.__new__(cls)
         partition = Partition.evenly("range", len(whole), ranks.count)
         table._set_up(ranks, partition, whole, is_shared=True)
@@ -180,7 +180,7 @@ class ShardedTensor:
         return self.gather(ids)
 
     def __setitem__(self, ids: Any, rows: Any) -> None:
-        """Of repeated ids the last wins, on the highest rank. All ranks see it on return."""
+        """Writes rows, visible to all ranks on return. The highest rank's last repeat wins."""
         self._write(Call.WRITE, ids, rows)
 
     def index_add_(self, ids: Any, rows: Any) -> ShardedTensor:
@@ -287,13 +287,13 @@ class ShardedTensor:
 
 
 class _Steps:
-    """What a table and its optimiser's state know of their steps."""
+    """Whether a step is unfinished. A table shares this with its optimiser's state."""
 
     is_half_way = False
 
 
 def by_ranks(items: Iterable[T], table_of: Callable[[T], object]) -> dict[Ranks | None, list[T]]:
-    """The items, by the ranks that their tables are sharded among, which is None for other tables."""
+    """Groups the items by their tables' `Ranks`, with None for tables that are not sharded."""
     groups: dict[Ranks | None, list[T]] = {}
     for item in items:
         groups.setdefault(getattr(table_of(item), "_ranks", None), []).append(item)
@@ -302,7 +302,7 @@ def by_ranks(items: Iterable[T], table_of: Callable[[T], object]) -> dict[Ranks 
 
 @contextlib.contextmanager
 def reading(tables: Sequence[ShardedTensor]) -> Iterator[None]:
-    """For reading shared tables in place. They change only once this rank agrees to it."""
+    """Locks shared tables for reading in place: no rank changes them until the block ends."""
     with tables[0]._ranks.lock:
         for table in tables:
             table._check_whole()
@@ -362,7 +362,7 @@ def change_in_place(table: ShardedTensor, write_own_rows: Callable[[], object]) 
 def _as_ids(ids: Any) -> torch.Tensor:
     """Integers from any framework, where they are."""
     if not isinstance(ids, torch.Tensor):
-        # The key of `table[a, b]` would pass for two ids.
+        # Refuse a tuple, or `table[a, b]` would be read as two ids.
         array = np.array(None if isinstance(ids, tuple) else plain_ids(ids))
         if array.dtype.kind not in "iu":
             found = type(ids).__name__ if array.dtype == object else array.dtype

@@ -26,7 +26,7 @@ _EDGE_KEYS = ("adj_t", "edge_index")
 
 
 class _Attribute(NamedTuple):
-    """One with a value for each node or each edge."""
+    """An attribute with a value for each node or each edge."""
 
     key: str
     value: Any
@@ -36,7 +36,7 @@ class _Attribute(NamedTuple):
 
 
 class _Store:
-    """The plan for one of PyG's stores. `Data` has one, for both its nodes and its edges."""
+    """The attributes in one of PyG's stores, by kind. `Data` has one store for nodes and edges."""
 
     def __init__(self, store: Any, nodes: int | None, edges: int | None, known: Any) -> None:
         self.kind, self.mapping = store._key, store._mapping
@@ -86,7 +86,8 @@ class Attributes:
         self.data, self.sampler = data, sampler
         self._is_hetero = isinstance(data, HeteroData)
         nodes, edges = counts_of(sampler.graph)
-        # Wrapping an attribute again would pin it again, and lose its cache.
+        # Reuse the earlier tables: wrapping an attribute again would pin it again, and lose its
+        # cache.
         known = {id(one.value): one.table for _, one in before._all} if before else {}
         # By type, the plan for its store, if the data has one.
         self._plans: dict[Any, _Store] = {}
@@ -111,7 +112,7 @@ class Attributes:
         return (kind, key) if self._is_hetero else key
 
     def _check_edges(self, before: Attributes) -> None:
-        """The sampler keeps its edges, so the attributes of others would go to the wrong ones."""
+        """Refuses changed edges that have attributes, since the sampler still has the old edges."""
         for kind, sampled in self.sampler.fingerprints.items():
             plan, old = self._plans.get(kind), before._plans.get(kind)
             if plan is None or plan.edges is None:
@@ -175,7 +176,7 @@ class Attributes:
         return out
 
     def _fields_of(self, out: Any, kind: Any) -> Any:
-        """None for a type that the data has no store for, and that needs none."""
+        """The batch's attributes of one type, or None if the type needs no store."""
         if not self._is_hetero:
             return out._store._mapping
         return out[kind]._mapping if kind in self._plans or self.sampler.is_graph_given else None
@@ -202,7 +203,7 @@ class Attributes:
 
 
 def _version_of(tensor: Any) -> int:
-    """A number that each of torch's in-place operations on `tensor` raises."""
+    """A counter that torch increments at each in-place operation on `tensor`."""
     has_version = isinstance(tensor, torch.Tensor) and not tensor.is_inference()
     return int(tensor._version) if has_version else 0
 
@@ -273,7 +274,7 @@ def _select(attribute: _Attribute, ids: torch.Tensor) -> Any:
 
 
 def _put(fields: dict[str, Any], key: str, value: Any) -> None:
-    """As in PyG's stores, None removes."""
+    """Sets a field or, for None, removes it, as PyG's stores do."""
     if value is None:
         fields.pop(key, None)
     else:

@@ -20,13 +20,13 @@ _Key = tuple[Any, Any]
 
 
 class _Attr(pyg.TensorAttr):  # type: ignore[misc]
-    """PyG's own compares an index with `!=`, which a NumPy array answers element by element."""
+    """A `TensorAttr` that takes NumPy indices, on which PyG's `!=` gives an array."""
 
     def is_set(self, key: str) -> bool:
         return getattr(self, key) is not _FieldStatus.UNSET
 
     def __eq__(self, other: object) -> bool:
-        """PyG's own is equal only within one class, and cannot compare indices that are arrays."""
+        """Unlike PyG's, this compares across classes, and takes indices that are arrays."""
         if not isinstance(other, pyg.TensorAttr):
             return NotImplemented
         return _key(self) == _key(other) and _is_same_index(self.index, other.index)
@@ -126,7 +126,7 @@ class FeatureStore(pyg.FeatureStore):  # type: ignore[misc]
         return (*rows.shape, *table.shape[1:])
 
     def get_all_tensor_attrs(self) -> list[_Attr]:
-        """A fresh attribute for each table. The tables of a group must have as many rows."""
+        """A fresh attribute for each table. A group's tables must have equal lengths."""
         firsts: dict[Any, tuple[Any, int]] = {}
         for (group, name), table in self._tables.items():
             first, rows = firsts.setdefault(group, (name, len(table)))
@@ -138,8 +138,10 @@ class FeatureStore(pyg.FeatureStore):  # type: ignore[misc]
         return [_Listed(group, name) for group, name in self._tables]
 
     def _as_data(self, graph: Graph | TypedGraph) -> Any:
-        """The tables as data for our loaders to gather, or None if they are not the graph's nodes'.
-        The same object comes back while the graph and the tables are the same."""
+        """The tables as a `Data` or a `HeteroData`, or None unless all are of the graph's nodes.
+
+        The result is reused while the graph and the tables stay the same.
+        """
         tables = [(key, id(table)) for key, table in self._tables.items()]
         if self._data[0] is not graph or self._data[1] != tables:
             self._data = graph, tables, _data_of(self._tables, graph)

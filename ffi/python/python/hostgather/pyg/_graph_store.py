@@ -79,7 +79,7 @@ def _key(attr: pyg.EdgeAttr) -> tuple[Any, Any]:
 
 
 def _check_pairs(rows: torch.Tensor, columns: torch.Tensor, size: tuple[int, int] | None) -> None:
-    """PyG's compiled samplers read out of bounds where this would raise."""
+    """Refuses edges on which PyG's compiled samplers would read out of bounds."""
     if rows.dim() != 1 or rows.shape != columns.shape:
         raise ValueError(
             f"sources of shape {tuple(rows.shape)} and targets of shape {tuple(columns.shape)} are not edges"

@@ -185,7 +185,7 @@ def _has_edges(graph: Graph | TypedGraph, kind: Any, ends: tuple[Any, Any]) -> b
 
 
 def with_rows(values: Any) -> Any:
-    """`values`, or all of the rows if it only stands for a table."""
+    """`values` as real rows: a stand-in for a table is read whole."""
     return values[:] if hasattr(values, "_table") or hasattr(values, "_finish") else values
 
 

@@ -12,8 +12,10 @@ from ._neighbor_loader import NeighborLoader
 
 
 class _NoSampler:
-    """Given a sampler, PyG builds none of its own. As this one takes no arguments, PyG then passes
-    every option on to the loaders."""
+    """A placeholder that keeps PyG from building a sampler of its own.
+
+    It takes no arguments, so PyG passes every option on to the loaders.
+    """
 
 
 class _DataModule:

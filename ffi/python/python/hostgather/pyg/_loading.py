@@ -28,8 +28,11 @@ from ._sampler import Sampler, seed_from
 
 
 class _State:
-    """What changes as a loader runs. Lightning repeats on its copy of a loader whatever was set on
-    the loader itself, so this is an object apart."""
+    """A loader's mutable state.
+
+    It is a separate object because Lightning replays every attribute assignment on its copy of a
+    loader.
+    """
 
     def __init__(self) -> None:
         self.epoch = self.calls = 0
@@ -52,7 +55,7 @@ class _State:
 class Loading:
     """The methods that `NeighborLoader` and `LinkNeighborLoader` share."""
 
-    # PyG's and torch's loaders, which follow this class in the subclasses, have these.
+    # Attributes of PyG's and torch's loaders, which are the subclasses' other bases.
     data: Any
     input_data: Any
     dataset: Any
@@ -110,7 +113,8 @@ class Loading:
         workers, factor = options.get("num_workers", 0), options.get("prefetch_factor")
         self._prefetch = max(workers, 1) * (2 if factor is None else factor)
         self._has_worker_code = workers > 0 and options.get("worker_init_fn") is not None
-        # torch refuses these without workers or seeds, though here they can be honoured.
+        # torch refuses these options without workers or without seeds, but our loop can honour
+        # them.
         if not workers:
             options |= {"prefetch_factor": None, "persistent_workers": False}
         if options.get("batch_sampler") is None:
@@ -119,7 +123,7 @@ class Loading:
         return options | {"shuffle": shuffle, "drop_last": bool(options.get("drop_last"))}
 
     def _finish(self, **arguments: Any) -> None:
-        """Lightning makes its copy of a loader from the attributes that are named as arguments are."""
+        """Stores the arguments as attributes, from which Lightning rebuilds a loader."""
         vars(self).update(arguments, neighbor_sampler=self._sampler)
         if self._recorder is not None:
             vars(self).update(batch_sampler=self._recorder)
@@ -132,12 +136,12 @@ class Loading:
             self._epochs(self._attributes())
 
     def check_worker_number_rationality(self) -> None:
-        """torch's warning of too many worker processes, unless the workers are our threads."""
+        """Gives torch's warning of too many worker processes only if the workers are processes."""
         if self._needs_torchs_loop():
             super().check_worker_number_rationality()  # type: ignore[misc]
 
     def set_epoch(self, epoch: int) -> None:
-        """Makes the next pass that epoch of `seed` and of `sampler`, if the loader has them."""
+        """Sets the number of the next epoch, for the loader's `seed` and its `sampler`."""
         self._state.epoch = count(epoch, "epoch")
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
@@ -213,7 +217,7 @@ class Loading:
         return batch if self.transform is None else self.transform(batch)
 
     def _needs_torchs_loop(self) -> bool:
-        """Whether the program has code of its own that must run where PyG's loader would run it."""
+        """Whether the user's own code, such as a `collate_fn`, needs torch's `DataLoader` loop."""
         own = [
             kind for kind in type(self).__mro__ if issubclass(kind, Loading) and kind is not Loading
         ]
@@ -281,7 +285,7 @@ class Loading:
         return state.epochs[device]
 
     def _as_data(self, attributes: Attributes | None, raw: RawBatch) -> Any:
-        """`attributes` is the plan whose tables `raw` has the rows of."""
+        """Turns `raw`, which has the rows of `attributes.tables`, into PyG's batch."""
         if (given_ids := self.input_data.input_id) is not None:
             copies, device = self._state.input_ids, raw.input_ids.device
             if device not in copies:
@@ -316,7 +320,7 @@ class _Batches(Iterator[Any]):
 
 
 class _Positions:
-    """Each pass gives the positions of the loader's current epoch. Persistent workers keep one."""
+    """A batch sampler that follows the loader's epoch, since persistent workers reuse it."""
 
     def __init__(self, loader: Loading) -> None:
         self._shares, self._state = loader._shares(), loader._state

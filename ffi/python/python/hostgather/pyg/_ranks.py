@@ -1,4 +1,4 @@
-"""Who shares out the seeds among ranks: a sampler that was put in, or the loader itself.
+"""Whether a `DistributedSampler` or the loader itself divides the seeds among ranks.
 
 Lightning makes a copy of each loader with a `DistributedSampler` in it. For `predict`, it puts that
 inside a `batch_sampler` of its own, which also records the batches' positions.

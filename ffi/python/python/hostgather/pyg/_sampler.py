@@ -24,7 +24,7 @@ def seed_from(generator: torch.Generator | None) -> int:
 
 
 class Sampler(BaseSampler):  # type: ignore[misc]
-    """What a loader's `node_sampler` or `link_sampler` is. The arguments are the loader's."""
+    """A loader's `node_sampler` or `link_sampler`. It takes the loader's arguments."""
 
     # Edge ids are already in the caller's order.
     edge_permutation = None
@@ -33,7 +33,7 @@ class Sampler(BaseSampler):  # type: ignore[misc]
     avoid_edges = False
     # Whether the graph was the loader's `graph=`, so that the data need have no edges.
     is_graph_given = False
-    # By edge type, of the edges that the graph was built from.
+    # For each edge type, a fingerprint of the edges that the graph was built from.
     fingerprints: Mapping[Any, Any] = {}
 
     def __init__(
@@ -98,7 +98,8 @@ class Sampler(BaseSampler):  # type: ignore[misc]
         if not isinstance(given, NumNeighbors):
             given = NumNeighbors(given if isinstance(given, dict) else list(given))
         edge_types = list(self.graph.num_edges) if isinstance(self.graph, TypedGraph) else None
-        # `get_values` remembers its first answer, and the caller may use `given` for other graphs.
+        # Copy it: `get_values` caches its first answer, and the caller may use `given` for other
+        # graphs.
         own = NumNeighbors(given.values, given.default)
         fanouts = own.get_values(edge_types) if isinstance(own.values, dict) else own.values
         self.sampler = NeighborSampler(self.graph, fanouts, **self._options)
@@ -138,7 +139,7 @@ class Sampler(BaseSampler):  # type: ignore[misc]
         return self._sample(self.link_seeds(index, neg_sampling), index.input_id)
 
     def _sample(self, seeds: Seeds, input_id: Any) -> Any:
-        """Draws as torch's own generator says, which a loader seeds anew in each worker."""
+        """Samples with a seed from torch's global generator, which differs in each worker."""
         seed, convert = seed_from(None), converter(TORCH, "cpu")
         raw = RawBatch._make(self.sampler._native.sample(seeds._native, seed, convert))
         return self.output_of(raw if input_id is None else raw._replace(input_ids=input_id))
@@ -183,7 +184,7 @@ def refuse_unused_options(neighbor_sampler: Any, graph: Any, method: str) -> Non
 
 
 def seed_fields(raw: RawBatch) -> dict[str, Any]:
-    """What PyG says of a batch's seeds, in the order of a sampler's `metadata`."""
+    """PyG's fields for a batch's seeds, in the order of a sampler's `metadata`."""
     if raw.link_index is None:
         return {"seed_time": raw.seed_times}
     if raw.negative_index is None:
