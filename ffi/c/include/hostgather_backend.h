@@ -9,7 +9,7 @@
 // A back end must have the library's version. Appending a function to the table does not change it.
 #define HG_BACKEND_ABI_VERSION 2
 
-// An allocation's result for a shortage. After one of `allocate`, the library frees its idle
+// What an allocation returns when memory is short. If `allocate` does, the library frees its idle
 // memory and tries again.
 #define HG_BACKEND_OUT_OF_MEMORY -12
 
@@ -25,10 +25,10 @@
 // A bag's row is the sum of its members' rows, each times its weight if there are weights.
 #define HG_BACKEND_POOL_SUM 0
 
-// It is that sum, divided by the number of members.
+// A bag's row is the sum of its members' rows, divided by their number.
 #define HG_BACKEND_POOL_MEAN 1
 
-// It has the largest in each column, or NaN if a member has that there.
+// A bag's row has its members' largest value in each column, or NaN if one of them has NaN there.
 #define HG_BACKEND_POOL_MAX 2
 
 // w -= lr g
@@ -37,7 +37,7 @@
 // state[0] += g g, then w -= lr g / (sqrt(state[0]) + eps)
 #define HG_BACKEND_ADAGRAD 1
 
-// The same with one number of state for each row, which gains the mean of g g.
+// Adagrad with one float of state for each row, to which the mean of g g is added.
 #define HG_BACKEND_ROWWISE_ADAGRAD 2
 
 // state[0] += rates[0] (g - state[0]) and state[1] += rates[1] (g g - state[1]), then
@@ -51,7 +51,7 @@
 typedef struct hg_backend_device {
     // The size of this struct, set by the library.
     size_t size;
-    // What its maker calls it. The text must stay where it is.
+    // The vendor's name for it. The string must stay valid after the call.
     const char *name;
     // The size of its own memory.
     size_t memory_bytes;
@@ -120,10 +120,10 @@ typedef struct hg_backend_batch {
 
 // How a batch's ids are divided into bags. The batch then has a row on the device for each bag.
 //
-// A bag's members are its ids, but for those that name `padding_row`. One that names no row counts
-// as a row of zeros. An offset is bad if it is the first and is not 0, is less than the one before,
-// is more than the number of ids, or ends the last bag and is less than that number. It is reported
-// under any bounds, and empties its bags.
+// A bag's members are its ids, except those that name `padding_row`. An id that names no row
+// counts as a row of zeros. An offset is bad if it is the first and is not 0, is less than the one
+// before, is more than the number of ids, or ends the last bag and is less than that number. It is
+// reported under any bounds, and empties its bags.
 typedef struct hg_backend_bags {
     // The size of this struct.
     size_t size;
@@ -133,7 +133,8 @@ typedef struct hg_backend_bags {
     uint64_t offsets;
     // Where the offsets start in it: a multiple of `offset_bytes`.
     size_t offsets_offset;
-    // With `count` offsets, the last bag ends with the ids. Otherwise there is one more.
+    // The number of offsets: `count`, in which case the last bag ends with the ids, or `count` +
+    // 1.
     size_t offset_count;
     // 1, 2, 4 or 8.
     size_t offset_bytes;
@@ -208,7 +209,7 @@ typedef struct hg_backend {
                         uint64_t memory,
                         size_t offset,
                         size_t bytes);
-    // Words for a code that this thread was just given, or NULL. They are copied at once.
+    // A message for an error code that this thread was just given, or NULL. It is copied at once.
     const char *(*error_message)(int32_t code);
     // Page-aligned host memory for copies and bad ids. Without it, the library uses plain memory.
     int32_t (*allocate_pinned)(uint32_t device, size_t bytes, void **memory);
@@ -241,9 +242,10 @@ typedef struct hg_backend {
     // Queues a copy of each id's row from the table to the rows on the device. An id that names
     // no row gives zeros. Without it, the CPU gathers and the rows are uploaded.
     int32_t (*gather)(uint32_t device, size_t stream, const struct hg_backend_batch *batch);
-    // Queues a copy of each row on the device to its id's row of the table. Of repeated ids the
-    // last wins, whole. An id that names no row is passed over, but if it is to be reported, no row
-    // changes at all. It needs `gather`. Without it, the rows are downloaded and the CPU writes.
+    // Queues a copy of each row on the device to its id's row of the table. If an id repeats, its
+    // last row is the one written, in full. An id that names no row is passed over, but if it is
+    // to be reported, no row changes at all. It needs `gather`. Without it, the rows are
+    // downloaded and the CPU writes.
     int32_t (*write)(uint32_t device, size_t stream, const struct hg_backend_batch *batch);
     // Like `write`, but every row is added. The elements are aligned integers, which wrap, or
     // complex numbers, or floats of 16 bits or more.
