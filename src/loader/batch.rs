@@ -11,7 +11,7 @@ use crate::{NodeBatch, Result, TypedBatch};
 /// accelerator its contents may still be in flight: the library's own calls wait for them, and
 /// [`use_on`](Self::use_on) makes the caller's work do so.
 #[derive(Debug)]
-# [non_exhaustive]
+#[non_exhaustive]
 pub struct Batch {
     /// Each table's name and its rows for `ids`, then each edge table's for `edge_ids`.
     pub rows: Vec<(String, Array)>,
