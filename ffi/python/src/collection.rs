@@ -13,12 +13,11 @@ use pyo3::types::PyTuple;
 use crate::argument::Argument;
 use crate::bags::Bags;
 use crate::call::{detached, dispose, exception, parse};
-use crate::entry::finish_write;
 use crate::lent::lock;
 use crate::request::{CallOptions, Reading};
 use crate::source::{Open, Source};
 use crate::table::{Keeper, Table};
-use crate::training::Optimizer;
+use crate::training::{Optimizer, Stepping};
 
 /// The crate's collection, for batches with one order of keys.
 #[pyclass(frozen, module = "hostgather._native")]
@@ -198,12 +197,10 @@ impl Collection {
         reading.deliver(source, output, made)
     }
 
-    /// `written` are the sources of the trained tables and of their state. With no `ids_per_key`, the
-    /// gradients are of a pooled result.
+    /// With no `ids_per_key`, the gradients are of a pooled result.
     fn step<'py>(
         &self,
         optimizers: Vec<Option<Bound<'py, Optimizer>>>,
-        written: Vec<Bound<'py, Source>>,
         ids: &Bound<'py, PyAny>,
         pooling: &Bound<'py, PyTuple>,
         ids_per_key: Option<Vec<usize>>,
@@ -216,10 +213,14 @@ impl Collection {
         if ids_per_key.is_some() && bags.mode.is_some() {
             return Err(PyValueError::new_err("a step takes offsets or ids_per_key, not both"));
         }
-        let open = written.iter().map(|source| Source::open(source, lane.device));
-        let (open, opened) = (open.collect::<PyResult<Vec<_>>>()?, self.open(py, lane.device)?);
+        let (opened, mut steppings) =
+            (self.open(py, lane.device)?, Vec::with_capacity(optimizers.len()));
+        for optimizer in &optimizers {
+            let stepping = optimizer.as_ref().map(|each| each.get().open(py, lane.device));
+            steppings.push(stepping.transpose()?);
+        }
         let optimizers: Vec<_> =
-            optimizers.iter().map(|each| each.as_ref().map(|each| each.get().core())).collect();
+            steppings.iter().map(|each| each.as_ref().map(Stepping::core)).collect();
         let (core, stream) = (&*opened.built.core, lane.stream(gradients.device, bags.ids.device));
         let (options, lent) =
             (options.to_write(stream.as_ref()), bags.arrays().chain([&gradients]));
@@ -230,10 +231,7 @@ impl Collection {
             Some(per_key) => core.step(&optimizers, ids, per_key, rows, &options),
             None => core.step_pooled(&optimizers, &input, rows, &options),
         })?;
-        written
-            .iter()
-            .zip(&open)
-            .try_for_each(|(source, open)| finish_write(source, &open.tensor, gradients.device))
+        steppings.iter().flatten().try_for_each(|stepping| stepping.finish(gradients.device))
     }
 
     fn cache(&self, py: Python<'_>, device: &str, nbytes: usize) -> PyResult<Vec<usize>> {

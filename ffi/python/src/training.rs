@@ -1,22 +1,29 @@
 //! Optimisers.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
+use std::sync::{Arc, Mutex};
 
-use hostgather::{Algorithm, Error, Hyperparameters, UnifiedTensor};
+use hostgather::{Algorithm, Device, Error, Hyperparameters, UnifiedTensor};
+use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyDict, PyTuple};
+use pyo3::{PyTraverseError, PyVisit, intern};
+use smallvec::SmallVec;
 
 use crate::argument::Argument;
 use crate::bags::Bags;
 use crate::call::{detached, dispose, exception, interruptible, parse};
 use crate::entry::finish_write;
+use crate::lent::lock;
 use crate::request::CallOptions;
-use crate::source::Source;
+use crate::source::{Open, Source};
 use crate::table::Table;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Optimizer>()?;
+    module.add_function(wrap_pyfunction!(prepare_steps, module)?)?;
     module.add_function(wrap_pyfunction!(state_names, module)?)
 }
 
@@ -25,113 +32,260 @@ fn state_names(algorithm: &str) -> PyResult<Vec<&'static str>> {
     Ok(parse::<Algorithm>(algorithm)?.state_names().to_vec())
 }
 
-/// [`Hyperparameters`] as a dict.
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-pub struct Settings {
-    lr: f64,
-    eps: Option<f64>,
-    betas: [f64; 2],
-    weight_decay: f64,
-    seed: u64,
+/// Gives each of `optimizers` its count of steps so far, and the `settings` for that count.
+#[pyfunction]
+fn prepare_steps(
+    py: Python<'_>,
+    optimizers: Vec<Bound<'_, Optimizer>>,
+    counts: Vec<u64>,
+    settings: BTreeMap<u64, Settings>,
+) -> PyResult<()> {
+    for (optimizer, count) in optimizers.iter().zip(counts) {
+        let core = &*optimizer.get().latest(py).core;
+        if core.steps() != count {
+            detached(py, || core.set_steps(count))?;
+        }
+        let settings = settings.get(&count).ok_or_else(|| PyKeyError::new_err(count))?;
+        core.set_hyperparameters(settings.0).map_err(exception)?;
+    }
+    Ok(())
+}
+
+/// [`Hyperparameters`] as a dict. Those that it lacks have their defaults, and `lr` is then 0.
+pub struct Settings(pub Hyperparameters);
+
+impl FromPyObject<'_, '_> for Settings {
+    type Error = PyErr;
+
+    fn extract(given: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let (py, given, mut all) = (given.py(), given.cast::<PyDict>()?, Hyperparameters::new(0.0));
+        if let Some(lr) = given.get_item(intern!(py, "lr"))? {
+            all.lr = lr.extract()?;
+        }
+        if let Some(eps) = given.get_item(intern!(py, "eps"))? {
+            all.eps = eps.extract()?;
+        }
+        if let Some(betas) = given.get_item(intern!(py, "betas"))? {
+            all.betas = betas.extract::<[f64; 2]>()?.into();
+        }
+        if let Some(weight_decay) = given.get_item(intern!(py, "weight_decay"))? {
+            all.weight_decay = weight_decay.extract()?;
+        }
+        if let Some(seed) = given.get_item(intern!(py, "seed"))? {
+            all.seed = seed.extract()?;
+        }
+        Ok(Self(all))
+    }
 }
 
 impl From<Settings> for Hyperparameters {
-    fn from(Settings { lr, eps, betas, weight_decay, seed }: Settings) -> Self {
-        let mut all = Self::new(lr);
-        (all.eps, all.betas, all.weight_decay, all.seed) = (eps, betas.into(), weight_decay, seed);
-        all
+    fn from(settings: Settings) -> Self {
+        settings.0
     }
 }
+
+/// One value for the table, and one for each table of its state.
+type ForEachTable<T> = SmallVec<[T; 3]>;
 
 #[pyclass(frozen, module = "hostgather._native")]
 pub struct Optimizer {
+    sources: ForEachTable<Py<Source>>,
+    latest: Mutex<Arc<Built>>,
+}
+
+/// The crate's optimiser for the tables that the sources had at some time. A source gets another
+/// table when the tensor that it wraps moves.
+struct Built {
     core: ManuallyDrop<hostgather::Optimizer>,
-    table: Py<Table>,
+    tables: ForEachTable<Py<Table>>,
 }
 
-impl Optimizer {
-    pub fn core(&self) -> &hostgather::Optimizer {
-        &self.core
-    }
-}
-
-impl Drop for Optimizer {
+impl Drop for Built {
     fn drop(&mut self) {
         // SAFETY: it is not used again.
         dispose(unsafe { ManuallyDrop::take(&mut self.core) });
     }
 }
 
+impl Built {
+    fn new(core: hostgather::Optimizer, tables: &[Open<'_>]) -> Arc<Self> {
+        let tables = tables.iter().map(|open| open.table.clone().unbind()).collect();
+        Arc::new(Self { core: ManuallyDrop::new(core), tables })
+    }
+}
+
+fn open_all<'py>(
+    py: Python<'py>,
+    sources: &[Py<Source>],
+    device: Device,
+) -> PyResult<ForEachTable<Open<'py>>> {
+    let mut tables = ForEachTable::new();
+    for source in sources {
+        tables.push(Source::open(source.bind(py), device)?);
+    }
+    Ok(tables)
+}
+
+fn check_writable(tables: &[Open<'_>]) -> PyResult<()> {
+    match tables.iter().all(|open| open.table.get().writable) {
+        true => Ok(()),
+        false => Err(exception(Error::ReadOnly)),
+    }
+}
+
+/// An optimiser for the first of `tables`, with its state in the others.
+fn with_state(
+    py: Python<'_>,
+    tables: &[Open<'_>],
+    algorithm: Algorithm,
+    settings: Hyperparameters,
+) -> PyResult<hostgather::Optimizer> {
+    check_writable(tables)?;
+    let tensors: Vec<&UnifiedTensor> = tables.iter().map(|open| &*open.tensor).collect();
+    detached(py, || {
+        hostgather::Optimizer::with_state(tensors[0], algorithm, settings, &tensors[1..])
+    })
+}
+
+/// An optimiser during one step.
+pub struct Stepping<'a, 'py> {
+    sources: &'a [Py<Source>],
+    tables: ForEachTable<Open<'py>>,
+    built: Arc<Built>,
+}
+
+impl Stepping<'_, '_> {
+    pub fn core(&self) -> &hostgather::Optimizer {
+        &self.built.core
+    }
+
+    /// [`finish_write`], for the table and its state.
+    pub fn finish(&self, device: Device) -> PyResult<()> {
+        self.sources.iter().zip(&self.tables).try_for_each(|(source, open)| {
+            finish_write(source.bind(open.table.py()), &open.tensor, device)
+        })
+    }
+}
+
+impl Optimizer {
+    fn latest(&self, py: Python<'_>) -> Arc<Built> {
+        lock(py, &self.latest).clone()
+    }
+
+    /// The optimiser, up to date, for a step on `device`.
+    pub fn open<'py>(&self, py: Python<'py>, device: Device) -> PyResult<Stepping<'_, 'py>> {
+        let (tables, mut built) = (open_all(py, &self.sources, device)?, self.latest(py));
+        if !built.tables.iter().zip(&tables).all(|(old, now)| old.is(&now.table)) {
+            let old = built;
+            let core = with_state(py, &tables, old.core.algorithm(), old.core.hyperparameters())?;
+            core.set_steps(old.core.steps()).map_err(exception)?;
+            built = Built::new(core, &tables);
+            // The old one is not freed under the lock, since that can run Python code.
+            let _replaced = std::mem::replace(&mut *lock(py, &self.latest), Arc::clone(&built));
+        }
+        Ok(Stepping { sources: &self.sources, tables, built })
+    }
+}
+
 #[pymethods]
 impl Optimizer {
+    /// An optimiser that keeps its state in the given tables.
     #[new]
     fn new(
-        table: Bound<'_, Table>,
+        py: Python<'_>,
+        table: Py<Source>,
         algorithm: &str,
         settings: Settings,
-        state: Option<Vec<Bound<'_, Table>>>,
+        state: Vec<Py<Source>>,
     ) -> PyResult<Self> {
-        let (py, algorithm, settings) = (table.py(), parse(algorithm)?, settings.into());
-        let tables = [&table].into_iter().chain(state.iter().flatten()).map(Bound::get);
-        let tensors = tables.clone().map(|table| table.tensor(py)).collect::<PyResult<Vec<_>>>()?;
-        if tables.into_iter().any(|table| !table.writable) {
-            return Err(exception(Error::ReadOnly));
+        let sources: ForEachTable<_> = [table].into_iter().chain(state).collect();
+        let tables = open_all(py, &sources, Device::CPU)?;
+        let core = with_state(py, &tables, parse(algorithm)?, settings.0)?;
+        Ok(Self { latest: Mutex::new(Built::new(core, &tables)), sources })
+    }
+
+    /// An optimiser that makes its own state. `source_of` is called for each table of that.
+    #[staticmethod]
+    fn start(
+        table: Bound<'_, Source>,
+        algorithm: &str,
+        settings: Settings,
+        source_of: &Bound<'_, PyAny>,
+    ) -> PyResult<Self> {
+        let (py, algorithm) = (table.py(), parse(algorithm)?);
+        let open = [Source::open(&table, Device::CPU)?];
+        check_writable(&open)?;
+        let tensor = &*open[0].tensor;
+        let core = interruptible(py, || hostgather::Optimizer::new(tensor, algorithm, settings.0))?;
+        let mut sources = ForEachTable::from_iter([table.unbind()]);
+        for (_, state) in core.state() {
+            sources.push(source_of.call1((Table::new(state, true),))?.cast_into()?.unbind());
         }
-        let tensors: Vec<&UnifiedTensor> = tensors.iter().map(|tensor| &**tensor).collect();
-        let core = match state {
-            Some(_) => detached(py, || {
-                hostgather::Optimizer::with_state(tensors[0], algorithm, settings, &tensors[1..])
-            }),
-            None => {
-                interruptible(py, || hostgather::Optimizer::new(tensors[0], algorithm, settings))
-            }
-        };
-        Ok(Self { core: ManuallyDrop::new(core?), table: table.unbind() })
+        let mut tables = open_all(py, &sources[1..], Device::CPU)?;
+        tables.insert_many(0, open);
+        Ok(Self { latest: Mutex::new(Built::new(core, &tables)), sources })
     }
 
-    fn state(&self) -> Vec<Table> {
-        self.core.state().into_iter().map(|(_, tensor)| Table::new(tensor, true)).collect()
-    }
-
-    fn configure(&self, settings: Settings) -> PyResult<()> {
-        self.core.set_hyperparameters(settings.into()).map_err(exception)
+    fn state(&self, py: Python<'_>) -> Vec<Py<Source>> {
+        self.sources[1..].iter().map(|source| source.clone_ref(py)).collect()
     }
 
     #[getter]
-    fn steps(&self) -> u64 {
-        self.core.steps()
+    fn settings<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let (all, settings) = (self.latest(py).core.hyperparameters(), PyDict::new(py));
+        settings.set_item("lr", all.lr)?;
+        settings.set_item("eps", all.eps)?;
+        settings.set_item("betas", all.betas)?;
+        settings.set_item("weight_decay", all.weight_decay)?;
+        settings.set_item("seed", all.seed)?;
+        Ok(settings)
+    }
+
+    #[setter]
+    fn set_settings(&self, py: Python<'_>, settings: Settings) -> PyResult<()> {
+        self.latest(py).core.set_hyperparameters(settings.0).map_err(exception)
+    }
+
+    #[getter]
+    fn steps(&self, py: Python<'_>) -> u64 {
+        self.latest(py).core.steps()
     }
 
     #[setter]
     fn set_steps(&self, py: Python<'_>, steps: u64) -> PyResult<()> {
-        detached(py, || self.core.set_steps(steps))
+        let core = &*self.latest(py).core;
+        detached(py, || core.set_steps(steps))
     }
 
-    /// `sources` are those of the table and of its state.
     fn step<'py>(
         &self,
-        sources: Vec<Bound<'py, Source>>,
         ids: &Bound<'py, PyAny>,
         gradients: &Bound<'py, PyAny>,
         pooling: &Bound<'py, PyTuple>,
         options: Option<&Bound<'py, PyTuple>>,
     ) -> PyResult<()> {
-        let (py, table, options) = (ids.py(), self.table.get(), CallOptions::read(options)?);
+        let (py, options) = (ids.py(), CallOptions::read(options)?);
         let (ids, gradients) = (Argument::integers(ids)?, Argument::floats(gradients)?);
         let lane = options.lane_to_write(&ids, &gradients)?;
         let (bags, gradients) = (Bags::read(&lane, ids, pooling)?, lane.input(gradients)?);
-        sources.iter().try_for_each(|source| Source::open(source, lane.device).map(drop))?;
-        let (tensor, stream) = (table.tensor(py)?, lane.stream(gradients.device, bags.ids.device));
+        let stepping = self.open(py, lane.device)?;
+        let (core, stream) = (stepping.core(), lane.stream(gradients.device, bags.ids.device));
         let (options, lent) =
             (options.to_write(stream.as_ref()), bags.arrays().chain([&gradients]));
         // SAFETY: they are all lent below.
         let (input, rows) = unsafe { (bags.as_input()?, gradients.as_input()?) };
-        table.loans.lend(py, stream, lent, 0, || self.core.step_pooled(&input, rows, &options))?;
-        sources.iter().try_for_each(|source| finish_write(source, &tensor, gradients.device))
+        let loans = &stepping.tables[0].table.get().loans;
+        loans.lend(py, stream, lent, 0, || core.step_pooled(&input, rows, &options))?;
+        stepping.finish(gradients.device)
     }
 
     fn flush(&self, py: Python<'_>) -> PyResult<()> {
-        detached(py, || self.core.flush())
+        let core = &*self.latest(py).core;
+        detached(py, || core.flush())
+    }
+
+    /// A wrapped tensor may refer to its own optimiser.
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.sources.iter().try_for_each(|source| visit.call(source))
     }
 }

@@ -1,6 +1,5 @@
 """Training a table in place, with no framework."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -16,11 +15,9 @@ __all__ = ["Optimizer"]
 
 def _setting(name: str, doc: str) -> Any:
     def change(self: "Optimizer", value: Any) -> None:
-        settings = _plain(**{**self._settings, name: value})
-        self._native.configure(settings)
-        self._settings = settings
+        self._native.settings = _plain(**{**self._native.settings, name: value})
 
-    return property(lambda self: self._settings[name], change, doc=doc)
+    return property(lambda self: self._native.settings[name], change, doc=doc)
 
 
 def _plain(lr: Any, eps: Any, betas: Any, weight_decay: Any, seed: Any) -> dict[str, Any]:
@@ -89,50 +86,23 @@ class Optimizer:
         state: Mapping[str, UnifiedTensor] | None = None,
     ) -> None:
         self._table, self._algorithm = _checked(table, "the table"), algorithm
-        self._settings = _plain(lr, eps, betas, weight_decay, seed)
+        settings = _plain(lr, eps, betas, weight_decay, seed)
         names, source = _native.state_names(algorithm), table._source
         if state is None:
-            self._native = _native.Optimizer(source.table(), algorithm, self._settings, None)
-            sources = (Source(made, source.framework, "cpu") for made in self._native.state())
-            self._state = dict(zip(names, map(UnifiedTensor._over, sources), strict=True))
-            self._bound = self._natives()
+            self._native = _native.Optimizer.start(
+                source, algorithm, settings, lambda made: Source(made, source.framework, "cpu")
+            )
+            tables = map(UnifiedTensor._over, self._native.state())
+            self._state = dict(zip(names, tables, strict=True))
         elif set(state) != set(names):
             raise ValueError(f"{algorithm} keeps the state {names}, not {list(state)}")
         else:
             self._state = {name: _checked(state[name], f"state[{name!r}]") for name in names}
-            self._bind(0)
+            self._native = self._over_own_state(settings)
 
-    @functools.cached_property
-    def _sources(self) -> list[Source]:
-        """Those of the table and of its state."""
-        return [table._source for table in (self._table, *self._state.values())]
-
-    def _natives(self) -> list[tuple[Source, _native.Table]]:
-        return [(source, source.table()) for source in self._sources]
-
-    def _bind(self, steps: int) -> None:
-        natives = self._natives()
-        table, *state = (table for _, table in natives)
-        native = _native.Optimizer(table, self._algorithm, self._settings, state)
-        native.steps = steps
-        self._native, self._bound = native, natives
-
-    def _current(self) -> _native.Optimizer:
-        """The native optimiser, made again if torch has moved a tensor that a table wraps."""
-        for source, table in self._bound:
-            if source.table() is not table:
-                self._bind(self.steps)
-                break
-        return self._native
-
-    def _prepare(self, steps: int, changes: dict[str, Any]) -> None:
-        """Sets the count and some settings, which are plain already, in few native calls."""
-        if self._native.steps != steps:
-            self.steps = steps
-        if not changes.items() <= self._settings.items():
-            settings = self._settings | changes
-            self._native.configure(settings)
-            self._settings = settings
+    def _over_own_state(self, settings: dict[str, Any]) -> _native.Optimizer:
+        state = [table._source for table in self._state.values()]
+        return _native.Optimizer(self._table._source, self._algorithm, settings, state)
 
     @property
     def table(self) -> UnifiedTensor:
@@ -208,18 +178,19 @@ class Optimizer:
         outside_graph(self._step, ids, grads, pooling, options)
 
     def _step(self, *arguments: Any) -> None:
-        self._current().step(self._sources, *arguments)
+        self._native.step(*arguments)
 
     def flush(self) -> None:
         """Waits for queued steps and, if the table is a file, until it and its state are on disk."""
-        self._current().flush()
+        self._native.flush()
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._table, self._algorithm, self._settings, self._state, self.steps
+        return self._table, self._algorithm, self._native.settings, self._state, self.steps
 
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
-        self._table, self._algorithm, self._settings, self._state, steps = saved
-        self._bind(steps)
+        self._table, self._algorithm, settings, self._state, steps = saved
+        self._native = self._over_own_state(settings)
+        self._native.steps = steps
 
     def __repr__(self) -> str:
         return f"Optimizer({self._table!r}, {self._algorithm!r}, lr={self.lr})"

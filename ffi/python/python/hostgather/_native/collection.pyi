@@ -17,7 +17,6 @@ class Collection:
     def step(
         self,
         optimizers: Sequence[Optimizer | None],
-        written: Sequence[Source],
         ids: Any,
         pooling: Pooling,
         ids_per_key: Sequence[int] | None,

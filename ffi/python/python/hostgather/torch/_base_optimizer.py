@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import _dynamic_state, _sharded_state, _state, _steps, _views
+from .. import _native
+from .._arrays import count as checked_count
+from . import _deferred, _dynamic_state, _sharded_state, _state, _steps, _views
 from ._dynamic_table import Anchor, DynamicTable
 from ._lookup import local_part
 from ._sharded_state import ShardedState
@@ -102,8 +104,10 @@ class BaseOptimizer(torch.optim.Optimizer):
         if set_to_none:
             # torch would read each `.grad` first, which makes a tensor of a deferred gradient.
             for group in self.param_groups:
+                _deferred.clear(tables_of(group))
                 for parameter in group["params"]:
-                    parameter.grad = None
+                    if type(parameter) is not Weight:
+                        parameter.grad = None
         # A profile shows torch's call by name.
         if not set_to_none or torch._C._autograd._profiler_enabled():
             super().zero_grad(set_to_none)
@@ -119,19 +123,24 @@ class BaseOptimizer(torch.optim.Optimizer):
         step = self._torchs.step
         (step.__wrapped__ if getattr(step, "hooked", False) else step)(torchs)
 
-    def _table_steps(self, tables: list[Weight], group: Group) -> Iterator[TableStep]:
+    def _table_steps(self, tables: list[Weight], group: Group) -> list[TableStep]:
         """For each of the group's tables that has a gradient, readies its native optimiser."""
-        settings_by_count: dict[int, dict[str, Any]] = {}
-        for weight in tables:
-            if (gradient := _steps.pending(weight)) is None:
+        steps, natives, counts, maximizes = [], [], [], group.get("maximize")
+        known: TableState | ShardedState | None
+        for weight, gradient in zip(tables, _steps.pending(tables), strict=True):
+            if gradient is None:
                 continue
-            if group.get("maximize"):
+            if maximizes:
                 gradient = gradient.plain().scaled(-1)
-            known = self._state_of(weight, group)
-            if (count := known.counter.read(self.state[weight])) not in settings_by_count:
-                settings_by_count[count] = self._settings(group, count)
-            known.optimizer._prepare(count, settings_by_count[count])
-            yield TableStep(weight, known.optimizer, gradient, known.counter)
+            known, state = self._tables.get(weight), self.state[weight]
+            if known is None or not known.is_current(weight._table, state):
+                known = self._state_of(weight, group)
+            steps.append(TableStep(weight, known.optimizer, gradient, known.counter))
+            natives.append(known.optimizer._native)
+            counts.append(known.counter.read(state))
+        settings = {n: self._settings(group, checked_count(n, "steps")) for n in set(counts)}
+        _native.prepare_steps(natives, counts, settings)
+        return steps
 
     def _settings(self, group: Group, steps: int) -> dict[str, Any]:
         """The native optimiser's settings for the step that follows that many."""

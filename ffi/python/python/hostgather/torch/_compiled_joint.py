@@ -7,7 +7,7 @@ import torch
 
 from .._compile import custom_op
 from . import _anchor, _compiled  # noqa: F401 (importing it gives the weights their anchors)
-from ._joint import Batch, JointGradient, JointTables, Share, collections
+from ._joint import Batch, JointGradient, JointTables, collections
 
 _calls = itertools.count()
 # A graph can hold a number, but not a list of names.
@@ -71,8 +71,8 @@ def _add_gradient(
     """As `_compiled._add_gradient`, for every table."""
     joint, parameters = _tables(collection, key_order)
     whole = JointGradient(joint, Batch(ids, offsets, weights, ids_per_key), result_gradient)
-    for index, parameter in enumerate(parameters):
-        _anchor.set_aside(parameter, Share(whole, index))
+    for parameter, share in zip(parameters, whole.shares(), strict=True):
+        _anchor.set_aside(parameter, share)
     return torch.zeros((), dtype=torch.float32, device="cpu")
 
 

@@ -31,7 +31,6 @@ saved_rows: Any = WeakIdKeyDictionary()
 
 _GRAD: Any = torch.Tensor.grad
 _NO_IDS = np.empty(0, np.int64)
-_SETTINGS = {"lr": 0.0, "eps": None, "betas": (0.9, 0.999), "weight_decay": 0.0, "seed": 0}
 
 
 class HostIds(NamedTuple):
@@ -200,7 +199,7 @@ class RowState:
         return self._native
 
     def configure(self, settings: dict[str, Any]) -> None:
-        self.native().configure(_SETTINGS | settings)
+        self.native().configure(settings)
 
     def step(self, gradient: Contribution) -> None:
         self.table.step(self.native(), gradient)

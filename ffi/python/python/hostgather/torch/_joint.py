@@ -124,9 +124,8 @@ class JointTables:
 
     def step(self, optimizers: list[Optimizer | None], batch: Batch, rows: torch.Tensor) -> None:
         """One step of all the optimisers: one for each table, or None to leave it as it is."""
-        natives = [None if each is None else each._current() for each in optimizers]
-        written = [source for each in optimizers if each is not None for source in each._sources]
-        self.native.step(natives, written, batch.ids, batch.pooling(), batch.ids_per_key, rows)
+        natives = [None if each is None else each._native for each in optimizers]
+        self.native.step(natives, batch.ids, batch.pooling(), batch.ids_per_key, rows)
 
 
 @contextlib.contextmanager
@@ -146,6 +145,12 @@ class JointGradient:
         ids, offsets, weights, ids_per_key = batch
         self.joint, self.rows = joint, _copy(result_gradient)
         self.batch = Batch(_copy(ids), _copy(offsets), _copy(weights), ids_per_key)
+
+    def shares(self) -> Iterator[Share]:
+        """Each table's, in order."""
+        fields = zip(itertools.repeat(self), range(len(self.joint.tables)))
+        # `Share(...)` would run Python code for each table.
+        return map(tuple.__new__, itertools.repeat(Share), fields)
 
     @functools.cached_property
     def contributions(self) -> list[Contribution]:

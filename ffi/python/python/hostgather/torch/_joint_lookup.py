@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ._gradient import Gradient
-from ._joint import Batch, JointGradient, JointTables, Share
+from . import _deferred
+from ._joint import Batch, JointGradient, JointTables
 from ._weight import Weight
 
 
@@ -32,17 +32,7 @@ class _LookUp(torch.autograd.Function):
         if torch.is_grad_enabled() and result_gradient.requires_grad:
             raise RuntimeError("the gradient of a hostgather table cannot be differentiated again")
         whole = JointGradient(joint, Batch(ids, offsets, factors, ids_per_key), result_gradient)
-        # True for `backward()`, and false where the caller has named the gradients that it wants.
-        fills_grad = torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
-        gradients: list[Gradient | None] = [None] * (2 + len(weights))
-        with torch._C.DisableTorchFunctionSubclass():
-            for index, is_trained in enumerate(ctx.needs_input_grad[2:]):
-                weight, share = weights[index], Share(whole, index)
-                if is_trained and not (fills_grad and weight.defer(share)):
-                    gradients[2 + index] = Gradient(
-                        weight._table, [share], weight.device, weight.dtype
-                    )
-        return tuple(gradients)
+        return None, None, *_deferred.hand_over(weights, whole.shares(), ctx.needs_input_grad[2:])
 
 
 # `Function.apply` without its Python wrapper, which looks at every weight for functorch's sake.

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from ..distributed._owners import Delivered
 from ..distributed._ranks import Call
 from ..distributed._tensor import by_ranks, updating
 from . import _views
+from ._deferred import stored_gradient
 from ._gradient import Contribution, Gradient, Pending, for_owners, join
 from ._joint import Batch, JointGradient, JointTables, Member, Share
 from ._lookup import local_part
@@ -24,8 +26,9 @@ from ._weight import Weight
 _stepped_together: weakref.WeakKeyDictionary[Optimizer, JointTables] = weakref.WeakKeyDictionary()
 
 
-class TableStep(NamedTuple):
-    """One table's part of a step. The optimiser has this step's settings and count already."""
+@dataclass(slots=True)
+class TableStep:
+    """One table's part of a step."""
 
     weight: Weight
     optimizer: Optimizer
@@ -33,45 +36,53 @@ class TableStep(NamedTuple):
     counter: StepCounter
 
 
-def pending(weight: Weight) -> Pending | None:
-    """The gradient that a step would apply to the weight, or None if it would be left out."""
-    table, parts = weight._table, weight.only_deferred()
-    if parts is None:
-        if (gradient := weight.grad) is None:
-            return None
-        if type(gradient) is Gradient:
-            parts = gradient._contributions
-        elif gradient.is_sparse and gradient.sparse_dim() == 1:
-            gradient = gradient.coalesce()
-            parts = [Contribution(gradient.indices()[0], gradient.values())]
-        else:
-            raise RuntimeError(
-                "the gradient of a hostgather table must be sparse in its rows alone"
-            )
-    own = parts[0] if len(parts) == 1 else join(parts, table)
-    if _views.inherited and (reason := _views.why_read_only(local_part(table))):
-        raise RuntimeError(reason)
-    if weight._is_under_ddp:
-        refuse_replicas(weight, weight._handle.is_sharded)
-    return own
+def pending(weights: list[Weight]) -> list[Pending | None]:
+    """The gradient that a step would apply to each weight, or None if it would be left out."""
+    gradients: list[Pending | None] = []
+    with torch._C.DisableTorchFunctionSubclass():
+        for weight in weights:
+            parts: list[Pending] | None = weight._handle.deferred
+            if not parts or stored_gradient(weight) is not None:
+                parts = _parts_of(weight.grad)
+            if parts is None:
+                gradients.append(None)
+                continue
+            gradients.append(parts[0] if len(parts) == 1 else join(parts, weight._table))
+            if _views.inherited and (reason := _views.why_read_only(local_part(weight._table))):
+                raise RuntimeError(reason)
+            if weight._is_under_ddp:
+                refuse_replicas(weight, weight._handle.is_sharded)
+    return gradients
+
+
+def _parts_of(gradient: torch.Tensor | None) -> list[Pending] | None:
+    if gradient is None:
+        return None
+    if type(gradient) is Gradient:
+        return gradient._contributions
+    if not gradient.is_sparse or gradient.sparse_dim() != 1:
+        raise RuntimeError("the gradient of a hostgather table must be sparse in its rows alone")
+    gradient = gradient.coalesce()
+    return [Contribution(gradient.indices()[0], gradient.values())]
 
 
 def apply(steps: list[TableStep]) -> list[TableStep]:
     """Updates the tables of one optimiser's step, from all of its groups, and returns those steps.
 
-    A sharded table gets the mean of the ranks' gradients, and is left out if no rank has one.
+    Their optimisers have this step's settings and counts already. A sharded table gets the mean of
+    the ranks' gradients, and is left out if no rank has one.
     """
-    taken = []
+    taken = [step for step in steps if not step.weight._handle.is_sharded]
+    _apply_here(taken)
+    if len(taken) == len(steps):
+        return taken
     for ranks, some in by_ranks(steps, lambda step: step.weight._table).items():
-        if ranks is None:
-            _apply_here(some)
-        else:
+        if ranks is not None:
             tables = [step.weight._table for step in some]
             sent = for_owners(tables, [step.gradient for step in some])
             with updating(Call.STEP, tables, *sent) as delivered:
                 _apply_delivered(some, delivered)
-            some = [step for step, each in zip(some, delivered, strict=True) if each.is_used]
-        taken += some
+            taken += [step for step, each in zip(some, delivered, strict=True) if each.is_used]
     return taken
 
 
@@ -97,17 +108,17 @@ def _apply_delivered(steps: list[TableStep], delivered: list[Delivered]) -> None
 def _apply_here(steps: list[TableStep]) -> None:
     """Tables whose gradients came from one lookup of a collection take their step in one call."""
     together: dict[JointGradient, list[Optimizer | None]] = {}
-    for weight, optimizer, gradient, _ in steps:
-        if type(gradient) is Share:
-            whole, index = gradient
-            if whole.joint.tables[index] is weight._table:
+    for step in steps:
+        if type(gradient := step.gradient) is Share:
+            whole, index = gradient.whole, gradient.table_index
+            if whole.joint.tables[index] is step.weight._table:
                 if whole not in together:
                     together[whole] = [None] * len(whole.joint.tables)
-                together[whole][index] = optimizer
+                together[whole][index] = step.optimizer
                 continue
         ids, rows, offsets, weights, _ = gradient.plain()
         bags: Any = {} if offsets is None else {"offsets": offsets, "weights": weights}
-        optimizer.step(ids, rows, bounds="zero", **bags)
+        step.optimizer.step(ids, rows, bounds="zero", **bags)
     for whole, optimizers in together.items():
         whole.joint.step(optimizers, whole.batch, whole.rows)
 

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .._tensor import UnifiedTensor
 from .._tracing import outside_graph
 from ..distributed import ShardedTensor
-from . import _anchor, _keys, _lookup, _views
+from . import _anchor, _deferred, _keys, _lookup, _views
 from ._gradient import Contribution, Gradient, Pending
 from ._lookup import Lookup, Table, dtype_of, local_part, needs_gradient
 from ._read_only import WRITE_MEMORY, Copied, ReadOnly
@@ -65,6 +65,9 @@ class Weight(StandIn):
 
     _handle: Handle
     _is_under_ddp = False
+
+    # By identity, like torch's, but with no Python call: a step looks each weight up by it.
+    __hash__ = object.__hash__
 
     @staticmethod
     def __new__(
@@ -218,27 +221,6 @@ class Weight(StandIn):
             _GRAD.__set__(self, gradient)
         self._handle.deferred.clear()
 
-    def defer(self, gradient: Pending) -> bool:
-        """Takes a gradient without autograd, unless that would show, and returns whether it did.
-
-        Autograd spends longer on one weight's gradient than a small step spends on all its tables.
-        The caller has turned `__torch_function__` off.
-        """
-        is_watched = self._backward_hooks or self._post_accumulate_grad_hooks
-        if is_watched or torch.is_anomaly_enabled() or not (self.is_leaf and self.requires_grad):
-            return False
-        if _GRAD.__get__(self) is not None:
-            return False
-        self._handle.deferred.append(gradient)
-        return True
-
-    def only_deferred(self) -> list[Pending] | None:
-        """The deferred gradients, if there are some and no other."""
-        if not (deferred := self._handle.deferred):
-            return None
-        with torch._C.DisableTorchFunctionSubclass():
-            return deferred if _GRAD.__get__(self) is None else None
-
     def __getitem__(self, key: Any) -> torch.Tensor:
         if not torch.compiler.is_compiling():
             return self._take(key)
@@ -352,12 +334,7 @@ class _LookUp(torch.autograd.Function):
             return once_differentiable(_LookUp.backward)(ctx, result_gradient)
         weight, lookup = ctx.weight, Lookup(*ctx.saved_tensors, *ctx.options)
         contribution = Contribution.of(lookup, result_gradient, weight._table)
-        # This is true for `backward()`, and false where the caller has named the gradients it wants.
-        fills_grad = torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
-        with torch._C.DisableTorchFunctionSubclass():
-            if fills_grad and weight.defer(contribution):
-                return (None,) * (1 + len(lookup))
-            gradient = Gradient(weight._table, [contribution], weight.device, weight.dtype)
+        (gradient,) = _deferred.hand_over([weight], [contribution], [True])
         return gradient, *[None] * len(lookup)
 
 
