@@ -7,7 +7,7 @@ import unittest
 
 import isolation
 import numpy as np
-from modules import Modules  # noqa: F401 (its cases run with these)
+from modules import Collections, Modules, TablesThatGrow  # noqa: F401 (they run with these cases)
 from numpy.testing import assert_array_equal
 
 import hostgather as hg
@@ -115,6 +115,23 @@ class Torch(Case):
         plan = self.feats.tune(self.ids)["plan"]
         self.assertEqual(self.feats.plan(), plan)
         assert_array_equal(self.feats[self.ids].cpu(), X[IDS])
+
+    def test_the_measured_default_on_a_large_table_that_is_written(self):
+        torch, side = self.torch, self.torch.cuda.Stream()
+        with hg.zeros((1 << 25, 16), device="cuda:0") as feats:
+            expected, wrong = torch.zeros(feats.shape, device="cuda"), 0
+            for call in range(120):
+                ids = torch.randint(len(feats), (100_000,), device="cuda")
+                if call % 3 == 0:
+                    side.wait_stream(torch.cuda.current_stream())
+                    with torch.cuda.stream(side):
+                        torch.cuda._sleep(1_000_000)
+                        feats[ids] = torch.full((len(ids), 16), 1.0 + call, device="cuda")
+                    expected[ids] = 1.0 + call
+                rows = feats.gather(ids.cpu() if call % 2 else ids, device="cuda:0")
+                wrong += (rows != expected[ids]).sum()
+            self.assertEqual(wrong, 0)
+            self.assertGreater(feats.stats()["cpu_rows"], 0)
 
     def test_a_store_with_a_quantised_table(self):
         with tempfile.TemporaryDirectory() as path, self.feats.quantize() as small:
