@@ -47,6 +47,7 @@ def parser() -> argparse.ArgumentParser:
     add("--tiny", action="store_true", help="only check that the cases run and are right")
     add("--json", type=Path, help="where to write every figure")
     add("--publish", action="store_true", help=f"rewrite the tables of {PAGE.name}")
+    add("--publish-gpu", type=Path, metavar="JSON", help="rewrite its GPU tables from a `--json`")
     return made
 
 
@@ -128,6 +129,10 @@ def publish(run: Run, group: str, results: Sequence[Result]) -> None:
 
 def main() -> None:
     options = parser().parse_intermixed_args()
+    if options.publish_gpu:
+        measured = [Result(**fields) for fields in json.loads(options.publish_gpu.read_text())]
+        PAGE.write_text(report.put_gpu_tables_in_page(PAGE.read_text(), measured))
+        return
     groups = list(dict.fromkeys(name.partition(".")[0] for name in options.names)) or GROUPS
     if unknown := set(groups) - set(GROUPS):
         parser().error(f"no such group: {', '.join(sorted(unknown))}")

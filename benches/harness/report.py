@@ -92,3 +92,12 @@ def put_in_page(page: str, name: str, text: str) -> str:
     if not place:
         raise LookupError(f"the page needs the lines {opening.strip()} and {closing}")
     return f"{page[: place.start(1)]}\n{text}\n\n{page[place.end(1) :]}"
+
+
+def put_gpu_tables_in_page(page: str, results: Sequence[Result]) -> str:
+    """Fills each `<!-- table gpu CASE... -->` with those cases, unless one of them was not run."""
+    for names in re.findall("<!-- table gpu (.*) -->", page):
+        of_cases = [[result for result in results if result.case == name] for name in names.split()]
+        if all(of_cases):
+            page = put_in_page(page, f"gpu {names}", table(list(itertools.chain(*of_cases))))
+    return page

@@ -96,3 +96,10 @@ def test_the_chart_is_drawn(tmp_path):
 def test_the_page_has_a_place_for_every_group_on_the_cpu():
     places = re.findall(r"<!-- table (\w+)", runner.PAGE.read_text())
     assert set(places) == set(runner.GROUPS) - {"link"}
+
+
+def test_a_gpu_table_is_replaced_only_if_all_its_cases_ran():
+    page = "<!-- table gpu g.b g.a -->\nold\n<!-- end -->\n<!-- table gpu g.a g.c -->\nkept\n<!-- end -->"
+    results = [report.Result(f"g.{name}", {}, name, text="1") for name in "ab"]
+    rows = f"\n{report.TEXT_HEADING}\n| b | 1 |\n| a | 1 |\n"
+    assert report.put_gpu_tables_in_page(page, results) == page.replace("old", rows)
