@@ -1,6 +1,8 @@
 //! A call's options, and what they settle: where the work goes, and in what form rows come back.
 #![allow(unsafe_code)]
 
+use std::sync::Mutex;
+
 use hostgather::{ArrayMut, Bounds, DType, Device, GatherOptions, Route, Stream, WriteOptions};
 use pyo3::exceptions::{PyOverflowError, PyValueError};
 use pyo3::prelude::*;
@@ -10,6 +12,7 @@ use crate::argument::{Argument, Lane, Memory};
 use crate::array::Array;
 use crate::call::{DeviceError, parse};
 use crate::framework::{Framework, Place};
+use crate::lent::lock;
 use crate::options::Given;
 use crate::package::package;
 use crate::source::Source;
@@ -43,6 +46,25 @@ pub fn parsed<T: std::str::FromStr<Err = hostgather::Error>>(
     parse(text.cast::<PyString>()?.to_str()?)
 }
 
+/// The type that a user's `name` stands for: text, or NumPy's or torch's object.
+#[inline]
+fn dtype_named(name: &Bound<'_, PyAny>) -> PyResult<DType> {
+    const MOST_REMEMBERED: usize = 32;
+    /// A program passes the same few objects again and again, and none of them can change.
+    static SEEN: Mutex<Vec<(Py<PyAny>, DType)>> = Mutex::new(Vec::new());
+    let py = name.py();
+    if let Some(&(_, dtype)) = lock(py, &SEEN).iter().find(|(seen, _)| seen.is(name)) {
+        return Ok(dtype);
+    }
+    let dtype = parsed(&package!(py, "_options", "dtype_name")?.call1((name,))?)?;
+    let mut seen = lock(py, &SEEN);
+    let _oldest = (seen.len() == MOST_REMEMBERED).then(|| seen.remove(0));
+    seen.push((name.clone().unbind(), dtype));
+    // The oldest is freed after the lock, since that can run Python code.
+    drop(seen);
+    Ok(dtype)
+}
+
 fn max_sms(value: &Bound<'_, PyAny>) -> PyResult<u32> {
     if value.lt(1)? {
         return Err(PyValueError::new_err("max_sms must be at least 1"));
@@ -57,12 +79,9 @@ impl<'py> CallOptions<'py> {
     #[inline]
     pub fn read(options: Option<&Bound<'py, PyTuple>>) -> PyResult<Self> {
         let Some(all) = options else { return Ok(Self::default()) };
-        let dtype = |dtype: &Bound<'py, PyAny>| {
-            parsed(&package!(all.py(), "_options", "dtype_name")?.call1((dtype,))?)
-        };
         Ok(Self {
             device: given(all, 0)?.map(|device| device.to_owned()),
-            dtype: given(all, 1)?.map(|value| dtype(&value)).transpose()?,
+            dtype: given(all, 1)?.map(|value| dtype_named(&value)).transpose()?,
             bounds: parsed(&*all.get_borrowed_item(2)?)?,
             route: given(all, 3)?.map(|route| parsed(&route)).transpose()?,
             max_sms: given(all, 4)?.map(|value| max_sms(&value)).transpose()?,

@@ -7,9 +7,14 @@ from typing import Any
 
 def is_compiling() -> bool:
     """Whether `torch.compile` is tracing the caller."""
-    torch = sys.modules.get("torch")
+    compiler = sys.modules.get("torch.compiler")
+    if compiler is None:
+        return False
     try:
-        return torch is not None and torch.compiler.is_compiling()
+        if compiler.is_dynamo_compiling():
+            return True
+        # `is_compiling` takes a fifth of a small gather's time, and is false if this flag is.
+        return getattr(compiler, "_is_compiling_flag", True) and compiler.is_compiling()
     except AttributeError:  # before torch 2.3
         return False
 

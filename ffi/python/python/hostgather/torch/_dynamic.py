@@ -7,7 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import is_grad_enabled, nn
+from torch._C import (
+    DisableTorchFunctionSubclass,
+    _are_functorch_transforms_active,
+    _current_graph_task_id,
+    _is_tracing,
+)
 from torch.autograd.function import once_differentiable
 
 from .. import _native
@@ -98,20 +104,22 @@ class _Dynamic(nn.Module):
         self, anchor: Anchor, input: Any, ids: HostIds, bags: Lookup, shape: tuple[int, ...]
     ) -> Any:
         """The result has a row for each element of `shape`."""
-        if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+        if _is_tracing() or _are_functorch_transforms_active():
             raise RuntimeError("a table that grows cannot be traced, or transformed by torch.func")
         wanted = ids.native
         is_elsewhere = isinstance(input, torch.Tensor) and not input.is_cpu
-        form = shape, input.device if is_elsewhere else anchor.device, anchor.dtype
+        with DisableTorchFunctionSubclass():
+            device, dtype, is_frozen = anchor.device, anchor.dtype, not anchor.requires_grad
+        form = shape, input.device if is_elsewhere else device, dtype
         # Activation checkpointing repeats a forward pass inside the backward one.
-        admits = self.training and anchor.requires_grad and torch._C._current_graph_task_id() == -1
-        is_trained = _lookup.needs_gradient(anchor)
+        admits = self.training and not is_frozen and _current_graph_task_id() == -1
+        is_trained = not is_frozen and is_grad_enabled()
         if isinstance(anchor.table, ShardedDynamicTable):
             return _FromOwners.apply(anchor, anchor.table.fetch(ids, admits), form)  # type: ignore[no-untyped-call]
         if admits or is_trained:
             wanted = anchor.table.native.look_up(wanted, admits)
         if is_trained:
-            return _record(anchor, wanted, bags, form)
+            return _record(anchor, (wanted, bags, form))
         return anchor.table.read(wanted, bags, *form)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
@@ -121,7 +129,7 @@ class _Dynamic(nn.Module):
         old.requires_grad_(False)
         try:
             # `to_empty` replaces the anchor's data, which users may not.
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
             old.requires_grad_(is_trained)
@@ -267,7 +275,8 @@ class DynamicEmbeddingBag(_Dynamic):
 
 class _LookUp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Anchor, found: _native.Found, bags: Lookup, form: Any) -> Any:
+    def forward(ctx: Any, anchor: Anchor, call: tuple[_native.Found, Lookup, Any]) -> Any:
+        found, bags, form = call
         ctx.save_for_backward(bags.offsets, bags.weights)
         ctx.anchor, ctx.found, ctx.options = anchor, found, bags[3:]
         rows = anchor.table.read(found, bags, *form)
@@ -286,7 +295,8 @@ class _LookUp(torch.autograd.Function):
             anchor.table,
         )
         part = Contribution.of(lookup, result_gradient, table.no_rows)._replace(holds=(found,))
-        return Gradient(table.no_rows, [part], anchor.device, anchor.dtype), None, None, None
+        with DisableTorchFunctionSubclass():
+            return Gradient(table.no_rows, [part], anchor.device, anchor.dtype), None
 
 
 # `Function.apply` without its Python wrapper, which is there for functorch.

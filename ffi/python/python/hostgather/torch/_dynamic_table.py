@@ -30,6 +30,8 @@ UNPOOLED = Lookup(torch.empty(0, device="cpu"))
 saved_rows: Any = WeakIdKeyDictionary()
 
 _GRAD: Any = torch.Tensor.grad
+_CPU = torch.device("cpu")
+_NOTHING_TO_DO = contextlib.nullcontext()
 _NO_IDS = np.empty(0, np.int64)
 
 
@@ -47,7 +49,8 @@ class HostIds(NamedTuple):
             and ids.is_cpu
             and not ids.is_nested
         ):
-            return cls(ids.numpy() if ids.is_contiguous() else ids.contiguous().numpy(), ids.shape)
+            ids = ids if ids.is_contiguous() else ids.contiguous()
+            return cls(ids if TORCH.exchange else ids.numpy(), ids.shape)
         given = Given(ids)
         return cls(given.raw, given.shape)
 
@@ -85,7 +88,7 @@ class DynamicTable:
 
     def checking_arguments(self) -> contextlib.AbstractContextManager[None]:
         """For what may raise before a lookup. Other ranks, if any, then raise too."""
-        return contextlib.nullcontext()
+        return _NOTHING_TO_DO
 
     def step(self, optimizer: _native.DynamicOptimizer, gradient: Contribution) -> None:
         pooling = gradient.offsets, None, gradient.weights, False, None
@@ -107,9 +110,10 @@ class DynamicTable:
         dtype: torch.dtype,
     ) -> torch.Tensor:
         """The result for raw ids or for what was found, with a row for each element of `shape`."""
-        check_worker(device)
+        elsewhere = None if device == _CPU else device
+        check_worker(elsewhere)
         pooling = bags.offsets, bags.mode, bags.weights, bags.include_last_offset, None
-        options = None if device.type == "cpu" else device, dtype, "zero", None, None, None, False
+        options = elsewhere, dtype, "zero", None, None, None, False
         shape = (*shape, self.dim)
         rows: torch.Tensor = self.native.gather(wanted, _NO_IDS, pooling, shape, options)
         return rows if rows.shape == shape else rows.view(shape)
@@ -157,17 +161,16 @@ class Anchor(NoRows, torch.nn.Parameter):
     @property
     def grad(self) -> Any:
         """A sharded table's is never None, or one rank could skip a step that the others take."""
-        if (
-            (gradient := _GRAD.__get__(self)) is None
-            and self.table.is_sharded
-            and self.requires_grad
-        ):
+        with torch._C.DisableTorchFunctionSubclass():
+            gradient = _GRAD.__get__(self)
+        if gradient is None and self.table.is_sharded and self.requires_grad:
             return Gradient(self.table.no_rows, [], self.device, self.dtype)
         return gradient
 
     @grad.setter
     def grad(self, gradient: Any) -> None:
-        _GRAD.__set__(self, gradient)
+        with torch._C.DisableTorchFunctionSubclass():
+            _GRAD.__set__(self, gradient)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Anchor:
         return Anchor.of(copy.deepcopy(self.table, memo), self, self.requires_grad)

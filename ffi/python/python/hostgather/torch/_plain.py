@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import DisableTorchFunctionSubclass, _are_functorch_transforms_active, _is_tracing
+from torch._C import _any_requires_grad, _are_functorch_transforms_active, _is_tracing
 from torch.compiler import is_dynamo_compiling
 
 from .._tensor import UnifiedTensor
@@ -34,11 +34,9 @@ def look_up(module: Any, ids: Any, offsets: Any = None, mode: str | None = None)
     ends_last_bag = offsets is not None and module.include_last_offset
     pooling = offsets, mode, None, ends_last_bag, padding_idx
     options = None, weight._handle.dtype, "strict", None, None, None, False
-    if is_grad_enabled():
-        with DisableTorchFunctionSubclass():
-            is_trained = weight.requires_grad
-        if is_trained:
-            return None if mode == "max" else _record(weight, ids, offsets, (pooling, options))
+    # Unlike `weight.requires_grad`, this does not go through `__torch_function__`.
+    if is_grad_enabled() and _any_requires_grad(weight):
+        return None if mode == "max" else _record(weight, (ids, pooling, options))
     if mode is None:
         return table._source.gather(ids, None, options)  # type: ignore[no-any-return]
     return table._source.gather_pooled(ids, pooling, None, options)  # type: ignore[no-any-return]
@@ -53,13 +51,15 @@ def are_plain_bags(ids: Any, offsets: Any) -> bool:
 
 class _PlainLookUp(_LookUp):
     @staticmethod
-    def forward(ctx: Any, weight: Weight, ids: Tensor, offsets: Any, settings: Any) -> Any:
-        (_, mode, _, ends_last_bag, padding_idx), options = settings
+    def forward(ctx: Any, weight: Weight, call: Any) -> Any:
+        """The arguments come in one tuple, since autograd spends time on each that it is given."""
+        ids, pooling, options = call
+        offsets, mode, _, ends_last_bag, padding_idx = pooling
         ctx.save_for_backward(ids, offsets, None)
         ctx.weight, ctx.options = weight, (mode, ends_last_bag, padding_idx)
         if mode is None:
             return weight._table._source.gather(ids, None, options)
-        return weight._table._source.gather_pooled(ids, settings[0], None, options)
+        return weight._table._source.gather_pooled(ids, pooling, None, options)
 
 
 _ID_TYPES = torch.int64, torch.int32
