@@ -1,5 +1,6 @@
 //! What the first rows show of each column, and of how numbers are spelt.
 
+use super::decimal_commas;
 use super::fields::{Cell, Notation, is_text, not_a_number, quote};
 use super::sample::Line;
 use super::split::Syntax;
@@ -81,9 +82,10 @@ fn is_old_index(name: &str) -> bool {
     name.split('.').next() == Some("Unnamed: 0")
 }
 
-/// `above` is the header or the last title.
+/// `above` is the header or the last title, and `comment` the last comment above the rows.
 pub(super) fn find_notation(
     above: Option<&Line<'_>>,
+    comment: Option<&Line<'_>>,
     rows: &[Line<'_>],
     syntax: Syntax,
     options: &ReadOptions,
@@ -93,7 +95,7 @@ pub(super) fn find_notation(
         Some(',') => return Ok(Notation::COMMA.with_groups()),
         Some(mark) => return Err(format!("the decimal mark must be \".\" or \",\", not {mark:?}")),
         None if syntax.separator == b',' && options.separator.is_none() => {
-            doubt_commas(above, rows)?
+            decimal_commas::doubt(above, comment, rows, options)?
         }
         None => {}
     }
@@ -113,35 +115,5 @@ pub(super) fn find_notation(
         Err(format!(
             "line {line}: the comma in {example} could mark decimals or thousands; set decimal"
         ))
-    }
-}
-
-/// One column with decimal commas looks like two columns of integers.
-fn doubt_commas(above: Option<&Line<'_>>, rows: &[Line<'_>]) -> Result<(), String> {
-    let pairs = || rows.iter().filter(|row| row.cells.len() == 2);
-    // Nobody writes an integer as -0, 05 or 25e-3.
-    let no_integer = |row: &Line<'_>| {
-        let (whole, fraction) = (row.cells[0], row.cells[1]);
-        whole == b"-0"
-            || matches!(fraction, [b'0', _, ..])
-            || fraction.len() > 2 && fraction[2..].iter().any(|byte| b"eE".contains(byte))
-    };
-    let ends_with_number = |row: &Line<'_>| {
-        let mut words = row.bytes.trim_ascii().rsplit(|&byte| byte == b' ');
-        words.next().is_some_and(|last| Notation::COMMA.with_groups().read(last).is_number())
-            && words.all(|word| !word.contains(&b','))
-    };
-    let names = above.map(|line| line.cells.len());
-    let has_label = |row: &Line<'_>| row.cells[0].contains(&b' ') && names != Some(2);
-    let is_doubtful = rows.iter().all(ends_with_number)
-        && (names == Some(1)
-            || pairs().any(|row| no_integer(row) || has_label(row))
-            || pairs().count() < rows.len());
-    match pairs().next().filter(|_| is_doubtful) {
-        Some(Line { number, bytes, .. }) => Err(format!(
-            "line {number}, {}, could hold one number or two; set decimal or separator to \",\"",
-            quote(bytes)
-        )),
-        None => Ok(()),
     }
 }

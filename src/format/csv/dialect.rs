@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::columns::{Column, Role, find_notation};
 use super::declared::{Declared, Matrix};
-use super::fields::{Notation, integer};
+use super::fields::{Notation, integer, is_overflow};
 use super::header::Top;
 use super::sample::{Line, MOST_COLUMNS, Sample, Shape};
 use super::separator;
@@ -67,7 +67,10 @@ impl Dialect {
         }
         lines.retain(|line| line.filled() > 0 || options.is_from_pandas);
         let shape = Shape::of(&lines, holds_ids);
-        let is_comment = |line: &mut Line<'_>| syntax.vectors.is_none() && shape.is_comment(line);
+        let banner_end = banner_end(&lines, &shape);
+        let is_comment = |line: &mut Line<'_>| {
+            syntax.vectors.is_none() && (line.number <= banner_end || shape.is_comment(line))
+        };
         let comments: Vec<_> = lines.extract_if(.., is_comment).collect();
         let start =
             Top { lines: &lines, shape: &shape, holds_ids, options }.start(&comments, syntax)?;
@@ -82,7 +85,10 @@ impl Dialect {
 
         let notation = match holds_ids || syntax.vectors.is_some() {
             true => Notation::POINT,
-            false => find_notation(lines.last(), &rows, syntax, options)?,
+            false => {
+                let comment = comments.iter().rfind(|own| own.last <= start.skipped);
+                find_notation(lines.last(), comment, &rows, syntax, options)?
+            }
         };
         let names = match header {
             Some(header) => names_of(header, &rows, &shape, holds_ids)?,
@@ -121,7 +127,10 @@ impl Dialect {
     pub(crate) fn column(&self, path: &Path, name: &str) -> Result<usize> {
         let folded = name.to_lowercase();
         let is_numbered = || self.names.all().iter().any(|own| own.parse::<usize>().is_ok());
+        // A header such as "# of items,price" is read as a comment, without its mark.
+        let unmarked = name.trim_start_matches(['#', '%', ' ']);
         match (self.names.place(name), self.folded.place(&folded), name.parse()) {
+            (None, None, _) if self.names.place(unmarked) == Some(0) => Ok(0),
             (None, Some(_), _) => self.folded.column(path, &folded),
             (None, None, Ok(at)) if at < self.columns.len() && !is_numbered() => Ok(at),
             _ => self.names.column(path, name),
@@ -142,6 +151,16 @@ impl Dialect {
         };
         format!(": ragged: {count} cell(s), where other rows have {}{advice}", self.width())
     }
+}
+
+/// The last line of the comments that start the file. Among them, a line of `#` is a rule if a
+/// comment follows it or it closes an earlier rule. Anywhere else it may be a spreadsheet's cell.
+fn banner_end(lines: &[Line<'_>], shape: &Shape) -> usize {
+    let is_rule = |line: &Line<'_>| is_overflow(line.bytes.trim_ascii());
+    let count = lines.iter().take_while(|line| is_rule(line) || shape.is_comment(line)).count();
+    let Some(last) = lines[..count].iter().rposition(|line| !is_rule(line)) else { return 0 };
+    let is_closed = last + 1 < count && lines[..last].iter().any(is_rule);
+    lines[last + usize::from(is_closed)].number
 }
 
 /// R gives its row labels, which it quotes, no name at all.
@@ -186,7 +205,7 @@ fn check_rows_alone(rows: &[Line<'_>], shape: &Shape, options: &ReadOptions) -> 
             first.cells.len(),
             shape.used
         ))
-    } else if !is_settled && has_comment_mark(first.bytes) {
+    } else if !is_settled && has_comment_mark(first.bytes) && !is_overflow(first.cells[0]) {
         Err(first
             .doubt(&format!("a comment or a row; set skip_lines to {number}, or to 0 for a row")))
     } else {

@@ -73,9 +73,14 @@ impl Notation {
     }
 }
 
-/// Whether `cell` is neither a number nor a missing one.
+/// Whether `cell` is neither a number nor what stands in place of one.
 pub(super) fn is_text(cell: &[u8]) -> bool {
-    Notation::POINT.read(cell) == Cell::Text && !Notation::any_reads(cell)
+    Notation::POINT.read(cell) == Cell::Text && !Notation::any_reads(cell) && !is_overflow(cell)
+}
+
+/// What a spreadsheet shows, and may save, in place of a number that is too wide for its column.
+pub(super) fn is_overflow(cell: &[u8]) -> bool {
+    cell.len() >= 3 && cell.iter().all(|&byte| byte == b'#')
 }
 
 pub(super) fn integer(cell: &[u8]) -> Option<i128> {
@@ -117,6 +122,10 @@ fn is_failed_formula(cell: &[u8]) -> bool {
 pub(super) fn not_a_number(cell: &[u8]) -> &'static str {
     match cell {
         [b'[', ..] => "is a list in a cell, which is not read; save the table as Parquet",
+        _ if is_overflow(cell) => {
+            "is what a spreadsheet saves of a number too wide for its column; widen that and save \
+             again, or delete the line if it is a comment"
+        }
         _ => "is not a number",
     }
 }

@@ -11,6 +11,9 @@ use crate::format::ReadOptions;
 /// `0` and `0,1` start many a table of floats, but `0,1,2` hardly any.
 const FEWEST_COUNTED_NAMES: usize = 3;
 const MOST_TITLE_LINES: usize = 8;
+/// Where nodes are numbered as they come, so many first edges have no id above `MOST_EARLY_ID`.
+const EARLY_EDGES: usize = 3;
+const MOST_EARLY_ID: i128 = 20;
 
 /// The first lines of a file, without its comments and empty lines.
 pub(super) struct Top<'a> {
@@ -72,12 +75,25 @@ impl Top<'_> {
 
     fn names_in(&self, comment: &Line<'_>, syntax: Syntax) -> Option<Vec<String>> {
         let marks = comment.bytes.iter().take_while(|byte| b"#% ".contains(byte)).count();
-        let line = Line::new(&comment.bytes[marks..], &Splitter::new(syntax));
-        // If blanks separate cells, any few words of prose would pass for names.
-        let may_be_prose = syntax.separator == b' ' && has_comment_mark(comment.bytes);
-        let is_names = (!may_be_prose || self.options.header == Some(true)) && self.is_names(&line);
-        Some(line.names())
-            .filter(|own| own.len() == self.shape.width && (is_names || names::are_usual(own)))
+        let split_at = |separator| {
+            let splitter = Splitter::new(Syntax { separator, ..syntax });
+            let line = Line::new(&comment.bytes[marks..], &splitter);
+            let names = Some(line.names()).filter(|names| names.len() == self.shape.width)?;
+            // If blanks separate them, any few words of prose would pass for names.
+            let may_be_prose = separator == b' ' && has_comment_mark(comment.bytes);
+            let is_names = (!may_be_prose || self.asks_for(&names)) && self.is_names(&line);
+            (is_names || names::are_usual(&names)).then_some(names)
+        };
+        // `np.savetxt` writes the header as it was typed, whatever separates the numbers.
+        [syntax.separator, b',', b' '].into_iter().find_map(split_at)
+    }
+
+    /// Whether the caller says that there is a header, or picks a column by one of `names`.
+    fn asks_for(&self, names: &[String]) -> bool {
+        let ReadOptions { header, key, columns, id_column, .. } = self.options;
+        let mut picked = key.iter().chain(columns.iter().flatten()).chain(id_column);
+        let is_named = |picked: &String| names.iter().any(|own| own.eq_ignore_ascii_case(picked));
+        *header == Some(true) || picked.any(is_named)
     }
 
     /// The place of the first line that is no title, and whether it is surely a line of names.
@@ -217,14 +233,20 @@ impl Top<'_> {
             && values.is_sorted_by(|a, b| a.is_some() && a < b)
             && places().all(|at| under(at).any(is_float))
             && (is_run || no_integers);
-        // Edges that are sorted, or numbered as they come, often start with 0,1. The next edge is
-        // then another one, with a low id.
+        // Edges that are sorted, or numbered as they come, often start with 0,1. That edge then
+        // comes once, and after any 0,0. Unless the list is sorted, the next ones have low ids.
         let is_high = |at: usize| {
             under(at).next().and_then(integer).is_some_and(|id| id > line.cells.len() as i128)
         };
-        let is_odd_edge = below.first().is_some_and(|next| next.bytes == line.bytes)
+        let ids = |at: usize| under(at).filter_map(integer);
+        let is_sorted_by =
+            |at: usize| integer(line.cells[at]).into_iter().chain(ids(at)).is_sorted();
+        let jumps = |at: usize| ids(at).take(EARLY_EDGES).any(|id| id > MOST_EARLY_ID);
+        let is_odd_edge = below.iter().any(|row| row.bytes == line.bytes)
+            || below.first().is_some_and(|next| next.counts() == [0, 0])
             || is_over_words
-            || places().all(is_high);
+            || places().all(is_high)
+            || places().any(jumps) && !places().any(is_sorted_by);
         match has_text || rises || counts && !below.is_empty() && (is_odd_edge || !self.holds_ids) {
             true => Err(line.doubt("a header or data; set header to true or false")),
             false => Ok(false),

@@ -4,6 +4,7 @@
 //! counts the rows in one pass, and hands them out in another.
 
 mod columns;
+mod decimal_commas;
 mod declared;
 mod dialect;
 mod fields;

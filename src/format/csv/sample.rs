@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::fields::{Notation, integer, is_text, quote};
+use super::fields::{Notation, integer, is_overflow, is_text, quote};
 use super::split::{BYTE_ORDER_MARK, Splitter, Syntax, has_comment_mark};
 use super::text::FEWEST_SAMPLED_LINES;
 
@@ -167,12 +167,14 @@ impl Shape {
         self.fits(line) && line.filled() + usize::from(line.cells[0].is_empty()) >= self.filled
     }
 
-    /// A row may start with a label such as #7, or with a spreadsheet's #DIV/0!.
+    /// A row may start with a label such as #7, or with a spreadsheet's #DIV/0! or ######.
     pub(super) fn is_comment(&self, line: &Line<'_>) -> bool {
         let bytes = line.bytes.trim_ascii_start();
         let (has_number, has_text) = (self.any(line, Notation::any_reads), self.any(line, is_text));
-        let is_row =
-            if has_comment_mark(bytes) { has_number && !has_text } else { has_number || !has_text };
+        let is_row = match has_comment_mark(bytes) {
+            true => (has_number || self.any(line, is_overflow)) && !has_text,
+            false => has_number || !has_text,
+        };
         matches!(bytes, [b'#' | b'%', ..]) && !(self.fits(line) && is_row)
     }
 }

@@ -1,5 +1,6 @@
 //! Importing edges between raw ids, from delimited text.
 
+mod column_numbers;
 mod columns;
 mod numbering;
 mod options;

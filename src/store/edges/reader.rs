@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::EdgeOptions;
+use super::column_numbers::ColumnNumbers;
 use super::columns::{self, GIVE_COLUMNS};
 use super::numbering::{Numbering, plain_integer};
 use crate::error::invalid;
@@ -77,9 +78,12 @@ impl<'a> Reader<'a> {
         let mut may_be_header =
             options.header.is_none() && !dialect.has_header && dialect.matrix.is_none();
         let (monitor, mut bytes) = (Monitor::new(options.progress.as_ref(), 0), 0);
+        let mut column_numbers = None::<ColumnNumbers>;
         rows.for_each(&picked, |line, ids| {
+            column_numbers.iter_mut().for_each(|doubt| doubt.add_edge(ids));
             if std::mem::take(&mut may_be_header) && could_be_names(ids) {
                 self.first_edges.push((path.into(), line, Vec::new()));
+                column_numbers = ColumnNumbers::in_line(line, ids);
             }
             bytes += self.take(path, line, ids.iter())?;
             if is_symmetric && ids.first() != ids.last() {
@@ -91,6 +95,7 @@ impl<'a> Reader<'a> {
             }
             Ok(())
         })?;
+        column_numbers.map_or(Ok(()), |doubt| doubt.check(path))?;
         self.flush(path, spool)
     }
 

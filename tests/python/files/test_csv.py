@@ -29,6 +29,7 @@ SAME = {
     "padded title": "Features,,\n,,\n" + NAMED,
     "title alone": "Features\n" + BODY,
     "comments": "# made by hand\n# a,b,c\n" + BODY,
+    "banner": "######\n# made by hand\n######\n" + BODY,
     "blank lines": "\n" + NAMED.replace("\n", "\n\n"),
     "spaced commas": BODY.replace(",", ", "),
     "double colons": NAMED.replace(",", "::"),
@@ -72,6 +73,11 @@ def test_pandas(hg, x, index, names, style):
         ("a;b\n1,234;5\n", "set decimal", ["--decimal", ","], [[1.234, 5]]),
         ("a;b\n1,234;5\n", "set decimal", ["--decimal", "."], [[1234, 5]]),
         ("size\n1,5\n2,25\n", "set decimal", ["--decimal", ","], [1.5, 2.25]),
+        ("# size\n1,5\n2,25\n", "set decimal", ["--decimal", ","], [1.5, 2.25]),
+        ("# by hand\n1,5\n2,6\n", "or separator", ["--separator", ","], [[1, 5], [2, 6]]),
+        ("1,5\n2,25\n3,0\n", "set decimal", ["--decimal", ","], [1.5, 2.25, 3]),
+        ("0,31\n0,7\n0,12\n", "set decimal", ["--decimal", ","], [0.31, 0.7, 0.12]),
+        ("21,7\n19,4\n" * 4, "set decimal", ["--decimal", ","], [21.7, 19.4] * 4),
         ("1,5\n2,05\n", "set decimal", ["--decimal", ","], [1.5, 2.05]),
         ("1,5\n2,25e-3\n", "set decimal", ["--decimal", ","], [1.5, 2.25e-3]),
         ("1.234,5\n2,05\n", "set decimal", ["--decimal", ","], [1234.5, 2.05]),
@@ -169,6 +175,50 @@ def test_a_failed_formula_in_any_language_is_no_comment(hg, cell):
     save(f"{cell}\n1\n{cell}\n2\n")
     hg.refuses("missing value", "a.csv")
     hg.check(np.array([0, 1, 0, 2]), "a.csv", "--fill", "0")
+
+
+@pytest.mark.parametrize(
+    "content, line",
+    [
+        ("1.5\n########\n2.5\n", 2),
+        ("########\n1.5\n2.5\n", 1),
+        ("size\n1.5\n2.5\n###\n", 4),
+        ("# size\n########\n1.5\n2.5\n", 2),
+        ("1,2\n####,3\n4,5\n", 2),
+        ("a,b\n####,####\n4,5\n6,7\n", 2),
+    ],
+)
+def test_a_cell_too_narrow_for_its_number_is_no_comment(hg, content, line):
+    save(content)
+    hg.refuses(f"line {line}, ", "a.csv")
+    hg.refuses("too wide for its column", "a.csv", "--fill", "0")
+
+
+def test_a_banner_above_one_column_is_a_comment(hg):
+    save("######\n# sizes\n######\n1.5\n2.5\n")
+    hg.check(np.array([1.5, 2.5]), "a.csv")
+
+
+@pytest.mark.parametrize("delimiter", [" ", ",", "\t"])
+@pytest.mark.parametrize("header", ["a b c", "a,b,c"])
+def test_the_header_that_numpy_writes_names_the_columns(hg, header, delimiter):
+    np.savetxt("a.csv", CLEAN, delimiter=delimiter, header=header)
+    hg.check(CLEAN, "a.csv")
+    hg.check(CLEAN[:, [2, 0]], "a.csv", "--columns", "c,a")
+
+
+def test_a_name_may_start_like_a_comment(hg):
+    save("# of items,price\n1,2.5\n3,4.5\n")
+    hg.check(np.array([1, 3]), "a.csv", "--key", "# of items")
+
+
+@pytest.mark.parametrize(
+    "second", [lambda n: n % 2, lambda n: n * 7 % 23, lambda n: n * 50, lambda n: n * 11 % 23 - 9]
+)
+def test_two_columns_of_integers_need_no_option(hg, second):
+    pairs = np.array([[5 + n * 13 % 23, second(n)] for n in range(23)])
+    np.savetxt("a.csv", pairs, "%d", ",")
+    hg.check(pairs, "a.csv")
 
 
 INDEXES = {

@@ -155,6 +155,33 @@ def test_taking_a_message_s_advice_works(store, text, advice, options, edges):
     assert raw_edges(store) == edges
 
 
+SORTED = [[0, 2], [0, 3], [1, 2], [1, 3], [2, 3], [2, 4], [3, 4], [4, 1], [4, 5]]
+
+
+@pytest.mark.parametrize(
+    "edges",
+    [
+        [[0, 0], *SORTED],
+        [*SORTED, [0, 1]],
+        [[2, 90], *SORTED],
+        sorted([*SORTED[:4], *(edge[::-1] for edge in SORTED[:4])]),
+        [[source + 1, target + 1] for source, target in SORTED],
+    ],
+)
+def test_the_column_numbers_of_pandas_are_told_from_an_edge(store, edges):
+    pd.DataFrame(edges).to_csv("edges.txt", index=False)
+    with pytest.raises(hg.FormatError, match="set header"):
+        store.import_edges("edges.txt")
+    store.import_edges("edges.txt", header=True)
+    assert raw_edges(store) == edges
+
+
+@pytest.mark.parametrize("edges", [[[0, 1], *SORTED], [[n, n + 1] for n in range(30)]])
+def test_a_list_may_start_with_the_edge_from_0_to_1(store, edges):
+    store.import_edges(write(lines(edges, ",")))
+    assert raw_edges(store) == edges
+
+
 def test_matrix_market_means_what_its_banner_says(store):
     entries = "3 3 3\n2 1 0.5\n3 3 1\n3 2 0.5\n"
     store.import_edges(write(BANNER.format("general") + entries))
