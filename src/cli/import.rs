@@ -76,6 +76,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<Report> {
         .iter()
         .fold(options, ImportOptions::name)
         .skip_unreadable(arguments.skip_unreadable)
+        .partial(arguments.partial)
         .replace(arguments.replace);
     options.sorts_shards = true;
     // The sources come first, so that a mistake in them makes no store.

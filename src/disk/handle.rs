@@ -58,6 +58,9 @@ impl DiskFile {
         let (Some(checksum), Some(rows)) = (&self.checksum, self.rows.first()) else {
             return Ok(());
         };
+        if let Some(outcome) = checksum.outcome() {
+            return outcome;
+        }
         let failed = |error| Error::at("read", &self.path, error);
         let file = reopen(&self.first, 0).map_err(failed)?;
         checksum.verify((rows.end - rows.start) as usize, |part, hasher| {

@@ -121,6 +121,11 @@ pub(crate) trait Container: Send + Sync {
         false
     }
 
+    /// Whether an [unreadable](Self::unreadable) column holds numbers, and not names or notes.
+    fn has_unread_numbers(&self, _column: &str) -> Result<bool> {
+        Ok(false)
+    }
+
     /// The columns that make no table, each with the reason.
     fn unreadable(&self) -> Vec<(String, String)> {
         Vec::new()

@@ -65,6 +65,10 @@ impl Container for Stamped {
         self.0.is_ambiguous(options)
     }
 
+    fn has_unread_numbers(&self, column: &str) -> Result<bool> {
+        self.0.has_unread_numbers(column)
+    }
+
     fn unreadable(&self) -> Vec<(String, String)> {
         self.0.unreadable()
     }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use crc32fast::Hasher;
 
@@ -15,29 +15,46 @@ use crate::{Error, Result};
 
 const TASK_BYTES: usize = 4 << 20;
 
+const UNCHECKED: u8 = 0;
+const SOUND: u8 = 1;
+const DAMAGED: u8 = 2;
+
 /// What a file's rows should sum to.
 pub(crate) struct RecordedSum {
     path: PathBuf,
     /// The CRC-32 of what the checksum covers before the rows.
     header: u32,
     expected: u32,
-    has_passed: AtomicBool,
+    state: AtomicU8,
 }
 
 impl RecordedSum {
     pub(crate) fn new(path: &Path, header: &[u8], expected: u32) -> Self {
         let header = crc32fast::hash(header);
-        Self { path: path.into(), header, expected, has_passed: false.into() }
+        Self { path: path.into(), header, expected, state: UNCHECKED.into() }
     }
 
-    /// Has `sum` add each part of the `len` bytes of rows to a hasher, unless they passed before.
+    /// What the check found, if it has been made.
+    pub(crate) fn outcome(&self) -> Option<Result<()>> {
+        match self.state.load(Relaxed) {
+            UNCHECKED => None,
+            SOUND => Some(Ok(())),
+            _ => {
+                let reason =
+                    format!("the data is damaged: its checksum is not {:08x}", self.expected);
+                Some(Err(Error::format(&self.path, reason)))
+            }
+        }
+    }
+
+    /// Has `sum` add each part of the `len` bytes of rows to a hasher, unless that was done before.
     pub(crate) fn verify(
         &self,
         len: usize,
         sum: impl Fn(Range<usize>, &mut Hasher) -> Result<()> + Sync,
     ) -> Result<()> {
-        if self.has_passed.load(Relaxed) {
-            return Ok(());
+        if let Some(outcome) = self.outcome() {
+            return outcome;
         }
         let parts = Mutex::new(vec![Hasher::new(); len.div_ceil(TASK_BYTES)]);
         threads::try_for_each(len.div_ceil(TASK_BYTES), |part| {
@@ -49,11 +66,7 @@ impl RecordedSum {
         })?;
         let mut whole = Hasher::new_with_initial(self.header);
         lock(&parts).iter().for_each(|part| whole.combine(part));
-        if whole.finalize() != self.expected {
-            let reason = format!("the data is damaged: its checksum is not {:08x}", self.expected);
-            return Err(Error::format(&self.path, reason));
-        }
-        self.has_passed.store(true, Relaxed);
-        Ok(())
+        self.state.store(if whole.finalize() == self.expected { SOUND } else { DAMAGED }, Relaxed);
+        self.outcome().expect("it has been checked")
     }
 }

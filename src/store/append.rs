@@ -87,6 +87,8 @@ fn append(draft: &mut Draft<'_>, name: &str, rows: &UnifiedTensor) -> Result<()>
     entry.arrays.insert(rows_role(kept.len()), array);
     entry.kind = if kept.is_empty() { TABLE } else { APPENDED_TABLE }.into();
     entry.shape[0] = whole.rows();
+    // A table that has none takes them from these rows, so that later appends must agree.
+    entry.take_unit_and_columns(rows.id_maps());
     if let Some(id_map) = id_map {
         entry.id_map = Some(Box::new(draft.write_id_map(&id_map)?));
     }
@@ -104,8 +106,8 @@ fn check_same_meaning(table: &Entry, name: &str, rows: &UnifiedTensor) -> Result
     }
     if !columns.is_empty() && !given.columns.is_empty() && columns[..] != given.columns[..] {
         return Err(invalid!(
-            "{name:?} has the columns {}, not {}; open the rows with those columns, or give them \
-             as an array if only the names differ",
+            "{name:?} has the columns {}, not {}; pick those columns in that order, or give the \
+             rows as an array if only the names differ",
             list(&columns),
             list(&given.columns)
         ));

@@ -28,6 +28,14 @@ impl Entry {
         let names = self.attributes.get(COLUMNS).and_then(|names| names.as_array());
         names.into_iter().flatten().filter_map(|name| Some(name.as_str()?.into())).collect()
     }
+
+    /// Records the unit and the names of columns, if `rows` has them.
+    pub(super) fn take_unit_and_columns(&mut self, rows: &IdMaps) {
+        self.attributes.extend(rows.unit.clone().map(|unit| (UNIT.into(), unit.into())));
+        if !rows.columns.is_empty() && rows.categories.is_none() {
+            self.attributes.insert(COLUMNS.into(), rows.columns[..].into());
+        }
+    }
 }
 
 impl IdMap {
@@ -105,10 +113,7 @@ impl Draft<'_> {
 
     /// Gives a table's entry all that says what its numbers stand for.
     pub(super) fn write_id_maps(&mut self, table: &mut Entry, maps: &IdMaps) -> Result<()> {
-        table.attributes.extend(maps.unit.clone().map(|unit| (UNIT.into(), unit.into())));
-        if !maps.columns.is_empty() && maps.categories.is_none() {
-            table.attributes.insert(COLUMNS.into(), maps.columns[..].into());
-        }
+        table.take_unit_and_columns(maps);
         let mut write = |map: &Option<IdMap>| {
             map.as_ref().map(|map| self.write_id_map(map).map(Box::new)).transpose()
         };

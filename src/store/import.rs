@@ -20,6 +20,7 @@ pub struct ImportOptions {
     storage: Option<Storage>,
     skip_unreadable: bool,
     replace: bool,
+    partial: bool,
     /// For lists from a shell, which puts part-10 before part-2.
     pub(crate) sorts_shards: bool,
 }
@@ -58,6 +59,11 @@ impl ImportOptions {
         Self { replace, ..self }
     }
 
+    /// Takes shards as they are listed, though their names say that some are missing.
+    pub fn partial(self, partial: bool) -> Self {
+        Self { partial, ..self }
+    }
+
     /// Leaves out, with a warning, each of a source's tables that cannot be read. Tables are then
     /// read twice, first to find those.
     pub fn skip_unreadable(self, skip: bool) -> Self {
@@ -90,7 +96,7 @@ impl FeatureStore {
     /// ```
     ///
     /// # Errors
-    /// - [`Error::Format`] names each table that cannot be read.
+    /// - [`Error::Format`] names each table that cannot be read, or says that a shard is missing.
     /// - [`Error::MissingKey`] for a key that a source lacks.
     /// - [`Error::InvalidArgument`] if there are no sources, two tables would have one name, one
     ///   name is given for several keys, or a table would [replace](ImportOptions::replace) another.
@@ -251,10 +257,15 @@ impl<'a> Import<'a> {
                 return Err(Error::format(path, offer_to_skip(&names, cause)));
             }
         }
-        let columns = container.unreadable().into_iter();
-        for (name, cause) in
-            columns.filter(|(name, _)| Some(name) != reading.id_column.as_ref()).chain(failures)
-        {
+        let mut columns = container.unreadable();
+        columns.retain(|(name, _)| Some(name) != reading.id_column.as_ref());
+        // Names and notes make no table, so leaving them out loses no numbers.
+        for (name, cause) in columns.iter().filter(|_| !self.options.skip_unreadable) {
+            if container.has_unread_numbers(name)? {
+                return Err(Error::format(path, offer_to_skip(std::slice::from_ref(name), cause)));
+            }
+        }
+        for (name, cause) in columns.into_iter().chain(failures) {
             log::warn!("{}: {name:?} is left out: {cause}", shown(path));
             self.skipped.push((name, cause));
         }
@@ -284,8 +295,8 @@ fn join(
     reading: &ReadOptions,
     options: &ImportOptions,
 ) -> Result<Box<dyn Container>> {
-    if let Err(Error::Format { reason, .. }) = shard_sets::check_complete(folder, shards) {
-        log::warn!("importing the shards as they were listed, though {reason}");
+    if !options.partial {
+        shard_sets::check_complete(folder, shards)?;
     }
     if options.name.is_none() {
         return shard_sets::join(folder, shards, reading);

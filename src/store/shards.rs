@@ -58,6 +58,10 @@ impl Container for Shards {
         self.first.is_ambiguous(options)
     }
 
+    fn has_unread_numbers(&self, column: &str) -> Result<bool> {
+        self.first.has_unread_numbers(column)
+    }
+
     fn unreadable(&self) -> Vec<(String, String)> {
         self.first.unreadable()
     }

@@ -65,13 +65,13 @@ pub(super) struct Draft<'a> {
 }
 
 /// Lets `edit` change the newest state of the store, and publishes all that it did or nothing.
-/// `nbytes` is about how much it will write.
+/// `nbytes` is about how much it will write. Returns the store before the change and after it.
 pub(super) fn commit(
     known: &Snapshot,
     progress: Option<&ProgressFn>,
     nbytes: u64,
     edit: impl FnOnce(&mut Draft<'_>) -> Result<()> + Send,
-) -> Result<Snapshot> {
+) -> Result<(Snapshot, Snapshot)> {
     let directory = known.directory();
     relaying(progress, nbytes, |progress| {
         let locked = LockedFolder::wait_for(directory, progress)?;
@@ -94,7 +94,8 @@ pub(super) fn commit(
             locked.sweep(&draft.manifest);
         }
         locked.set_space_aside(text.len());
-        Ok(Snapshot::of(directory, draft.manifest.published(directory, &text)).holding_files())
+        let after = Snapshot::of(directory, draft.manifest.published(directory, &text));
+        Ok((Snapshot::of(directory, before), after.holding_files()))
     })
 }
 

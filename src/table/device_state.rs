@@ -11,12 +11,12 @@ use super::route::{self, Choice, Demand, MappingStatus};
 use super::stats::CpuReads;
 use super::stored::Stored;
 use super::{MappingInfo, Route, Stats};
-use crate::Result;
 use crate::backend::interface::Refusal;
 use crate::backend::runtime::{Context, Fence, InFlight, Queue};
 use crate::backend::{Device, Operation, Plan, Stream, registry};
 use crate::error::warn_of_fallback;
 use crate::os::messages;
+use crate::{HostTensor, Result};
 
 /// After a refusal that may pass, the next call tries to map again. Each failure then multiplies
 /// the number of calls before the next try, since a try can take seconds.
@@ -184,7 +184,12 @@ impl DeviceState {
             Some(reason) => Err(Refusal::lasting(reason)),
             None => self.table.whole().map_err(Refusal::from),
         };
-        match table.and_then(|table| MappedTable::new(table, &self.context)) {
+        // Pinning reads every byte. If they are damaged, the staged route then raises that.
+        let pin = |table: &HostTensor| {
+            let mapped = MappedTable::new(table, &self.context)?;
+            table.verify_checksum().map(|()| mapped).map_err(Refusal::from)
+        };
+        match table.and_then(pin) {
             Ok(mapped) => _ = self.mapped.set(mapped),
             Err(refusal) => {
                 let mut refused = self.refused.lock();

@@ -18,7 +18,7 @@ pub(crate) struct IdMaps {
     pub categories: Option<IdMap>,
     /// What the values count, if they are times.
     pub unit: Option<String>,
-    /// The names that the columns had in their file, if it had any.
+    /// The names that the columns had in their file or data frame, if they had any.
     pub columns: Arc<[String]>,
     /// Digests of the first so many `ids`, so that comparing two tables reads their ids only once.
     digests: Arc<PerProcess<Mutex<Vec<Digest>>>>,
@@ -65,6 +65,14 @@ impl UnifiedTensor {
     #[must_use]
     pub fn with_categories(mut self, labels: IdMap) -> Self {
         self.id_maps.categories = Some(labels);
+        self
+    }
+
+    /// The same table, with names for its columns. A store keeps them, and appends must agree.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_column_names(mut self, names: Vec<String>) -> Self {
+        self.id_maps.columns = names.into();
         self
     }
 

@@ -116,6 +116,8 @@ impl UnifiedTensor {
     fn mapped(self) -> Result<Self> {
         if !self.device.is_cpu() {
             self.state_on(self.device)?.mapped_for(Operation::Gather, None)?;
+            // Raises damage that pinning found.
+            self.count_rows_read(0)?;
         }
         Ok(self)
     }

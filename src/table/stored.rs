@@ -56,10 +56,23 @@ impl Stored {
     /// The table, for work that needs all of it in one piece. This may load it.
     #[inline]
     pub(crate) fn whole(&self) -> Result<&HostTensor> {
-        match self {
+        let table = match self {
             Self::Memory(table) => table.buffer().check_intact().map(|()| table),
             Self::Pieces(pieces) => pieces.join(),
             Self::Disk(_) => Err(invalid!("a table on disk has no views; gather its rows")),
+        };
+        table.inspect(|table| table.buffer().mark_as_viewed())
+    }
+
+    /// Checks the files' checksums once reads have added up to the table's size, since the check
+    /// then costs no more than they did.
+    #[inline]
+    fn count_rows_read(&self, rows: usize) -> Result<()> {
+        let bytes = || rows.saturating_mul(self.layout().row_bytes());
+        match self {
+            Self::Memory(table) => table.buffer().count_read(bytes),
+            Self::Pieces(pieces) => pieces.mapped.count_read(bytes),
+            Self::Disk(table) => table.verify_if_read(bytes()),
         }
     }
 
@@ -99,6 +112,7 @@ impl Stored {
         ids: &HostIds<'_>,
         mut gather: impl FnMut(&HostTensor, &HostIds<'_>, usize) -> Result<()>,
     ) -> Result<()> {
+        self.count_rows_read(ids.len())?;
         match self.in_memory() {
             Some(table) if !table.buffer().reads_take_space() => {
                 table.buffer().while_intact(|| gather(table, ids, 0))
@@ -130,7 +144,8 @@ impl Stored {
                     stop::check()?;
                     let Fetched { rows, places } = table.fetch(ids, positions.clone())?;
                     gather(&rows, &places, positions.start)
-                })
+                })?;
+                table.verify_if_read(0)
             }
         }
     }

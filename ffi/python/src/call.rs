@@ -81,8 +81,10 @@ impl log::Log for Collector {
 
     fn log(&self, record: &log::Record<'_>) {
         let message = record.args().to_string();
-        if record.target() == "hostgather::unseen" {
-            crate::exit::fail_at_exit(message.clone());
+        match record.target() {
+            "hostgather::unseen" => crate::exit::fail_at_exit(message.clone()),
+            "hostgather::unsaved" => crate::exit::fail_with(format!("RuntimeError: {message}")),
+            _ => {}
         }
         let is_fallback = record.target() == "hostgather::fallback";
         let keep = |warnings: &RefCell<Option<Vec<_>>>| {
@@ -114,7 +116,11 @@ fn collecting<T>(work: impl FnOnce() -> T) -> (T, Vec<Warning>) {
 fn warn_of(py: Python<'_>, warnings: Vec<Warning>) -> PyResult<()> {
     warnings.into_iter().try_for_each(|Warning { message, is_fallback }| {
         let warn = if is_fallback { "warn_of_fallback" } else { "warn" };
-        py.import("hostgather._errors")?.call_method1(warn, (message,)).map(drop)
+        match py.import("hostgather._errors") {
+            Ok(errors) => errors.call_method1(warn, (message,)).map(drop),
+            // The interpreter is shutting down.
+            Err(_) => Ok(writeln!(io::stderr(), "warning: {message}")?),
+        }
     })
 }
 

@@ -89,16 +89,18 @@ pub fn import_all(
     name: Option<String>,
     keys: Vec<String>,
     storage: Option<&str>,
-    skip_unreadable_and_replace: (bool, bool),
+    flags: (bool, bool, bool),
 ) -> PyResult<Vec<String>> {
-    let (skip_unreadable, replace) = skip_unreadable_and_replace;
+    let (skip_unreadable, replace, partial) = flags;
     let options = ImportOptions::new().given(name, ImportOptions::name).keys(keys);
     let options = match storage.map(str::parse) {
         Some(Ok(encoding)) => options.quantize(encoding),
         _ => options.given(storage.map(parse).transpose()?, ImportOptions::convert_to),
     };
-    let (reading, options) =
-        (reading.build()?, options.skip_unreadable(skip_unreadable).replace(replace));
+    let (reading, options) = (
+        reading.build()?,
+        options.skip_unreadable(skip_unreadable).replace(replace).partial(partial),
+    );
     store.get().write(store.py(), |store| store.import_all(&sources, &reading, &options))
 }
 

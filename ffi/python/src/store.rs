@@ -160,6 +160,10 @@ impl Store {
         self.write(py, |store| store.remove(name))
     }
 
+    fn revert(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        self.read(py, |store| store.revert(name))
+    }
+
     fn clear(&self, py: Python<'_>) -> PyResult<()> {
         self.write(py, FeatureStore::clear)
     }
@@ -197,8 +201,25 @@ fn verify_checksums(py: Python<'_>, table: &Table) -> PyResult<()> {
     sized(py, tensor.layout().nbytes(), || tensor.verify_checksums())
 }
 
+/// Counts rows that are read through a view, towards checking the table against its checksums.
+#[pyfunction]
+fn count_rows_read(py: Python<'_>, table: &Table, rows: usize) -> PyResult<()> {
+    let tensor = table.tensor(py)?;
+    sized(py, rows.saturating_mul(tensor.layout().row_bytes()), || tensor.count_rows_read(rows))
+}
+
+/// Another table over the same bytes, whose columns have these names.
+#[pyfunction]
+fn with_column_names(py: Python<'_>, table: &Table, names: Vec<String>) -> PyResult<Table> {
+    let tensor = table.tensor(py)?;
+    let named = detached(py, || Ok(tensor.to(tensor.device())?.with_column_names(names)))?;
+    Ok(Table::new(named, table.writable))
+}
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Store>()?;
+    module.add_function(wrap_pyfunction!(count_rows_read, module)?)?;
+    module.add_function(wrap_pyfunction!(with_column_names, module)?)?;
     module.add_function(wrap_pyfunction!(as_stored, module)?)?;
     module.add_function(wrap_pyfunction!(verify_checksums, module)?)?;
     module.add_function(wrap_pyfunction!(reserve, module)?)

@@ -110,28 +110,33 @@ impl<B: Batches> Columnar<B> {
         for name in selection.left_out.iter().filter(|_| picked.kind.depth == 0) {
             let column = self.columns.names.place(name).expect("it is in the schema");
             let field = self.columns.schema.field(column);
-            let mut holds_numbers = false;
-            match field.data_type() {
-                text if is_text(text) => self.batches.scan(column, 1, &mut |array| {
-                    let first = texts(array, (0..array.len()).find(|&at| array.is_valid(at)))?;
-                    holds_numbers = first
-                        .iter()
-                        .any(|text| holds_unread_numbers(text) && text.parse::<i128>().is_err());
-                    Ok(false)
-                })?,
-                DataType::Null if !field.metadata().contains_key(UNKNOWN_TYPE) => {}
-                other => {
-                    let may_be_ids = picked.kind.dtype.is_integer();
-                    holds_numbers = Kind::of(other).is_none() && (may_be_ids || other.is_numeric());
-                }
-            }
-            if holds_numbers {
+            if self.holds_numbers(column, picked.kind.dtype.is_integer())? {
                 let (cause, key) = (why_unreadable(field), picked.field.name());
                 let reason = format!("column {name:?} {cause}; to read {key:?} alone, give a key");
                 return Err(Error::format(&self.columns.path, reason));
             }
         }
         Ok(())
+    }
+
+    /// Whether a column has numbers in a form that is not read. With `counts_unknown`, so has one
+    /// of any other type that is not read.
+    fn holds_numbers(&self, column: usize, counts_unknown: bool) -> Result<bool> {
+        let (field, mut holds_numbers) = (self.columns.schema.field(column), false);
+        match field.data_type() {
+            text if is_text(text) => self.batches.scan(column, 1, &mut |array| {
+                let first = texts(array, (0..array.len()).find(|&at| array.is_valid(at)))?;
+                holds_numbers = first
+                    .iter()
+                    .any(|text| holds_unread_numbers(text) && text.parse::<i128>().is_err());
+                Ok(false)
+            })?,
+            DataType::Null if !field.metadata().contains_key(UNKNOWN_TYPE) => {}
+            other => {
+                holds_numbers = Kind::of(other).is_none() && (counts_unknown || other.is_numeric());
+            }
+        }
+        Ok(holds_numbers)
     }
 
     fn ids(&self, name: &str) -> Result<Ids> {
@@ -210,6 +215,10 @@ impl<B: Batches> Container for Columnar<B> {
     fn is_ambiguous(&self, options: &ReadOptions) -> bool {
         self.columns.obvious(options).is_none()
             || self.columns.select(options).is_ok_and(|own| self.doubt_left_out(&own).is_err())
+    }
+
+    fn has_unread_numbers(&self, column: &str) -> Result<bool> {
+        self.columns.names.place(column).map_or(Ok(false), |at| self.holds_numbers(at, false))
     }
 
     fn unreadable(&self) -> Vec<(String, String)> {

@@ -88,6 +88,10 @@ impl Container for Csv {
             && !(self.data(options).any(is_damaged) && self.data(options).all(|c| is_numbers(c.1)))
     }
 
+    fn has_unread_numbers(&self, column: &str) -> Result<bool> {
+        Ok(self.dialect.columns.iter().any(|own| own.name == column && !own.is_labels))
+    }
+
     fn unreadable(&self) -> Vec<(String, String)> {
         let columns = self.dialect.columns.iter().filter(|c| c.is_data() && !is_numbers(c));
         columns.filter_map(|column| Some((column.name.clone(), column.text.clone()?))).collect()

@@ -11,7 +11,7 @@ mod model;
 mod ogb;
 pub(super) mod shard_sets;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -70,7 +70,7 @@ fn shards_in(path: &Path, options: &ReadOptions) -> Result<Option<Box<dyn Contai
     found.retain(|file| !live_files::is_cached_result(file));
     live_files::refuse_inner_tables(path, &found)?;
     shard_sets::check_complete(path, &found)?;
-    warn_of_tables_left_out(path, &found)?;
+    check_left_out(path, &found)?;
     let shards = found.into_iter().map(|file| shard_sets::with_partition(path, file));
     let shards: Vec<_> = shards.collect();
     (!shards.is_empty()).then(|| shard_sets::join_partitions(path, shards, options)).transpose()
@@ -98,8 +98,9 @@ pub(crate) fn stated_nodes(folder: &Path) -> Option<usize> {
     description["num_nodes"].as_i64()?.try_into().ok()
 }
 
+/// Warns of other tables in a folder of shards, and fails if one may hold some of the shards' rows.
 /// Spark and Dask write a table as a folder with a name such as `x.parquet`.
-fn warn_of_tables_left_out(path: &Path, shards: &[PathBuf]) -> Result<()> {
+fn check_left_out(path: &Path, shards: &[PathBuf]) -> Result<()> {
     let is_table = |name: &str| !is_partition(name) && ends_with_any(name, SHARD_ENDINGS);
     let inner = files(path, SHARD_ENDINGS, 1, &is_table)?;
     let folders = inner.iter().filter_map(|file| file.parent()).filter(|&folder| folder != path);
@@ -108,25 +109,33 @@ fn warn_of_tables_left_out(path: &Path, shards: &[PathBuf]) -> Result<()> {
         let loose = files(path, TABLE_ENDINGS, 0, &|_| false)?;
         left_out.extend(loose.iter().map(|file| file_name(file)));
     }
-    if !left_out.is_empty() {
+    let stem = |name: &str| name.split('.').next().unwrap_or_default().to_owned();
+    let series = |stem: &str| stem.replace(|c: char| c.is_ascii_digit(), "");
+    let stems: BTreeSet<_> = shards.iter().map(|shard| stem(&file_name(shard))).collect();
+    let all_series: BTreeSet<_> = stems.iter().map(|stem| series(stem)).collect();
+    let is_lost_shard = |own: String| !stems.contains(&own) && all_series.contains(&series(&own));
+    if let Some(name) = left_out.iter().find(|name| is_lost_shard(stem(name))) {
+        let reason = format!(
+            "{name:?} is named like the shards beside it, but is no Arrow or Parquet file; give \
+             the shards as a list"
+        );
+        return Err(Error::format(path, reason));
+    } else if !left_out.is_empty() {
         let names = list(&Vec::from_iter(left_out));
         log::warn!("{}: this leaves out {names}; open each by its own path", shown(path));
     }
     Ok(())
 }
 
-/// Each is named by its stem, or by its whole name where an earlier file has that stem.
+/// Each is named by its stem, or by its whole name where several files have that stem.
 fn loose_tables(path: &Path) -> Result<Vec<Member>> {
-    let mut taken = BTreeSet::new();
-    let member = |file: PathBuf| {
-        let (short, whole) = (stem(path, &file), file_name(&file));
-        if taken.insert(short.clone()) {
-            return Member::file(short, file);
-        }
-        log::warn!("{}: {short:?} is another file's table, and not {whole:?}", shown(path));
-        Member::file(whole, file)
+    let (files, mut counts) = (files(path, TABLE_ENDINGS, 0, &|_| false)?, HashMap::new());
+    files.iter().for_each(|file| *counts.entry(stem(path, file)).or_insert(0) += 1);
+    let member = |file: PathBuf| match stem(path, &file) {
+        stem if counts[&stem] == 1 => Member::file(stem, file),
+        _ => Member::file(file_name(&file), file),
     };
-    Ok(files(path, TABLE_ENDINGS, 0, &|_| false)?.into_iter().map(member).collect())
+    Ok(files.into_iter().map(member).collect())
 }
 
 fn saved_splits(path: &Path, options: &ReadOptions) -> Result<Box<dyn Container>> {

@@ -92,7 +92,8 @@ pub(crate) fn check_complete(folder: &Path, shards: &[PathBuf]) -> Result<()> {
             let (name, found) = (file_name(file), set.len());
             format!(
                 "shards are missing: {name:?} is one of {count}, but there are {found}; to read \
-                 only those, give them as a list, or to the command with --partial"
+                 only those, open them as a list, or import them with --partial (partial in \
+                 import_all)"
             )
         };
         return Err(Error::format(folder, reason));

@@ -102,6 +102,11 @@ impl MappedPieces {
         self.windows.verify_checksum()
     }
 
+    /// See [`Buffer::count_read`].
+    pub(crate) fn count_read(&self, bytes: impl FnOnce() -> usize) -> Result<()> {
+        self.windows.buffer().count_read(bytes)
+    }
+
     fn locate(&self, rows: &mut [u64]) {
         let windows_per_row = self.windows_per_row();
         threads::for_each_chunk(rows, ROWS_PER_TASK, |_, rows| {

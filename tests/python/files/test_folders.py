@@ -237,11 +237,13 @@ def test_folders_named_for_splits_stay_apart(hg, files, tables):
 def test_no_table_of_a_folder_is_left_out_in_silence(hg, x):
     np.save(place("set/w.npy"), x)
     Path("set/w.csv").write_text("1.5\n2.5\n")
-    assert names(hg, "set") == ["w", "w.npy"]
+    assert names(hg, "set") == ["w.csv", "w.npy"]
     hg.check(x, "set", "--key", "w.npy")
     shard("set/a.parquet", 1)
     shard("set/items.parquet/part-0.parquet", 2)
     assert 'leaves out "items.parquet", "w.csv", "w.npy"' in hg.run("info", "set").stderr
+    shard("set/a2.parquet/part-0.parquet", 3)
+    hg.refuses('"a2.parquet" is named like the shards', "set")
 
 
 def write_ogb(files):

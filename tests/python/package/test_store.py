@@ -3,6 +3,8 @@
 import pickle
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from exchanging import Framework
@@ -109,6 +111,7 @@ def test_workers_share_a_loaded_table(store, method):
     loader = DataLoader(Rows(store), batch_size=None, num_workers=1, multiprocessing_context=method)
     _, second = loader
     assert (second["x"].tolist(), second["y"].tolist()) == ([[5] * 7], [1])
+    store.revert("x")
 
 
 @pytest.mark.parametrize("name", ["i8", "u8"])
@@ -123,8 +126,11 @@ def test_a_type_that_numpy_reads_differently_is_refused(name, store, tmp_path):
 def test_a_table_left_out_is_a_warning_but_no_fall_back(tmp_path):
     (tmp_path / "x.csv").write_text("a,b\n1,2\n3,4\n")
     np.save(tmp_path / "x.npy", [1])
-    with pytest.warns(RuntimeWarning, match="another file's table") as caught:
+    with pytest.raises(KeyError, match='"x.csv", "x.npy"'):
         hg.open(tmp_path, key="x")
+    pq.write_table(pa.table({"y": [1]}), tmp_path / "y.parquet")
+    with pytest.warns(RuntimeWarning, match="leaves out") as caught:
+        hg.open(tmp_path)
     assert [warning.category for warning in caught] == [RuntimeWarning]
 
 

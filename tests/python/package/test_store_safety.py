@@ -4,6 +4,9 @@ import json
 import os
 import pickle
 import shutil
+import subprocess
+import sys
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -52,22 +55,36 @@ def parquet(path, **columns):
 
 READS = {
     "save": lambda store, table: store.update(copy=table),
-    "save a view": lambda store, table: store.update(copy=np.asarray(table)),
     "append": lambda store, table: store.append("sound", table),
     "import": lambda store, table: store.import_("copy", store.path, key="x"),
     "checkpoint": lambda store, table: store._saved("x"),
     "quantize": lambda store, table: table.quantize(),
     "pickle": lambda store, table: pickle.dumps(table),
     "copy": lambda store, table: hg.UnifiedTensor(table, copy=True),
+    "slice": lambda store, table: table[:],
+    "column": lambda store, table: table[..., 1],
+    "mask": lambda store, table: table[np.ones(len(table), bool)],
+    "gather": lambda store, table: table[np.arange(len(table))],
+    "arrow": lambda store, table: table.gather_arrow(np.arange(len(table))),
+    "pool": lambda store, table: table.gather_pooled(np.arange(len(table)), np.array([0])),
+    "slices": lambda store, table: [table[at : at + 9000] for at in range(0, len(table), 9000)],
+    "epoch": lambda store, table: list(hg.Loader({"x": table}, range(len(table)), batch_size=9000)),
+    "share": lambda store, table: reopened(store, residency="shared")["x"],
+    "load": lambda store, table: reopened(store, residency="load")["x"],
+}
+VIEWS = {
+    "array": lambda store, table: np.asarray(table),
+    "dlpack": lambda store, table: np.from_dlpack(table),
+    "open for a device": lambda store, table: reopened(store, device="cuda")["x"],
 }
 
 
-@pytest.mark.parametrize("read", READS)
-@pytest.mark.parametrize("residency", ["auto", "disk"])
+@pytest.mark.parametrize(
+    ("residency", "read"),
+    [*(("auto", read) for read in READS | VIEWS), *(("disk", read) for read in READS)],
+)
 @pytest.mark.parametrize("role", ["rows", "rows-1"])
 def test_reading_every_row_finds_damage(store, read, residency, role):
-    if residency == "disk" and read == "save a view":
-        pytest.skip("a table on disk has no views")
     store.update(x=X, sound=SMALL)
     if role != "rows":
         store.append("x", X)
@@ -75,9 +92,29 @@ def test_reading_every_row_finds_damage(store, read, residency, role):
     store = reopened(store, residency=residency)
     table = store["x"]
     assert_array_equal(table[[0]], X[:1])
-    with pytest.raises(hg.FormatError, match="checksum"):
-        READS[read](store, table)
+    with pytest.raises((hg.FormatError, BufferError), match="checksum"):
+        (READS | VIEWS)[read](store, table)
     assert list(reopened(store)) == ["x", "sound"]
+
+
+def test_pinning_a_file_finds_damage(store):
+    store["x"] = X
+    damage(file_of(store, "x", "rows"))
+    program = f"import hostgather as hg; hg.open({store.path!r}).to('cuda')"
+    can_pin_files = os.environ | {"CUDA_SIM": "profile=pcie-readonly"}
+    ended = subprocess.run(
+        [sys.executable, "-c", program], env=can_pin_files, capture_output=True, check=False
+    )
+    assert b"checksum" in ended.stderr.splitlines()[-1] and ended.returncode == 1
+
+
+def test_a_table_that_was_found_damaged_gives_no_more_rows(store):
+    store["x"] = X
+    damage(file_of(store, "x", "rows"))
+    table = reopened(store)["x"]
+    for read in (np.asarray, lambda table: table[[0]], lambda table: table[0]):
+        with pytest.raises(hg.FormatError, match="checksum"):
+            read(table)
 
 
 @pytest.mark.parametrize("count", [20, 100_000])
@@ -215,6 +252,48 @@ def test_appended_rows_have_the_tables_unit_and_columns(store, tmp_path):
     assert store["ab"][:].tolist() == [[1, 2], [1, 2], [3, 4]]
 
 
+NAMED = {
+    "frame": lambda frame: frame,
+    "arrow": lambda frame: pa.table(frame),
+    "wrapped": lambda frame: hg.UnifiedTensor(frame),
+    "copied": lambda frame: hg.UnifiedTensor(frame, copy=True),
+}
+
+
+@pytest.mark.parametrize("names", [["a", "b"], [0, 1]])
+@pytest.mark.parametrize("form", NAMED.values(), ids=NAMED)
+def test_a_saved_frame_keeps_the_names_of_its_columns(store, form, names):
+    frame, turned = (pd.DataFrame([[1.0, 2.0]], columns=own) for own in (names, names[::-1]))
+    store.update(named=form(frame), bare=frame.to_numpy())
+    store.append("bare", form(frame))
+    for name in store:
+        with pytest.raises(ValueError, match="in that order"):
+            reopened(store).append(name, form(turned))
+        store.append(name, frame)
+        assert store[name][-2:].tolist() == [[1, 2], [1, 2]]
+
+
+def test_a_frame_whose_integers_would_be_rounded_is_refused(store):
+    store["x"] = pd.DataFrame({"id": [2**60], "price": [0.5]})
+    with pytest.raises(ValueError, match="'id' has .* would round"):
+        store["x"] = pd.DataFrame({"id": [2**60 + 1], "price": [0.5]})
+
+
+def test_an_import_skips_numbers_or_shards_only_when_told_to(store, tmp_path):
+    (text := tmp_path / "rates.csv").write_text("n,rate\n1,5%\n2,7%\n")
+    decimals = parquet(tmp_path / "rates.parquet", n=[1], v=[[1.0]], w=[[2.0]], rate=[Decimal(5)])
+    for path in (text, decimals):
+        with pytest.raises(hg.FormatError, match='"rate".*skip_unreadable'):
+            store.import_all(path, replace=True)
+        with pytest.warns(RuntimeWarning, match="left out"):
+            assert "n" in store.import_all(path, replace=True, skip_unreadable=True)
+    shards = [parquet(tmp_path / f"s-0000{n}-of-00003.parquet", a=[n]) for n in (0, 2)]
+    with pytest.raises(hg.FormatError, match="missing.*partial"):
+        store.import_("a", shards)
+    store.import_all(shards, name="a", partial=True)
+    assert store["a"][:].tolist() == [0, 2]
+
+
 def test_appends_of_falling_size_leave_few_files(store):
     store["x"] = SMALL
     for count in range(70, 0, -1):
@@ -251,15 +330,35 @@ def test_rewritten_files_keep_their_permissions(store):
     assert manifest.stat().st_mode & 0o777 == 0o640
 
 
-def test_a_table_that_is_dropped_with_unsaved_writes_says_so(store, tmp_path, recwarn):
-    store["x"] = SMALL
-    for is_saved in (True, False):
-        table = reopened(store, residency="load")["x"]
-        table[[0]] = 1
-        if is_saved:
-            hg.FeatureStore.create(tmp_path / "other")["y"] = table
-        del table
-        assert ["never saved" in str(each.message) for each in recwarn] == [True] * (not is_saved)
+LOADS = """
+import atexit, ctypes, sys, numpy as np, hostgather as hg
+store = hg.FeatureStore.create(sys.argv[1], residency="load")
+store["x"] = np.zeros((3, 2))
+x = store["x"]
+"""
+ANOTHER_WRITER = "hg.FeatureStore.open(store.path)['x'] = [1]; store['y'] = [1]"
+NEVER_FREED = "ctypes.pythonapi.Py_IncRef(ctypes.py_object(x))"
+
+
+@pytest.mark.parametrize(
+    ("program", "status"),
+    [
+        ("x[[0]] = 1; del x, store", 1),
+        (f"np.asarray(x)[0] = 1; {NEVER_FREED}", 1),
+        ("x[0] = 1; store['x'] = x; x[1:] = 2; x.close()", 1),
+        (f"x[[0]] = 1; {ANOTHER_WRITER}", 1),
+        ("x[[0]] = 1; atexit.register(store.update, x=x)", 0),
+        ("x[[0]] = 1; hg.FeatureStore.create(store.path + '2')['y'] = x", 0),
+        ("x[[0]] = 1; store.revert('x'); assert store['x'][0, 0] == 0; x[[1]] = 2", 0),
+        ("x[[0]] = 1; store['x'] = [1]; store['x'][0] = 2; del store['x']", 0),
+        ("hg.Optimizer(x, 'sgd', lr=1).step([0], np.ones((1, 2)))", 0),
+    ],
+)
+def test_a_program_that_loses_writes_unknowingly_fails(tmp_path, program, status):
+    command = [sys.executable, "-c", LOADS + program, tmp_path / "store"]
+    ended = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert ended.returncode == status, ended.stderr
+    assert ("never saved" in ended.stderr) == (status == 1 or "Optimizer" in program)
 
 
 def test_a_checkpoints_calls_are_atomic_and_never_give_the_live_table(store):

@@ -1,6 +1,5 @@
 """Arrow data in memory, through Arrow's PyCapsule interface."""
 
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -18,17 +17,27 @@ def is_only_arrow(data: Any) -> bool:
     return is_arrow(data) and not type(data).__module__.startswith("pandas")
 
 
-def named(data: Any) -> Any:
-    """Turns a pandas frame into a pyarrow table, to keep its column names. Else returns `data`."""
-    names = list(getattr(data, "columns", ())) if is_arrow(data) and not is_only_arrow(data) else []
-    if len(names) < 2 or not all(isinstance(name, str) for name in names):
-        return data
-    array = np.asarray(data)
-    if array.dtype.kind not in "biuf" or not find_spec("pyarrow"):
-        return array
-    import pyarrow
+def with_names_of(data: Any, table: Table) -> Table:
+    """`table`, which has the values of `data`, with its columns' names if that is a pandas frame."""
+    if not (is_arrow(data) and hasattr(data, "columns")) or is_only_arrow(data):
+        return table
+    _refuse_rounded_integers(data, table.layout()[1])
+    return _native.with_column_names(table, [str(name) for name in data.columns])
 
-    return pyarrow.table(list(array.T), names=names)
+
+def _refuse_rounded_integers(frame: Any, dtype: str) -> None:
+    """pandas makes floats of a frame's integers if its columns share no integer type."""
+    if dtype != "float64":
+        return
+    for at, own in enumerate(frame.dtypes):
+        if own.kind in "iu":
+            values = np.asarray(frame.iloc[:, at])
+            large = values[np.abs(values.astype(np.float64)) >= 2**53].tolist()
+            if rounded := next((value for value in large if float(value) != value), None):
+                raise ValueError(
+                    f"column {frame.columns[at]!r} has {rounded}, which float64 would round; "
+                    "make that column a table of its own"
+                )
 
 
 def table_of(data: Any, options: dict[str, Any]) -> Table:

@@ -247,7 +247,7 @@ def knn_graph(
     """
     if isinstance(x, UnifiedTensor):
         framework, device = x._source.framework, "cpu"
-        points = x._source.table().memory()
+        points = x._source.export()
     else:
         framework = _frameworks.of(x)
         device, points = framework.device_of(x), framework.to_host(x)

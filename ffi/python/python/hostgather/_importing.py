@@ -65,7 +65,7 @@ class Importing:
         )
         paths, storage = _options.as_paths(source), _options.storage_name(convert_to)
         _native.import_all(
-            self._native, paths, options, checked_name(name), [], storage, (False, True)
+            self._native, paths, options, checked_name(name), [], storage, (False, True, False)
         )
 
     def import_all(
@@ -77,6 +77,7 @@ class Importing:
         convert_to: Any = None,
         skip_unreadable: bool = False,
         replace: bool = False,
+        partial: bool = False,
         **reading: Any,
     ) -> list[str]:
         """Streams every table of some files or folders into the store, all or none.
@@ -91,6 +92,7 @@ class Importing:
                 integers, ids or labels keep their type.
             skip_unreadable: Leave out, with a warning, the tables that cannot be read.
             replace: Replace tables of the same names. Otherwise only `name` replaces one.
+            partial: Take shards as they are listed, though their names say that some are missing.
             reading: The options of `import_` for reading a file, such as `id_column` and `fill`.
         """
         return _native.import_all(
@@ -100,5 +102,5 @@ class Importing:
             name,
             [keys] if isinstance(keys, str) else list(keys),
             _options.storage_name(convert_to),
-            (skip_unreadable, replace),
+            (skip_unreadable, replace, partial),
         )

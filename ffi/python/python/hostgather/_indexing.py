@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _frameworks
+from . import _frameworks, _native
 from ._arguments import note_staging, plain_ids
 from ._devices import TorchOnly
 from ._frameworks import NUMPY, Framework
@@ -87,6 +87,7 @@ def _stand_in(source: Source, key: Any) -> tuple[Array, Any]:
         if source.encoding is None and source.table().info()["disk"] is None:
             # It is read-only, or is in several files and can be loaded as one.
             whole = source.table().memory()
+            _native.verify_checksums(source.table())
             is_safe = whole.writable or host_framework(source) is NUMPY
             return whole if is_safe else whole.copy_to("cpu"), key
         raise IndexError(
@@ -97,6 +98,17 @@ def _stand_in(source: Source, key: Any) -> tuple[Array, Any]:
     return source.rows(ids.ravel()), (positions, *rest)
 
 
+def _rows_named(key: Any, count: int) -> int:
+    """About how many of a table's `count` rows NumPy's `key` reads."""
+    first = key[0] if isinstance(key, tuple) and key else key
+    if type(first) is slice:
+        return len(range(count)[first])
+    if isinstance(first, list | np.ndarray):
+        ids = np.asarray(first)
+        return int(np.count_nonzero(ids)) if ids.dtype == bool else ids.size
+    return 1 if isinstance(first, int | np.integer) else count
+
+
 def _read_through_view(source: Source, key: Any) -> Any:
     host = host_framework(source)
     parts = key if isinstance(key, tuple) else (key,)
@@ -105,6 +117,8 @@ def _read_through_view(source: Source, key: Any) -> Any:
     key = host_key(key, host)
     memory = source.table().memory() if source.has_views else None
     stays = target is host and where == "cpu"
+    if memory is not None and host is NUMPY and not memory.writable:
+        _native.count_rows_read(source.table(), _rows_named(key, source.shape[0]))
     if memory is not None and stays and (host is NUMPY or memory.writable):
         if host is NUMPY:
             return host.adopt(source.expose(memory))[key]

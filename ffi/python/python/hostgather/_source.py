@@ -125,6 +125,7 @@ class Source(_native.Source):
         self.synchronize()
         self._fix_in_place()
         memory: Array = self.expose(self.table().memory())
+        _native.verify_checksums(self.table())
         return memory
 
     def torch_view(self) -> Any:

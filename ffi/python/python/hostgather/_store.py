@@ -164,7 +164,8 @@ class FeatureStore(Importing, ImportingEdges, MutableMapping[str, UnifiedTensor]
         """A table. Its cache and its plan serve the store's own gathers too.
 
         Writes to a loaded table reach the store when it is saved, with `store[name] = table`.
-        Closing a table frees its memory and its descriptor, unless it has such writes.
+        Closing a table frees its memory and its descriptor, unless it has such writes. A program
+        that neither saves them nor calls `revert` ends with status 1.
         """
         native, tables = self._native, self._tables
         table = tables.get(name)
@@ -231,8 +232,16 @@ class FeatureStore(Importing, ImportingEdges, MutableMapping[str, UnifiedTensor]
             rows = _in_type_of(self[name], rows)
         id_map = ids if ids is None or isinstance(ids, IdMap) else IdMap(ids)
         native_map = None if id_map is None else id_map._native
-        self._native.append(checked_name(name), _table_of(_arrow.named(rows)), native_map)
+        self._native.append(checked_name(name), _table_of(rows), native_map)
         self._drop_stale_tables()
+
+    def revert(self, name: str) -> None:
+        """Gives up the writes to a loaded table, so that `store[name]` is again as it was saved.
+
+        A table that was taken earlier keeps its rows, as a copy that need not be saved.
+        """
+        self._native.revert(checked_name(name))
+        self._tables.pop(name, None)
 
     def __delitem__(self, name: str) -> None:
         self._native.remove(checked_name(name))
@@ -289,7 +298,7 @@ def _table_of(rows: Any) -> _native.Table:
     if _arrow.is_only_arrow(rows):
         return _arrow.table_of(rows, _options.for_opening())
     memory = _frameworks.of(rows).to_host(rows)
-    return _native.borrow(memory, memory, "cpu")
+    return _arrow.with_names_of(rows, _native.borrow(memory, memory, "cpu"))
 
 
 def _in_type_of(table: UnifiedTensor, rows: Sequence[Any]) -> Any:

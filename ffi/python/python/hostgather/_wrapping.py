@@ -48,13 +48,14 @@ def wrap(input: Any, device: str, copy: bool, numa: int | None) -> Source:
         residency = "load" if copy else "auto"
         options = _options.for_opening(_devices.mapped_for(device), residency=residency, numa=numa)
         return Source(_arrow.table_of(input, options), NUMPY, device)
-    framework = _frameworks.of(input)
+    framework, given = _frameworks.of(input), input
     if framework is NUMPY and not copy and isinstance(input, list | tuple | range):
         raise TypeError(f"a {type(input).__name__} cannot be wrapped in place; {REMEDY}")
     if (where := framework.device_of(input)) != "cpu":
         raise ValueError(f"the input must be on the CPU, not on {where}")
     if copy:
-        return Source(copy_of(input, framework, numa), framework, "cpu").to(device)
+        table = _arrow.with_names_of(input, copy_of(input, framework, numa))
+        return Source(table, framework, "cpu").to(device)
     if framework is NUMPY:
         if (view := _view_of(input)) is None:
             warn_of_fallback(
@@ -62,7 +63,7 @@ def wrap(input: Any, device: str, copy: bool, numa: int | None) -> Source:
                 "read-only copy; pass copy=True for one that takes writes"
             )
             table = _native.as_stored(copy_of(input, framework, None))
-            return Source(table, framework, "cpu").to(device)
+            return Source(_arrow.with_names_of(input, table), framework, "cpu").to(device)
         input = view
     if framework.name == "torch":
         if input.is_conj() or input.is_neg():
@@ -73,7 +74,7 @@ def wrap(input: Any, device: str, copy: bool, numa: int | None) -> Source:
     array = framework.borrow(input)
     storage = _storage_of(input) if framework is NUMPY else array
     array = array.reinterpret(array.dtype, framework.has_mutable_arrays)
-    return Source(borrow(array, storage, device), framework, device)
+    return Source(_arrow.with_names_of(given, borrow(array, storage, device)), framework, device)
 
 
 def allocate(shape: tuple[int, ...], dtype: str, numa: int | None) -> Table:

@@ -41,8 +41,7 @@ def whole(table: UnifiedTensor) -> torch.Tensor:
 
 def _unguarded(table: UnifiedTensor) -> torch.Tensor:
     """The table's memory, marked as writable since torch takes no other. A write could crash."""
-    table.synchronize()
-    memory = table._source.table().memory()
+    memory = table._source.export()
     bits = as_bits(memory)
     described = bits.__array_interface__ | {"data": (bits.ctypes.data, False)}
     marked = np.asarray(SimpleNamespace(__array_interface__=described, owner=bits))
