@@ -96,7 +96,7 @@ impl<'a> Links<'a> {
             };
             // A bidirectional subgraph would turn these types' edges back into the links.
             let turned = self.sampler.reverses.iter().enumerate();
-            reverses.extend(turned.filter_map(|(index, from)| from.filter(|_| holds_links(index))));
+            reverses.extend(turned.filter(|&(index, _)| holds_links(index)).map(|(_, &from)| from));
             reverses.sort_unstable();
             let hidden = (0..places.len()).map(|index| {
                 match (holds_links(index), reverses.binary_search(&index).is_ok()) {

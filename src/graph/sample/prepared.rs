@@ -27,7 +27,7 @@ pub(super) struct Prepared {
     /// By node type.
     pub(super) node_times: Arc<[Option<NodeTimes>]>,
     /// In a bidirectional sample, the type whose reverses each edge type gains.
-    pub(super) reverses: Arc<[Option<usize>]>,
+    pub(super) reverses: Arc<[usize]>,
     has_times: bool,
 }
 
@@ -57,12 +57,12 @@ impl Prepared {
             }
         }
         let is_bidirectional = options.rules.subgraph == SubgraphKind::Bidirectional;
-        let reverses = (0..relations.len()).filter(|_| is_bidirectional);
+        let types = (0..relations.len()).filter(|_| is_bidirectional);
         Ok(Self {
             graph: graph.clone(),
             rules: Rules { disjoint: options.rules.disjoint || has_times, ..options.rules },
             hops,
-            reverses: reverses.map(|edge_type| reverse_of(graph, edge_type)).collect(),
+            reverses: types.map(|index| reverse_of(graph, index)).collect::<Result<_>>()?,
             relations: relations.into(),
             node_times: node_times.into(),
             has_times,
@@ -216,15 +216,15 @@ fn set_times(
     Ok(())
 }
 
-fn reverse_of(graph: &TypedGraph, index: usize) -> Option<usize> {
+fn reverse_of(graph: &TypedGraph, index: usize) -> Result<usize> {
     let edge_type = &graph.edge_types()[index];
     match graph.reverses_of(edge_type)[..] {
-        [only] => Some(only),
-        _ if edge_type.source == edge_type.target => Some(index),
-        _ => {
-            let partner = edge_type.reversed();
-            log::warn!("the edges of {edge_type} stay one-way; to reverse them, add {partner}");
-            None
-        }
+        [only] => Ok(only),
+        _ if edge_type.source == edge_type.target => Ok(index),
+        _ => Err(invalid!(
+            "a bidirectional sample has no edge type of its own for the reverses of {edge_type}; \
+             add the type {} to the graph, with no edges if you like",
+            edge_type.reversed()
+        )),
     }
 }

@@ -73,8 +73,7 @@ impl Walk<'_> {
         // As in PyG, edges are sorted by target, but a `rev_` type mirrors its partner edge for edge.
         let mirrors = self.sampler.graph.edge_types()[edge_type].relation.starts_with(REVERSE);
         let mut pairs = List::<[u64; 2]>::default();
-        for (edges, mark) in [(Some(edge_type), 0), (reverse, REVERSED)] {
-            let Some(edges) = edges.map(|edges| &self.edges[edges]) else { continue };
+        for (edges, mark) in [(&self.edges[edge_type], 0), (&self.edges[reverse], REVERSED)] {
             let (major, minor) = match mirrors != (mark == REVERSED) {
                 true => (&edges.sources[..], &edges.targets[..]),
                 false => (&edges.targets[..], &edges.sources[..]),
@@ -95,7 +94,7 @@ impl Walk<'_> {
             (major[at], minor[at]) = ((same[0][0] >> 32) as u32, same[0][0] as u32);
             *id = (same.iter().fold(u64::MAX, |low, pair| low.min(pair[1])) & !REVERSED) as usize;
         }
-        edge_batch(merged, reverse.is_none_or(|reverse| reverse == edge_type))
+        edge_batch(merged, reverse == edge_type)
     }
 }
 

@@ -111,3 +111,12 @@ def test_arguments_of_the_wrong_form_are_named(graph):
     ]:
         with pytest.raises(error, match=words):
             make()
+
+
+def test_a_bidirectional_sample_needs_a_type_for_each_reverse():
+    edges = {RATES: ([0], [1])}
+    with pytest.raises(ValueError, match="add the type .*rev_rates"):
+        hg.NeighborSampler(hg.TypedGraph.from_edges(edges), [1], subgraph="bidirectional")
+    graph = hg.TypedGraph.from_edges(edges | {(rated := ("film", "rev_rates", "user")): ([], [])})
+    sampler = hg.NeighborSampler(graph, [1], subgraph="bidirectional")
+    assert sampler.sample(hg.NodeSeeds([1], type="film")).edge_index[rated].tolist() == [[0], [0]]
