@@ -188,8 +188,11 @@ def test_jax_does_not_narrow_values_in_silence():
     assert hg.UnifiedTensor(np.array([7, -5]))[ids].tolist() == [-5, 7]
     with pytest.raises(OverflowError, match="jax_enable_x64"):
         hg.UnifiedTensor(np.array([2**40 + 7, 5]))[ids]
-    with pytest.warns(RuntimeWarning, match="jax_enable_x64"):
-        hg.UnifiedTensor(np.array([1e300, 5]))[ids]
+    assert np.isnan(hg.UnifiedTensor(np.array([0.5, np.nan]))[ids]).tolist() == [True, False]
+    for lost in (1e300, 1.7e9 + 1, 0.1j):
+        with pytest.raises(OverflowError, match="jax_enable_x64"):
+            hg.UnifiedTensor(np.array([lost, 5]))[ids]
+    assert hg.UnifiedTensor(np.array([0.1, 5])).gather(ids, dtype="float32")[1] == np.float32(0.1)
 
 
 class DataSet:

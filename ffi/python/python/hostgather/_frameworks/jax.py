@@ -3,25 +3,27 @@
 from typing import Any
 
 import jax
+import numpy as np
 
-from .._errors import warn
 from .._native import Array
 from . import NUMPY
 from .base import Framework
 from .numpy import dtype_named
 
-_NARROWED = ("int64", "uint64", "float64", "complex128")
+_NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
 
 
 def _check_narrowing(memory: Array) -> None:
-    """JAX halves 64-bit types without a word. Only integers that fit pass in silence."""
-    problem = f"JAX narrows {memory.dtype} to half its width; set jax_enable_x64 to keep the values"
-    if "int" not in memory.dtype:
-        warn(problem)
-        return
+    """JAX halves 64-bit types silently. That passes only if it changes no value."""
     values = NUMPY.adopt(memory if memory.device == "cpu" else memory.copy_to("cpu"))
-    if (values.astype(memory.dtype.replace("64", "32")) != values).any():
-        raise OverflowError(problem)
+    with np.errstate(over="ignore"):
+        narrowed = values.astype(_NARROWED[memory.dtype])
+    if not np.array_equal(narrowed, values, equal_nan=True):
+        to_round = ', or ask for dtype="float32" to round them' * (memory.dtype == "float64")
+        raise OverflowError(
+            f"JAX would narrow these values from {memory.dtype} to {narrowed.dtype}, which changes "
+            f"them; set jax_enable_x64 to keep them{to_round}"
+        )
 
 
 class Jax(Framework):
