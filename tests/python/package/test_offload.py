@@ -141,3 +141,16 @@ def test_lightning_trains_and_resumes_with_no_wrapper(name, tmp_path):
         optimizer.step()
     fit(2)
     assert_close(fit(4, tmp_path / "last.ckpt"), plain.state_dict())
+
+
+def test_a_tie_that_is_only_in_memory_is_not_broken():
+    flat = torch.randn(40)
+    model = nn.ModuleDict({name: nn.Embedding(5, 4) for name in ("tied", "free")})
+    model.tied.weight.data, model.free.weight.data = flat.view(2, 5, 4)
+    model["head"] = nn.Linear(5, 4)
+    model.head.weight = nn.Parameter(model.tied.weight.detach().T)
+    with pytest.raises(ValueError, match="tied cannot move.*shares memory with head.weight"):
+        hgt.offload(model, ["tied"])
+    with pytest.warns(UserWarning, match="tied cannot move"):
+        hgt.offload(model)
+    assert isinstance(model.free, hgt.Embedding) and not isinstance(model.tied, hgt.Embedding)

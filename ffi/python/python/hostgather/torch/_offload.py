@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from .._errors import warn
@@ -49,12 +50,12 @@ def offload(model: Model, names: Iterable[str] | None = None) -> Model:
         if unknown := [name for name in wanted if name not in embeddings]:
             raise ValueError(f"{unknown[0]!r} is not one of the model's embeddings, {embeddings}")
 
-    holders = _holders_in(modules)
+    holders, ties = _holders_in(modules), _ties_by_memory(model)
     moving: dict[int, Any] = {}
     staying = []
     for name in wanted:
         key = id(modules[name]._parameters.get("weight"))
-        if reason := _why_it_must_stay(holders.get(key)):
+        if reason := _why_it_must_stay(holders.get(key)) or ties.get(key):
             staying.append(f"{name or 'the model'} cannot move to the host, since {reason}")
         else:
             moving[key] = modules[name].weight
@@ -97,6 +98,36 @@ def _why_it_must_stay(holders: _Holders | None) -> str | None:
         if module.max_norm is not None or module.scale_grad_by_freq:
             return "a table supports neither max_norm nor scale_grad_by_freq"
     return None
+
+
+def _ties_by_memory(model: nn.Module) -> dict[int, str]:
+    """By id, why each tensor that overlaps another must stay: a copy would part the two.
+
+    Such ties are made through `.data`, or by a new `Parameter` over a view.
+    """
+    named = (*model.named_parameters(), *model.named_buffers())
+    placed = sorted(((_extent_of(x), name, x) for name, x in named), key=lambda p: p[0].start)
+    ties: dict[int, str] = {}
+    earlier: list[tuple[range, str, torch.Tensor]] = []
+    for extent, name, tensor in placed:
+        earlier = [each for each in earlier if each[0].stop > extent.start]
+        for _, other_name, other in earlier:
+            if tensor.device == other.device and (tensor.requires_grad or other.requires_grad):
+                for one, partner in ((tensor, other_name), (other, name)):
+                    ties[id(one)] = (
+                        f"its weight shares memory with {partner} (to untie them, give that a clone)"
+                    )
+        earlier.append((extent, name, tensor))
+    return ties
+
+
+def _extent_of(tensor: Any) -> range:
+    """The addresses from a plain tensor's first byte to its last."""
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    if not is_plain or tensor.is_meta or tensor.numel() == 0:
+        return range(0)
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
 
 
 def _take_place_of(dense: Any) -> Any:
