@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
-use hostgather::{Algorithm, Device, Error, Hyperparameters, UnifiedTensor};
+use hostgather::{Algorithm, Device, Error, HostTensor, Hyperparameters, UnifiedTensor};
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -19,7 +19,7 @@ use crate::entry::finish_write;
 use crate::lent::lock;
 use crate::request::CallOptions;
 use crate::source::{Open, Source};
-use crate::table::Table;
+use crate::table::{Keeper, Table};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Optimizer>()?;
@@ -90,7 +90,48 @@ type ForEachTable<T> = SmallVec<[T; 3]>;
 #[pyclass(frozen, module = "hostgather._native")]
 pub struct Optimizer {
     sources: ForEachTable<Py<Source>>,
-    latest: Mutex<Arc<Built>>,
+    latest: Arc<Latest>,
+}
+
+/// Closing any of the tables replaces it with one that has none, so that their pins go.
+struct Latest(Mutex<Arc<Built>>);
+
+impl Latest {
+    fn new(py: Python<'_>, built: Arc<Built>) -> Arc<Self> {
+        let latest = Arc::new(Self(Mutex::new(built)));
+        latest.follow_tables(py);
+        latest
+    }
+
+    fn get(&self, py: Python<'_>) -> Arc<Built> {
+        lock(py, &self.0).clone()
+    }
+
+    fn replace(&self, py: Python<'_>, built: Arc<Built>) {
+        // The old one is not freed under the lock, since that can run Python code.
+        let _old = std::mem::replace(&mut *lock(py, &self.0), built);
+    }
+
+    fn follow_tables(self: &Arc<Self>, py: Python<'_>) {
+        for table in &self.get(py).tables {
+            table.get().add_keeper(py, Arc::downgrade(self) as _);
+        }
+    }
+}
+
+impl Keeper for Latest {
+    /// An optimiser of no rows keeps the settings and the count, for a tensor that is only moving.
+    fn let_go(&self, py: Python<'_>) {
+        let old = &*self.get(py).core;
+        let of_no_rows = HostTensor::from_vec(Vec::<f32>::new(), &[0]).and_then(|rows| {
+            let core =
+                hostgather::Optimizer::new(&rows.into(), old.algorithm(), old.hyperparameters())?;
+            core.set_steps(old.steps()).map(|()| core)
+        });
+        if let Ok(core) = of_no_rows {
+            self.replace(py, Built::new(core, &[]));
+        }
+    }
 }
 
 /// The crate's optimiser for the tables that the sources had at some time. A source gets another
@@ -169,19 +210,20 @@ impl Stepping<'_, '_> {
 
 impl Optimizer {
     fn latest(&self, py: Python<'_>) -> Arc<Built> {
-        lock(py, &self.latest).clone()
+        self.latest.get(py)
     }
 
     /// The optimiser, up to date, for a step on `device`.
     pub fn open<'py>(&self, py: Python<'py>, device: Device) -> PyResult<Stepping<'_, 'py>> {
         let (tables, mut built) = (open_all(py, &self.sources, device)?, self.latest(py));
-        if !built.tables.iter().zip(&tables).all(|(old, now)| old.is(&now.table)) {
+        let is_same = |(old, now): (&Py<Table>, &Open<'_>)| old.is(&now.table);
+        if built.tables.is_empty() || !built.tables.iter().zip(&tables).all(is_same) {
             let old = built;
             let core = with_state(py, &tables, old.core.algorithm(), old.core.hyperparameters())?;
             core.set_steps(old.core.steps()).map_err(exception)?;
             built = Built::new(core, &tables);
-            // The old one is not freed under the lock, since that can run Python code.
-            let _replaced = std::mem::replace(&mut *lock(py, &self.latest), Arc::clone(&built));
+            self.latest.replace(py, Arc::clone(&built));
+            self.latest.follow_tables(py);
         }
         Ok(Stepping { sources: &self.sources, tables, built })
     }
@@ -201,7 +243,7 @@ impl Optimizer {
         let sources: ForEachTable<_> = [table].into_iter().chain(state).collect();
         let tables = open_all(py, &sources, Device::CPU)?;
         let core = with_state(py, &tables, parse(algorithm)?, settings.0)?;
-        Ok(Self { latest: Mutex::new(Built::new(core, &tables)), sources })
+        Ok(Self { latest: Latest::new(py, Built::new(core, &tables)), sources })
     }
 
     /// An optimiser that makes its own state. `source_of` is called for each table of that.
@@ -223,7 +265,7 @@ impl Optimizer {
         }
         let mut tables = open_all(py, &sources[1..], Device::CPU)?;
         tables.insert_many(0, open);
-        Ok(Self { latest: Mutex::new(Built::new(core, &tables)), sources })
+        Ok(Self { latest: Latest::new(py, Built::new(core, &tables)), sources })
     }
 
     fn state(&self, py: Python<'_>) -> Vec<Py<Source>> {
@@ -280,7 +322,7 @@ impl Optimizer {
     }
 
     fn flush(&self, py: Python<'_>) -> PyResult<()> {
-        let core = &*self.latest(py).core;
+        let core = &*self.open(py, Device::CPU)?.built.core;
         detached(py, || core.flush())
     }
 

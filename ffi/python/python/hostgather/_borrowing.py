@@ -37,7 +37,8 @@ class TorchSource(Source):
         return table
 
     def _fix_in_place(self) -> None:
-        self._guard.forbid_growth()
+        if self.tensor is not None:
+            self._guard.forbid_growth()
 
     def export(self) -> Array:
         memory = super().export()
