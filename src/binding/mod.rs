@@ -1,14 +1,17 @@
 //! What the C and Python bindings share. Not part of the public API.
 #![allow(unsafe_code)]
 
+mod assign;
 mod export;
 mod import;
 mod strided;
 
+pub use assign::assign;
 pub use export::{ManagedTensor, device_code};
 pub use import::{Managed, Refusal};
 pub use strided::{Shape, Strided, Strides};
 
+pub use crate::table::WriteWatch;
 use crate::{Device, Stream, UnifiedTensor};
 
 /// Another handle on `table`, with its caches, plans and pending errors.

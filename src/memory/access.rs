@@ -76,24 +76,33 @@ pub(crate) enum Access {
 }
 
 /// Values found by the bytes that they use. An entry lasts for as long as its value.
-pub(crate) struct BySpan<T: ?Sized>(Mutex<Vec<(Span, Weak<T>)>>);
+pub(crate) struct BySpan<T: ?Sized> {
+    entries: Mutex<Vec<(Span, Weak<T>)>>,
+    /// Spares a process that uses no device the lock.
+    was_used: AtomicBool,
+}
 
 impl<T: ?Sized> Default for BySpan<T> {
     fn default() -> Self {
-        Self(Mutex::default())
+        Self { entries: Mutex::default(), was_used: AtomicBool::new(false) }
     }
 }
 
 impl<T: ?Sized> BySpan<T> {
     pub(crate) fn insert(&self, span: Span, value: Weak<T>) {
-        let mut entries = lock(&self.0);
+        self.was_used.store(true, Ordering::Release);
+        let mut entries = lock(&self.entries);
         entries.retain(|(_, value)| value.strong_count() > 0);
         entries.push((span, value));
     }
 
     /// The values that use any byte of `span`.
+    #[inline]
     pub(crate) fn find(&self, span: &Span) -> SmallVec<[Arc<T>; 2]> {
-        let entries = lock(&self.0);
+        if !self.was_used.load(Ordering::Acquire) {
+            return SmallVec::new();
+        }
+        let entries = lock(&self.entries);
         let found = entries.iter().filter(|(used, _)| used.shares_bytes_with(span));
         found.filter_map(|(_, value)| value.upgrade()).collect()
     }

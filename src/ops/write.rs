@@ -1,5 +1,7 @@
 //! Writing rows, and adding to them.
 
+use std::ops::Range;
+
 use super::arguments::{result_shape, stride_of};
 use crate::backend::bags::BagLayout;
 use crate::backend::interface::{Number, Update};
@@ -7,8 +9,9 @@ use crate::backend::rule::Rule;
 use crate::backend::work::{Inputs, Work};
 use crate::backend::{ArrayRef, View};
 use crate::memory::access;
+use crate::os::messages;
 use crate::submit::{Part, RowSlice, Submission, WriteOptions};
-use crate::table::{Route, UnifiedTensor};
+use crate::table::{Route, UnifiedTensor, device_cache};
 use crate::tensor::{DType, Float};
 use crate::{Error, Result};
 
@@ -138,6 +141,24 @@ impl UnifiedTensor {
         }
         self.count_write();
         access::write(&self.stored.whole()?.span()).map(drop)
+    }
+
+    /// Runs `change`, which writes to the memory of `rows`, as one write by the host.
+    pub(crate) fn change_in_place(
+        &self,
+        rows: Range<usize>,
+        change: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        if !self.is_writable() {
+            return Err(Error::ReadOnly);
+        }
+        let table = self.stored.whole()?;
+        let _messages = messages::defer();
+        let _guard = access::write(&table.span())?;
+        table.reserve_range(rows)?;
+        let changed = table.buffer().while_intact(change);
+        self.count_write();
+        changed.and(device_cache::after_write_within(&table.span()))
     }
 
     fn update(

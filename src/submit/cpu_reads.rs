@@ -9,7 +9,6 @@ use super::{NewArrays, Output, Part, RowSlice, Submission};
 use crate::backend::cpu::HostRows;
 use crate::backend::cpu_form::{self, HostOperands, RunReader};
 use crate::backend::{Array, Place};
-use crate::memory::access::Access;
 use crate::os::threads;
 use crate::tensor::HostIds;
 use crate::{Error, Result};
@@ -96,8 +95,7 @@ impl Submission<'_> {
     ) -> Result<()> {
         let for_each_run = |ids: &HostIds<'_>, reader: &mut RunReader<'_>| {
             part.table.stored.for_each_run(ids, |rows, ids, first| {
-                let _guard = self.guard_for_host(&[(rows.span(), Access::Read)])?;
-                reader(rows.into(), ids, first)
+                self.while_reading([rows.span()], || reader(rows.into(), ids, first))
             })
         };
         let operands = self.host_operands(part, arguments);
@@ -123,17 +121,16 @@ impl Submission<'_> {
             let operands = self.host_operands(part, arguments);
             let cost = operands.cost(&part.work, table.layout().row_bytes());
             reads.push(Read { part, operands, out: part.rows.on_host(outputs), cost });
-            spans.push((table.span(), Access::Read));
+            spans.push(table.span());
         }
-        let guard = self.guard_for_host(&spans)?;
         // SAFETY: the tables are guarded, and the caller answers for the outputs.
-        unsafe {
+        self.while_reading(spans, || unsafe {
             run_as_one_job(reads.iter().filter(|read| read.cost < LARGE_PART_BYTES))?;
             for read in reads.iter().filter(|read| read.cost >= LARGE_PART_BYTES) {
                 read.run(0..read.part.rows.count)?;
             }
-        }
-        drop(guard);
+            Ok(())
+        })?;
         // SAFETY: the caller answers for the outputs.
         let read = |part| unsafe { self.read_part(part, arguments, part.rows.on_host(outputs)) };
         elsewhere.into_iter().try_for_each(read)

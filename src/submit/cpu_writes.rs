@@ -29,6 +29,7 @@ impl Submission<'_> {
         if self.ids.view.len() == 0 {
             return Ok(());
         }
+        self.check_bags_of_no_part(&arguments)?;
         let mut targets = SmallVec::<[Target<'_>; 1]>::new();
         for parts in self.parts.chunk_by(Part::has_table_of) {
             let tables = parts[0].tables().map(|table| table.stored.whole());
@@ -53,12 +54,28 @@ impl Submission<'_> {
             match &targets[..] {
                 [target] => {
                     let write = self.resolve(target, &arguments)?;
-                    write.prepare().map(PreparedWrite::apply).map(|()| target.note_write(&write))
+                    write.prepare()?.apply();
+                    target.note_write(&write)
                 }
                 targets => self.write_targets(targets, &arguments),
             }
         }?;
         written().try_for_each(|table| table.buffer().check_intact())
+    }
+
+    /// A bad offset stops a step even in a key that it does not train. A GPU's step has to demand that,
+    /// since it finds each part's ids by their position among all.
+    fn check_bags_of_no_part(&self, arguments: &HostArguments<'_>) -> Result<()> {
+        let first = &self.parts[0];
+        let Some(own) = first.work.bags().filter(|bags| !bags.is_all()) else { return Ok(()) };
+        let keys = self.parts.iter().filter_map(|part| Some(part.work.bags()?.first));
+        let mut keys: SmallVec<[_; 32]> = keys.collect();
+        keys.sort_unstable();
+        keys.dedup();
+        match keys.len() * own.count == own.total {
+            true => Ok(()),
+            false => self.host_operands(first, arguments).check_all_offsets(own),
+        }
     }
 
     /// Resolves the target's ids, and changes nothing.
@@ -129,18 +146,21 @@ impl Submission<'_> {
             }
             for_each_target(&|index| take(index).into_iter().for_each(PreparedWrite::apply));
             let writes = writes.iter().filter_map(OnceLock::get);
-            targets.iter().zip(writes).for_each(|(target, write)| target.note_write(write));
-            Ok(())
+            let noted = targets.iter().zip(writes).map(|(target, write)| target.note_write(write));
+            noted.reduce(Result::and).unwrap_or(Ok(()))
         })
     }
 }
 
 impl Target<'_> {
     /// Keeps the caches true.
-    fn note_write(&self, write: &HostWrite<'_>) {
-        for table in &self.tables {
-            device_cache::after_write(table, Written::ByHost(write.rows()));
-        }
+    fn note_write(&self, write: &HostWrite<'_>) -> Result<()> {
         self.parts[0].tables().for_each(|table| table.count_write());
+        let mut outcome = Ok(());
+        for table in &self.tables {
+            let filled = device_cache::after_write(table, Written::ByHost(write.rows()));
+            outcome = outcome.and(filled.map(drop));
+        }
+        outcome
     }
 }

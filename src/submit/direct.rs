@@ -14,6 +14,7 @@ use crate::backend::runtime::{DeviceMemory, Fence, Queue};
 use crate::backend::work::Work;
 use crate::memory::access::{self, Access, Guard};
 use crate::table::device_cache::{self, Written};
+use crate::table::device_state::step_together;
 use crate::table::mapped::{MappedTable, Reserved};
 use crate::table::pending::PendingWork;
 
@@ -54,6 +55,9 @@ impl Submission<'_> {
         if self.access() == Access::Write && !tables.iter().all(is_writable) {
             return Ok(false);
         }
+        if self.access() == Access::Write && tables.len() > 1 {
+            step_together(parts.iter().flat_map(|planned| &planned.states));
+        }
         // SAFETY: the guard is held, the stream waits for conflicting work, and written tables are writable.
         let launched = unsafe { self.queue_kernels(parts, &arguments, &prepared, queue, outputs) };
         drop(guard);
@@ -69,7 +73,10 @@ impl Submission<'_> {
     ) -> Result<Prepared> {
         // Joined parts need their descriptors uploaded, which a graph cannot hold.
         let joiner = queue.context().accelerator().joiner();
-        let joiner = joiner.filter(|_| parts.len() > 1 && !queue.is_capturing());
+        // Only a joined step checks the offsets of the bags that no part takes.
+        let leaves_bags = (parts.iter())
+            .any(|planned| matches!(planned.part.work, Work::Step(.., bags) if !bags.is_all()));
+        let joiner = joiner.filter(|_| (parts.len() > 1 || leaves_bags) && !queue.is_capturing());
         let groupings = self.group_ids(parts, &arguments.ids, queue)?;
         Ok(Prepared { joiner, groupings, scratch: take_scratch(parts, joiner, queue)? })
     }
@@ -188,7 +195,7 @@ impl Submission<'_> {
         queue: &Queue<'_>,
         launched: Result<Fence>,
     ) -> Result<Fence> {
-        let mut any_filled = false;
+        let (mut any_filled, mut caches) = (false, Ok(()));
         for planned in parts {
             planned.part.tables().for_each(|table| table.count_write());
             let ids = &self.ids_of(planned.part, ids);
@@ -198,7 +205,9 @@ impl Submission<'_> {
                 let work = table.pending().conflicting_with(Access::Read);
                 let updated = updated.filter(|_| index == 0);
                 let written = Written::ByDevice { queue, ids, work, updated };
-                any_filled |= device_cache::after_write(table.host(), written);
+                let filled = device_cache::after_write(table.host(), written);
+                any_filled |= !matches!(filled, Ok(false));
+                caches = caches.and(filled.map(drop));
             }
         }
         if !any_filled {
@@ -208,7 +217,7 @@ impl Submission<'_> {
         let fence = launched.and_then(|_| queue.fence())?;
         let written = parts.iter().flat_map(|planned| planned.mapped());
         written.for_each(|table| table.pending().add(&fence, Access::Read));
-        Ok(fence)
+        caches.map(|()| fence)
     }
 }
 

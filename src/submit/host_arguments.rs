@@ -1,10 +1,13 @@
 //! An operation's ids and inputs where the CPU can read them, and the CPU's guard on its tables.
 
-use super::{Part, Submission};
+use smallvec::SmallVec;
+
+use super::{Output, Part, Submission};
 use crate::backend::OnHost;
 use crate::backend::cpu_form::HostOperands;
 use crate::backend::work::Inputs;
 use crate::memory::access::{self, Access, Guard, Span};
+use crate::table::device_cache;
 use crate::{Error, Result};
 
 pub(super) struct HostArguments<'a> {
@@ -34,6 +37,31 @@ impl Submission<'_> {
             ids: arguments.ids.as_ids_at(part.ids.clone(), part.table.len(), self.options.bounds),
             inputs: part.inputs_at(&self.inputs, starts, <*mut u8>::wrapping_add),
         }
+    }
+
+    /// Runs `read` under a guard on `tables`. An output in the caller's host memory may lie under
+    /// another table, so filling it counts as a write to those bytes.
+    #[inline]
+    pub(super) fn while_reading(
+        &self,
+        tables: impl IntoIterator<Item = Span>,
+        read: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let mut spans: SmallVec<[_; 2]> = tables.into_iter().map(|s| (s, Access::Read)).collect();
+        let first_output = spans.len();
+        for output in self.outputs {
+            if let Output::Given(out) = output
+                && self.device.is_cpu()
+            {
+                spans.push((Span::new(out.addresses(), None), Access::Write));
+            }
+        }
+        let _guard = self.guard_for_host(&spans)?;
+        let mut outcome = read();
+        for (output, _) in &spans[first_output..] {
+            outcome = outcome.and(device_cache::after_write_within(output));
+        }
+        outcome
     }
 
     #[inline]

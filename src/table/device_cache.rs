@@ -15,7 +15,7 @@ use crate::backend::Stream;
 use crate::backend::interface::{DeviceCache, DeviceTable, Mapping};
 use crate::backend::runtime::{Context, DeviceMemory, InFlight, KernelIds, Queue};
 use crate::memory::access::{self, Access, DeviceWork, Span};
-use crate::os::messages::{self, warning};
+use crate::os::messages;
 use crate::tensor::HostTensor;
 
 /// Where one table's cache on one device is kept, if it has one.
@@ -200,9 +200,10 @@ fn have_the_same_rows(a: &HostTensor, b: &HostTensor) -> bool {
 /// Keeps every cache of `table`'s bytes true after a write, and returns whether any needed
 /// work. The writer's guard is still held.
 ///
-/// The write has happened, so a failure here is no error: it leaves the cache to be refilled whole.
-pub(crate) fn after_write(table: &HostTensor, written: Written<'_>) -> bool {
-    let mut any_cached = false;
+/// A failure leaves the cache to be refilled whole by the next gather. It is an error only if a graph
+/// has captured the cache, since a replay would read the old rows.
+pub(crate) fn after_write(table: &HostTensor, written: Written<'_>) -> Result<bool> {
+    let (mut any_cached, mut outcome) = (false, Ok(()));
     for pending in PendingWork::on(&table.span()) {
         if matches!(written, Written::ByDevice { updated: Some(own), .. } if std::ptr::eq(own, &*pending))
         {
@@ -218,15 +219,24 @@ pub(crate) fn after_write(table: &HostTensor, written: Written<'_>) -> bool {
                 Written::ByDevice { work, .. } if cache.stale => work.wait(),
                 Written::ByDevice { .. } => continue,
             };
-            if let Err(error) = write.and_then(|()| cache.catch_up_and_wait(&pending)) {
-                warning!(
-                    "the cache on {} is out of date until refresh(): {error}",
-                    pending.device()
-                );
-            }
+            outcome = outcome.and(write.and_then(|()| cache.catch_up_and_wait(&pending)));
         }
     }
-    any_cached
+    outcome.map(|()| any_cached)
+}
+
+/// Like [`after_write`], when the host has written bytes that are not a list of rows.
+#[inline]
+pub(crate) fn after_write_within(span: &Span) -> Result<()> {
+    let mut outcome = Ok(());
+    for pending in PendingWork::on(span) {
+        let Some(cache) = &mut *pending.cache().lock() else { continue };
+        cache.stale = true;
+        if pending.is_captured() {
+            outcome = outcome.and(cache.catch_up_and_wait(&pending));
+        }
+    }
+    outcome
 }
 
 /// Reads every cache of these bytes again, and waits for that.

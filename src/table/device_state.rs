@@ -1,7 +1,7 @@
 //! What one table keeps for one device: its mapping or the reason for having none, and its plan.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 
@@ -36,9 +36,14 @@ pub(crate) struct DeviceState {
     /// The copies of staged results. They have done with the table, but not with their output.
     staged: InFlight,
     cpu_reads: Arc<CpuReads>,
+    /// See [`step_together`].
+    partners: Mutex<Option<Partners>>,
     table: Stored,
     context: Arc<Context>,
 }
+
+/// Tables that have been in a step together.
+type Partners = Arc<[Weak<DeviceState>]>;
 
 struct Refused {
     refusal: Refusal,
@@ -84,6 +89,29 @@ pub(crate) fn settle_route(
     }
 }
 
+/// Notes that one launch writes all of these tables. A bad id calls the whole launch off but is recorded
+/// for one table only, so from now on the host's readers of each look at the others' records too.
+///
+/// The caller holds a writer's guard on them all.
+pub(crate) fn step_together<'a>(states: impl Iterator<Item = &'a Arc<DeviceState>> + Clone) {
+    let mut known = states.clone().map(|state| state.partners.lock().clone());
+    if let Some(Some(first)) = known.next()
+        && known.all(|other| other.is_some_and(|other| Arc::ptr_eq(&first, &other)))
+    {
+        return;
+    }
+    // An earlier step with other partners may still be queued, so they are kept.
+    let mut earlier: Vec<_> = states.clone().filter_map(|s| s.partners.lock().clone()).collect();
+    earlier.sort_unstable_by_key(|partners| partners.as_ptr());
+    earlier.dedup_by_key(|partners| partners.as_ptr());
+    let alive = earlier.iter().flat_map(|all| all.iter()).filter(|old| old.strong_count() > 0);
+    let mut all: Vec<_> = states.clone().map(Arc::downgrade).chain(alive.cloned()).collect();
+    all.sort_unstable_by_key(Weak::as_ptr);
+    all.dedup_by_key(|state| state.as_ptr());
+    let all = Partners::from(all);
+    states.for_each(|state| *state.partners.lock() = Some(Arc::clone(&all)));
+}
+
 impl DeviceState {
     pub(crate) fn open(table: Stored, device: Device) -> Result<Self> {
         Ok(Self {
@@ -96,6 +124,7 @@ impl DeviceState {
             measurements: Measurements::default(),
             staged: InFlight::default(),
             cpu_reads: Arc::default(),
+            partners: Mutex::default(),
             table,
             context: registry::context(device)?,
         })
@@ -149,6 +178,14 @@ impl DeviceState {
     /// Raises the bad id of an earlier call on `queue`, if one has shown. Never waits otherwise.
     pub(crate) fn raise_earlier(&self, queue: &Queue<'_>) -> Result<()> {
         self.mapped().map_or(Ok(()), |mapped| mapped.raise_on(queue))
+    }
+
+    /// Raises a bad id that has shown on any stream, in this table or in one of its partners.
+    pub(crate) fn raise_unseen(&self) -> Result<()> {
+        let raise = |state: &Self| state.mapped().map_or(Ok(()), MappedTable::raise_any);
+        raise(self)?;
+        let Some(partners) = self.partners.lock().clone() else { return Ok(()) };
+        partners.iter().filter_map(Weak::upgrade).try_for_each(|partner| raise(&partner))
     }
 
     fn status(&self) -> MappingStatus {

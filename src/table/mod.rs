@@ -12,6 +12,7 @@ pub(crate) mod pending;
 pub(crate) mod route;
 pub(crate) mod stats;
 mod stored;
+mod writes;
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -22,6 +23,7 @@ pub use info::{MappingInfo, TableInfo};
 pub use route::Route;
 pub use stats::Stats;
 pub(crate) use stored::{Giver, Joining};
+pub use writes::WriteWatch;
 
 use self::device_state::DeviceState;
 use self::stored::{OnClose, Stored};
@@ -211,7 +213,8 @@ impl UnifiedTensor {
     }
 
     /// Waits for the work that this tensor has queued on any device, and raises a bad id that one of
-    /// them met. If several streams have met one, each call raises one of them.
+    /// them met, here or in a table that takes its steps together with this one. If several streams
+    /// have met one, each call raises one of them.
     ///
     /// See the example on [`to`](Self::to).
     ///
@@ -237,8 +240,7 @@ impl UnifiedTensor {
 
     /// Raises a bad id that a kernel has already met, on any device and stream.
     pub(crate) fn raise_unseen(&self) -> Result<()> {
-        let states = self.states();
-        states.iter().filter_map(|state| state.mapped()).try_for_each(|mapped| mapped.raise_any())
+        self.states().iter().try_for_each(|state| state.raise_unseen())
     }
 
     /// Whether a graph has captured a gather, and so may read the table at any time.

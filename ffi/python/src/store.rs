@@ -180,13 +180,6 @@ impl Store {
     }
 }
 
-/// Takes the disk space that rows of a sparse file lack, before a write through a view.
-#[pyfunction]
-fn reserve(py: Python<'_>, table: &Table, start: usize, stop: usize) -> PyResult<()> {
-    let tensor = table.tensor(py)?;
-    sized(py, table.cost(stop.saturating_sub(start)), || tensor.host()?.reserve_range(start..stop))
-}
-
 /// A table's rows as they are stored: the bytes of a quantised one.
 #[pyfunction]
 fn as_stored(py: Python<'_>, table: &Table) -> PyResult<Table> {
@@ -221,6 +214,5 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(count_rows_read, module)?)?;
     module.add_function(wrap_pyfunction!(with_column_names, module)?)?;
     module.add_function(wrap_pyfunction!(as_stored, module)?)?;
-    module.add_function(wrap_pyfunction!(verify_checksums, module)?)?;
-    module.add_function(wrap_pyfunction!(reserve, module)?)
+    module.add_function(wrap_pyfunction!(verify_checksums, module)?)
 }

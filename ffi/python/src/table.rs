@@ -3,9 +3,11 @@
 
 use std::ops::Deref;
 use std::os::fd::AsRawFd;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use hostgather::binding::{self, WriteWatch};
 use hostgather::{Backing, DiskInfo, GatherOptions, HostTensor, UnifiedTensor};
+use numpy::PyReadonlyArray1;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -32,6 +34,7 @@ pub struct Table {
     row_cost: usize,
     pub loans: Loans,
     keepers: Mutex<Vec<Weak<dyn Keeper>>>,
+    writes: OnceLock<WriteWatch>,
 }
 
 /// Something that keeps a handle on a table between calls, and with it the pins and the caches.
@@ -79,6 +82,7 @@ impl Table {
             tensor: Mutex::new(Some(Arc::new(tensor))),
             loans: Loans::default(),
             keepers: Mutex::default(),
+            writes: OnceLock::new(),
         }
     }
 
@@ -231,13 +235,32 @@ impl Table {
         Ok(entries)
     }
 
-    /// Refuses a read-only table, and waits until no device is using the bytes.
-    fn wait_until_writable(&self, py: Python<'_>) -> PyResult<()> {
-        let tensor = self.tensor(py)?;
-        if !self.writable {
-            return Err(exception(hostgather::Error::ReadOnly));
+    fn check_writable(&self) -> PyResult<()> {
+        if self.writable { Ok(()) } else { Err(exception(hostgather::Error::ReadOnly)) }
+    }
+
+    /// Copies `values[i]` to `block`, a view of the table, moved by `shifts[i]` bytes. It is one write.
+    fn assign(
+        &self,
+        py: Python<'_>,
+        block: &Array,
+        shifts: PyReadonlyArray1<'_, i64>,
+        values: &Array,
+    ) -> PyResult<()> {
+        let (tensor, shifts) = (self.tensor(py)?, shifts.as_slice()?);
+        self.check_writable()?;
+        let bytes = values.count().saturating_mul(values.dtype.size());
+        // SAFETY: an `Array` keeps its elements readable while it is borrowed.
+        call::sized(py, bytes, || unsafe { binding::assign(&tensor, block, shifts, values) })
+    }
+
+    /// A number that rises with each of the library's writes to the bytes, from the first call on.
+    fn write_version(&self, py: Python<'_>) -> PyResult<u64> {
+        if let Some(writes) = self.writes.get() {
+            return Ok(writes.version());
         }
-        call::sized(py, 0, || tensor.wait_until_writable())
+        let writes = WriteWatch::new(&*self.tensor(py)?);
+        Ok(self.writes.get_or_init(|| writes).version())
     }
 
     fn flush(&self, py: Python<'_>) -> PyResult<()> {

@@ -59,6 +59,12 @@ impl<'a> HostOperands<'a> {
         }
     }
 
+    /// Checks the offsets of all the bags that `some` are among.
+    pub(crate) fn check_all_offsets(&self, some: &BagLayout) -> Result<()> {
+        let all = BagLayout { first: 0, count: some.total, ..*some };
+        self.offsets().map_or(Ok(()), |offsets| Offsets::read(offsets, &all).map(drop))
+    }
+
     /// How many of the ids `work` takes, if the offsets are right.
     pub(crate) fn id_count(&self, work: &Work) -> usize {
         work.bags().map_or(self.ids.len(), |bags| bags.estimate_ids(self.offsets()))

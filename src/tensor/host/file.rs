@@ -102,9 +102,8 @@ impl HostTensor {
         self.buffer.verify(self.offset..self.offset + self.layout.extent())
     }
 
-    /// Like `reserve_rows`, for a range of rows. Bindings call it before they write through a view.
-    #[doc(hidden)]
-    pub fn reserve_range(&self, rows: Range<usize>) -> Result<()> {
+    /// Like `reserve_rows`, for a range of rows.
+    pub(crate) fn reserve_range(&self, rows: Range<usize>) -> Result<()> {
         let end = rows.end.min(self.layout.rows());
         if rows.start >= end {
             return Ok(());

@@ -154,3 +154,28 @@ def test_the_library_reads_a_tensor_that_has_no_memory_and_does_not_wrap_it(
     if type(x) is not torch.Tensor:
         with pytest.raises(TypeError, match="no memory of its own"):
             hg.UnifiedTensor(x)
+
+
+WRITES = {
+    "rows": lambda table, x: table.__setitem__(IDS, 1.0),
+    "a column": lambda table, x: table.__setitem__(np.s_[:, 0], 1.0),
+    "an addition": lambda table, x: table.index_add_(IDS, torch.ones(3, 4)),
+    "a step": lambda table, x: hg.Optimizer(table, "sgd", lr=1).step(IDS, torch.ones(3, 4)),
+    "another table": lambda table, x: hg.UnifiedTensor(x[4:]).__setitem__(0, 1.0),
+    "torch": lambda table, x: x.zero_(),
+    "after a move": lambda table, x: hg.UnifiedTensor(x.share_memory_()).__setitem__(0, 1.0),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_conversion_never_shows_a_later_write(write):
+    x = X.clone().add_(0)
+    converted = as_tensor(table := hg.UnifiedTensor(x)).double()
+    assert torch.equal(converted[IDS], X[IDS].double())
+    if write == "after a move":
+        x.share_memory_()
+        assert torch.equal(converted[IDS], X[IDS].double())
+    WRITES[write](table, x)
+    with pytest.raises(RuntimeError, match="convert it again"):
+        converted[IDS]
+    assert torch.equal(as_tensor(table).double()[IDS], x[IDS].double())

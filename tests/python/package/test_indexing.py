@@ -1,5 +1,7 @@
 """`[]` and `[] =` against torch and NumPy, errors included."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -57,6 +59,13 @@ def test_reads_as_torch(shape, key):
     check_read(torch.tensor(numbered(shape)), key)
 
 
+def with_bool_masks(key):
+    """torch refuses a `uint8` mask for some values only. We take it for all."""
+    if isinstance(key, tuple):
+        return tuple(map(with_bool_masks, key))
+    return key.bool() if getattr(key, "dtype", None) is torch.uint8 else key
+
+
 @given(st.data(), st.sampled_from([np.array, torch.tensor]), shapes)
 def test_writes_as_the_framework(data, make, shape):
     key = data.draw(keys(id_arrays.map(make)))
@@ -64,10 +73,56 @@ def test_writes_as_the_framework(data, make, shape):
     x, expected = make(numbered(shape)), make(numbered(shape))
     feats = hg.UnifiedTensor(x)
     _, error = outcome(lambda: feats.__setitem__(key, value))
+    key = key if 0 in shape else with_bool_masks(key)
     _, expected_error = outcome(lambda: expected.__setitem__(key, value))
     # With both a bad key and a bad value, either may be the one that is blamed.
     assert (error is None) == (expected_error is None)
     assert_array_equal(x, numbered(shape) if error else expected)
+
+
+PARTS_OF_ROWS = [
+    *[np.s_[:, 0], np.s_[1::2, 1:, 1], np.s_[..., 1], np.s_[2, 1, 0], np.s_[None, :3], np.s_[:]],
+    *[np.s_[[3, 0], 1:], np.s_[[[3], [-1]], 2, None], np.s_[:, [2, 0]], np.s_[..., [1]]],
+    *[np.s_[1:, [True, False, True]], np.s_[[3, 0], [1, 2]], np.s_[1, [0, 2]], np.s_[:, 0, [1, 0]]],
+    *[np.s_[1:3, [0, 2], None, [1, 0]], np.s_[[0, 2], :, [1, 0]], np.s_[None, [1, 2]]],
+    np.s_[np.int64(1), np.uint8(2)],
+    numbered((4, 3, 2)) % 5 == 0,
+]
+
+
+@pytest.mark.parametrize("make", [np.array, torch.tensor])
+def test_each_value_reaches_its_own_element(make):
+    for key in PARTS_OF_ROWS:
+        shape = make(numbered((4, 3, 2)))[key].shape
+        for value in (-1 - numbered(shape), -1 - numbered(shape[-1:]), np.float32(-7)):
+            padded, expected = (make(numbered((4, 5, 2))) for _ in range(2))
+            hg.UnifiedTensor(padded[:, 1:4])[key] = make(value)
+            expected[:, 1:4][key] = make(value)
+            assert_array_equal(padded, expected, str(key))
+
+
+def test_the_values_may_be_the_tables_own():
+    def shuffle(x):
+        x[1:] = x[:-1]
+        x[:, 0] = x[::-1, 0]
+        x[:, 1:] = x[2, :2]
+        x[:, 1] += 1
+
+    x, expected = numbered((300, 3)), numbered((300, 3))
+    shuffle(hg.UnifiedTensor(x))
+    shuffle(expected)
+    assert_array_equal(x, expected)
+
+
+def test_a_write_needs_no_memory_for_the_elements_that_it_names():
+    feats, ones = hg.zeros((1 << 17, 32), "float32"), np.ones((1 << 17, 32), "f4")
+    tracemalloc.start()
+    feats[:], feats[:, 1:], feats[:, np.arange(30)] = ones, 2.0, 3
+    feats[[5, 6], [31, 0]], feats[np.int64(7), [1]] = 4, 5
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < len(feats)
+    assert feats[[5, 7, 8], 28:].tolist() == [[3, 3, 2, 4], [3, 3, 2, 2], [3, 3, 2, 2]]
 
 
 def test_rows_come_back_in_the_ids_framework():

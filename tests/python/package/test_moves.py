@@ -164,6 +164,28 @@ def test_a_cache_notices_torchs_writes(cuda, make, write):
 
 
 @pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, other: other.gather(np.arange(8), out=x),
+        lambda x, other: other.gather([0, 1], out=x[2:4]),
+        lambda x, other: other.gather_pooled(np.arange(8)[:, None], out=x),
+        lambda x, other: other.gather(torch.arange(8), out=torch.from_numpy(x)),
+        lambda x, other: hg.UnifiedTensor(x[2:]).__setitem__(np.s_[0, :], 7),
+    ],
+)
+def test_the_librarys_own_writes_to_an_array_reach_every_table_over_it(cuda, write):
+    x, other = np.zeros((8, 4), "f4"), hg.UnifiedTensor(np.full((8, 4), 7, "f4"))
+    feats, uncached, ids = hg.UnifiedTensor(x, "cuda:0"), hg.UnifiedTensor(x), cuda.array([2])
+    feats.cache(1 << 20)
+    batches = iter(hg.Loader({"x": uncached}, [0, 2], batch_size=1))
+    queued, _ = uncached[ids], next(batches)
+    write(x, other)
+    assert_array_equal(cuda.read(queued), [[0] * 4])
+    assert_array_equal(cuda.read(feats[ids]), [[7] * 4])
+    assert_array_equal(next(batches)["x"], [[7] * 4])
+
+
+@pytest.mark.parametrize(
     "fill",
     [
         lambda feats, out: feats.gather([1], out=out),
@@ -210,3 +232,20 @@ def test_a_step_waits_only_where_it_could_be_seen_unfinished(cuda):
     of_owned = hg.Optimizer(hg.zeros((3, 2)), "sgd", lr=1)
     of_owned.step(ids, rows)
     assert cuda.count("pending") > 0 and of_owned.table[1, 0] == -1
+
+
+@pytest.mark.parametrize("let_go", ["close", "move"])
+def test_an_optimiser_keeps_no_pin_on_a_table_that_has_gone(cuda, let_go):
+    x, before = torch.zeros(8, 2), cuda.count("registered_bytes")
+    feats, ids, rows = hg.UnifiedTensor(x), cuda.array([1]), cuda.array(np.ones((1, 2), "f4"))
+    optimizer = hg.Optimizer(feats, "sgd", lr=2)
+    optimizer.step(ids, rows)
+    assert cuda.count("registered_bytes") > before
+    feats.close() if let_go == "close" else x.share_memory_()
+    assert cuda.count("registered_bytes") == before and (optimizer.steps, optimizer.lr) == (1, 2)
+    if let_go == "close":
+        with pytest.raises(ValueError, match="closed"):
+            optimizer.step(ids, rows)
+    else:
+        optimizer.step(ids, rows)
+        assert optimizer.steps == 2 and x[1].tolist() == [-4, -4]

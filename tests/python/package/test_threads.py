@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import hostgather as hg
+import hostgather.torch as hgt
 
 # Enough rows of a file for a call to count as long.
 MANY = 1 << 20
@@ -95,6 +96,37 @@ def test_a_handler_that_calls_back_gets_an_answer(feats):
         feats.index_add_(ids, np.ones(1, "f4"))
     assert seen in ([[0]], [[MANY // 8]])
     assert feats[0, 0] == MANY // 8 + 1
+
+
+def column(feats):
+    return feats, np.s_[:, 0]
+
+
+def pairs(feats):
+    return feats, (np.arange(len(feats)), np.zeros(len(feats), np.int64))
+
+
+def through_as_tensor(feats):
+    return hgt.as_tensor(feats), np.s_[:, 0]
+
+
+def through_a_weight(feats):
+    return hgt.Embedding.from_pretrained(feats).weight.data, np.s_[:, :1]
+
+
+@pytest.mark.parametrize("way", [column, pairs, through_as_tensor, through_a_weight])
+def test_a_write_to_parts_of_rows_is_seen_whole_and_is_not_lost(way):
+    feats = hg.zeros((1 << 15, 2), "float32")
+    (target, key), ends, turns = way(feats), np.array([0, len(feats) - 1]), range(1, 31)
+    writer = threading.Thread(target=lambda: [target.__setitem__(key, turn) for turn in turns])
+    seen, additions = [], 0
+    writer.start()
+    while writer.is_alive():
+        seen.append(feats[ends][:, 0].tolist())
+        feats.index_add_(ends, np.array([0, 1], "f4"))
+        additions += 1
+    assert all(first == last for first, last in seen)
+    assert np.unique(feats[:, 0]).tolist() == [30] and feats[0, 1] == additions
 
 
 def test_soak(tmp_path):

@@ -18,13 +18,13 @@ from ._native import Array
 from ._source import Source, pieces_of
 
 
-def _is_basic(part: Any) -> bool:
+def is_basic(part: Any) -> bool:
     return part is None or part is Ellipsis or type(part) in (int, slice)
 
 
 def row_ids(source: Source, key: Any) -> Any:
     """The ids of the whole rows that `key` picks, in its framework, or None."""
-    if _is_basic(key) or 0 in source.shape:
+    if is_basic(key) or 0 in source.shape:
         return None
     framework = _frameworks.of(key)
     if framework is NUMPY:
@@ -73,7 +73,7 @@ def _stand_in(source: Source, key: Any) -> tuple[Array, Any]:
         first, rest = slice(None), parts
     if type(first) is slice:
         ids = np.arange(*first.indices(source.shape[0]))
-        if len(ids) and rest and all(map(_is_basic, rest)):
+        if len(ids) and rest and all(map(is_basic, rest)):
             # The rows may be far larger than the part of them that is wanted.
             pieces = (source.rows(ids[piece]) for piece in pieces_of(len(ids), source.row_bytes))
             kept = [as_bits(rows)[(slice(None), *rest)].copy() for rows in pieces]
@@ -140,7 +140,7 @@ def _read_through_view(source: Source, key: Any) -> Any:
 def read(source: Source, key: Any) -> Any:
     """`feats[key]`."""
     first, rest = (key[0], key[1:]) if isinstance(key, tuple) and key else (key, ())
-    ids = row_ids(source, first) if all(map(_is_basic, rest)) else None
+    ids = row_ids(source, first) if all(map(is_basic, rest)) else None
     if ids is None:
         return _read_through_view(source, key)
     if not rest:

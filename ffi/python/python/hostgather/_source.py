@@ -44,10 +44,13 @@ class Source(_native.Source):
     Its base class has the operations.
     """
 
+    native: Table
     # The maps of the rows and of the categories, if `attach` gave them. They outlast a move.
     _id_maps: tuple[Any, Any] | None = None
     # The torch tensor that the table wraps.
     tensor: Any = None
+    # What makes `write_version` go on after a move. It is None until that is first asked for.
+    _earlier_writes: int | None = None
 
     def __init__(
         self, table: Table, framework: Framework, device: str, views: Views | None = None
@@ -58,8 +61,8 @@ class Source(_native.Source):
         self.number = next(_numbers)
         by_number[self.number] = self
         self._views = views or Views()
-        self._version_seen = 0
         self._use(table)
+        self._version_seen = self.torch_version()
 
     def attach(self, id_maps: tuple[Any, Any] | None) -> None:
         """Gives a source that is not yet in use the maps of its rows and of its categories."""
@@ -72,6 +75,8 @@ class Source(_native.Source):
     def _use(self, table: Table) -> None:
         if self._id_maps is not None:
             table = _native.with_id_maps(table, *self._id_maps)
+        if self._earlier_writes is not None:
+            self._earlier_writes += self.native.write_version() - table.write_version()
         shape, self.dtype, self.element_size, self.encoding = table.layout()
         self.native, self.shape, self.has_views = table, tuple(shape), table.has_views()
         self.column_views: dict[tuple[int, int], Source] = {}
@@ -97,6 +102,14 @@ class Source(_native.Source):
         if self.torch_version() != self._version_seen:
             self.refresh()
         return table
+
+    def write_version(self) -> int:
+        """A number that rises with each write that the library makes or can see, through any table."""
+        table = self.table()
+        if self.torch_version() != self._version_seen:
+            self.refresh()
+        self._earlier_writes = self._earlier_writes or 0
+        return self._earlier_writes + table.write_version()
 
     def _fix_in_place(self) -> None:
         """Keeps the memory from being freed under a pin, a loader or a view."""

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from . import _devices, _frameworks, _native
+from . import _devices, _frameworks
+from ._assigning import assign
 from ._frameworks import NUMPY
 from ._frameworks.numpy import dtype_named
-from ._indexing import host_framework, host_key, on_host, row_ids
+from ._indexing import host_framework, on_host, row_ids
 from ._native import Array
 from ._source import Source
 
@@ -41,29 +42,6 @@ def _converted(source: Source, ids_shape: tuple[int, ...], value: Any) -> Array:
     return host.borrow(tensor)
 
 
-def _span_of(key: Any, rows: int) -> tuple[int, int]:
-    """The start and the end of a range that has all the rows that `key` can reach."""
-    first = key[0] if isinstance(key, tuple) and key else key
-    if type(first) is int and -rows <= first < rows:
-        return first % rows, first % rows + 1
-    if type(first) is slice:
-        ends = (reached := range(rows)[first]) and (reached[0], reached[-1])
-        return (min(ends), max(ends) + 1) if ends else (0, 0)
-    return 0, rows
-
-
-def _write_through_view(source: Source, key: Any, value: Any) -> None:
-    table, host = source.table(), host_framework(source)
-    key, value = host_key(key, host), on_host(value, host)
-    table.wait_until_writable()
-    # A sparse file on a full disk would end the process in the middle of the write.
-    _native.reserve(table, *_span_of(key, source.shape[0]))
-    try:
-        host.adopt(table.memory())[key] = value
-    finally:
-        source.refresh()
-
-
 def write(source: Source, key: Any, value: Any) -> None:
     """`feats[key] = value`."""
     source.table()
@@ -71,7 +49,7 @@ def write(source: Source, key: Any, value: Any) -> None:
     if type(key) is slice and _device_of(value) != "cpu":
         ids = np.arange(*key.indices(source.shape[0]))
     if ids is None:
-        return _write_through_view(source, key, value)
+        return assign(source, key, value, host_framework(source))
     source.write(ids, value, _converted)
 
 

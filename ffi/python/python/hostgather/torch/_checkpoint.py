@@ -14,8 +14,8 @@ import torch
 from .._errors import FormatError
 from .._store import FeatureStore
 from . import _sharded_checkpoint
+from ._dynamic_copies import SavedCopy
 from ._dynamic_parts import Part
-from ._dynamic_table import saved_rows
 from ._stand_in import as_tensor
 from ._views import table_of
 
@@ -101,8 +101,9 @@ def load(store: FeatureStore) -> Any:
 
 def _table_to_stream(value: Any) -> Any:
     """What goes to an entry of its own, if `value` does."""
-    is_rows = isinstance(value, torch.Tensor) and value in saved_rows
-    if is_rows or isinstance(value, Part) or _sharded_checkpoint.is_sharded(value):
+    if isinstance(value, SavedCopy) and value.is_floating_point():
+        return value._plain()
+    if isinstance(value, Part) or _sharded_checkpoint.is_sharded(value):
         return value
     return table_of(value)
 

@@ -20,6 +20,7 @@ from .. import _native
 from .._arrays import count
 from .._tracing import outside_graph
 from . import _lookup
+from ._dynamic_copies import guarded
 from ._dynamic_sharded import Fetched, ShardedDynamicTable
 from ._dynamic_table import UNPOOLED, Anchor, DynamicTable, HostIds, Tensors, tensor_of
 from ._gradient import Contribution, Gradient
@@ -143,7 +144,8 @@ class _Dynamic(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[prefix + "anchor"]
-        destination.update({prefix + name: each for name, each in self.anchor.table.save().items()})
+        saved = guarded(self.anchor.table.save(), self.anchor.table.lend)
+        destination.update({prefix + name: each for name, each in saved.items()})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *arguments)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from . import _steps
+from ._dynamic_copies import guarded
 from ._dynamic_table import Anchor, RowState
 from ._gradient import Contribution, Gradient, join
 
@@ -39,7 +40,7 @@ def as_tensors(_: Any, state_dict: dict[str, Any]) -> None:
     """Puts a copy of each table's state in the place of its `RowState`."""
     for key, entry in state_dict["state"].items():
         if _KEY in entry:
-            state_dict["state"][key] = entry[_KEY].save()
+            state_dict["state"][key] = guarded(entry[_KEY].save(), entry[_KEY].lend)
 
 
 def loaded(

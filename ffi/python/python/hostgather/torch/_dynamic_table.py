@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _frameworks, _native
 from .._frameworks.torch import TORCH
@@ -18,6 +18,7 @@ from .._raw_ids import Given
 from .._tensor import UnifiedTensor
 from .._torch_rows import check_worker
 from . import _views
+from ._dynamic_copies import Loan, SavedCopy
 from ._dynamic_parts import Part
 from ._gradient import Contribution, Gradient
 from ._lookup import Lookup
@@ -26,8 +27,6 @@ from ._no_rows import NoRows
 Tensors = dict[str, torch.Tensor]
 
 UNPOOLED = Lookup(torch.empty(0, device="cpu"))
-# The copies of rows and of their state that `state_dict` gave, so that `save` can stream them.
-saved_rows: Any = WeakIdKeyDictionary()
 
 _GRAD: Any = torch.Tensor.grad
 _CPU = torch.device("cpu")
@@ -60,15 +59,30 @@ class DynamicTable:
 
     all: ClassVar[weakref.WeakSet[DynamicTable]] = weakref.WeakSet()
     is_sharded = is_under_ddp = False
+    _loan: Loan | None = None
 
     def __init__(self, dim: int, options: dict[str, Any]) -> None:
         self.dim, self.options = dim, options
         with torch.inference_mode(False):
             self.no_rows = UnifiedTensor(torch.empty(0, dim, dtype=torch.float32, device="cpu"))
         """An empty table of the same width, for code that asks a table only for that."""
-        self.native = _native.DynamicTable(self.no_rows._source, dim, options)
+        self._native = _native.DynamicTable(self.no_rows._source, dim, options)
         self._states: list[weakref.ref[RowState]] = []
         self.all.add(self)
+
+    @functools.cached_property
+    def native(self) -> _native.DynamicTable:
+        """The table, with what was loaded in place. It is cached, so that a lookup checks nothing."""
+        loan, self._loan = self._loan, None
+        if loan is not None and loan.was_written():
+            self.load(loan.tensors)
+        return self._native
+
+    def lend(self, checkpoint: Tensors) -> None:
+        """Has the next use of the table load `checkpoint`, if that is written before then."""
+        if self._loan is None or self._loan.tensors is not checkpoint:
+            self._loan = Loan(checkpoint)
+            vars(self).pop("native", None)
 
     def len(self) -> int:
         return self.native.len()
@@ -123,9 +137,9 @@ class DynamicTable:
 
     def to_save(self, arrays: Mapping[str, _native.Array]) -> Tensors:
         """The table's checkpoint, or an optimiser's state, as a `state_dict` has it."""
-        tensors = tensors_of(arrays)
-        saved_rows.update({each: True for each in tensors.values() if each.is_floating_point()})
-        return tensors
+        # Only a tensor from outside inference mode counts its writes.
+        with torch.inference_mode(False):
+            return tensors_of(arrays)
 
     def load_state(
         self, saved: Mapping[str, Any], load: Callable[[Mapping[str, Any]], None]
@@ -134,7 +148,8 @@ class DynamicTable:
         load(saved)
 
     def load(self, checkpoint: Mapping[str, Any]) -> None:
-        self.native.load(arrays_of(checkpoint))
+        self._native.load(arrays_of(checkpoint))
+        self._loan = None
         # An optimiser that was loaded first has been waiting for these ids.
         for state in self.states():
             state.native()
@@ -191,11 +206,21 @@ class RowState:
         self.table = table
         self._native = _native.DynamicOptimizer(table.native, self.rule, self._first_sum)
         self._unloaded: Mapping[str, Any] | None = None
+        self._loan: Loan | None = None
         table.add_state(self)
         if saved is not None:
             self.load(saved)
 
+    def lend(self, saved: Tensors) -> None:
+        """As `DynamicTable.lend`."""
+        if self._loan is None or self._loan.tensors is not saved:
+            self._loan = Loan(saved)
+
     def native(self) -> _native.DynamicOptimizer:
+        if (loan := self._loan) is not None:
+            self._loan = None
+            if loan.was_written():
+                self.load(loan.tensors)
         if self._unloaded is not None:
             self._native.load(arrays_of(self._unloaded))
             self._unloaded = None
@@ -245,6 +270,8 @@ def arrays_of(tensors: Mapping[str, Any]) -> dict[str, _native.Array]:
 def _array_of(value: Any) -> _native.Array:
     if isinstance(value, Part):
         value.refuse()
+    if isinstance(value, SavedCopy):
+        value = value._plain()
     if (table := _views.table_of(value)) is not None:
         # `hostgather.torch.load` gives rows that are still in their file.
         if table._source.has_views:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,12 @@ def is_ids(key: Any) -> bool:
 def gives_a_view(key: Any) -> bool:
     """Whether torch gives a view for `key`, and not a copy."""
     return all(map(_is_basic, parts_of(key)))
+
+
+def taker(key: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    """What gives the view that `key` names now, of any tensor on the host."""
+    parts = tuple(operator.index(part) if _is_int(part) else part for part in parts_of(key))
+    return lambda whole: whole[parts]
 
 
 def parts_of(key: Any) -> tuple[Any, ...]:

@@ -16,10 +16,9 @@ from ..distributed import ShardedTensor
 from . import _views
 from ._anchor import Hold
 from ._lookup import Lookup, Table, local_part
-from ._saved_rows import SavedRows
 from ._sharded_checkpoint import with_shard_as
 from ._weight import Weight, parameter
-from ._whole_table import table_for, whole
+from ._whole_table import table_for, whole, whole_of
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -145,9 +144,7 @@ class OverTable(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if keep_vars or not isinstance(self.weight, Weight):
             return super()._save_to_state_dict(destination, prefix, keep_vars)
-        rows = whole(self.table)
-        is_moved = type(rows) is torch.Tensor and not self.weight.is_cpu
-        destination[f"{prefix}weight"] = SavedRows.over(rows) if is_moved else rows
+        destination[f"{prefix}weight"] = whole_of(self.weight)
         with self._without_weight():
             super()._save_to_state_dict(destination, prefix, keep_vars)
 

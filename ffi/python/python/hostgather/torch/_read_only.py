@@ -17,11 +17,13 @@ from .._tensor import UnifiedTensor
 from . import _views
 from ._lookup import dtype_of
 
+_Take = Callable[[torch.Tensor], torch.Tensor]
+
 _aten = torch.ops.aten
 # These write to a tensor's memory without going through the dispatcher, or counting a version.
 WRITE_MEMORY = (torch.Tensor.apply_, torch.Tensor.map_, torch.Tensor.map2_)
 # The compiler follows `_base` to its end, so a base must not be wrapped again.
-_GET_BASE: Any = torch.Tensor._base.__get__  # type: ignore[union-attr]
+GET_BASE: Any = torch.Tensor._base.__get__  # type: ignore[union-attr]
 
 
 def whole(table: UnifiedTensor) -> torch.Tensor:
@@ -105,7 +107,7 @@ class ReadOnly(torch.Tensor):
         args, kwargs = tree_map_only(cls, lambda each: each._rows(), (args, kwargs))
 
         def guard(result: torch.Tensor) -> torch.Tensor:
-            base = next((each for each in guarded if _is_alias(result, each._rows())), None)
+            base = next((each for each in guarded if is_alias(result, each._rows())), None)
             return result if base is None else cls.over(result, base._reason)
 
         return tree_map_only(torch.Tensor, guard, func(*args, **kwargs))
@@ -147,7 +149,19 @@ class ReadOnly(torch.Tensor):
         return f"read-only {self._rows() if table is None else table!r}"
 
 
-@final
+class _Original:
+    """Keeps a copy equal to the view of a table that it stands in for."""
+
+    def __init__(self, copy: torch.Tensor, table: UnifiedTensor, take: _Take) -> None:
+        self._copy, self._table, self._take = copy.detach(), table, take
+        self._version = table._source.write_version()
+
+    def catch_up(self) -> None:
+        if (version := self._table._source.write_version()) != self._version:
+            self._copy.copy_(self._take(_views.view_of(self._table)))
+            self._version = version
+
+
 class Copied(torch.Tensor):
     """Rows that torch would have given as a view, but that had to be copied. A write is an error.
 
@@ -155,10 +169,20 @@ class Copied(torch.Tensor):
     """
 
     _reason: str
+    _original: _Original | None = None
     _only_watches = True
 
     @classmethod
-    def of(cls, rows: torch.Tensor, reason: str) -> torch.Tensor:
+    def following(cls, table: Any, take: _Take, rows: torch.Tensor, reason: str) -> torch.Tensor:
+        """`rows` are a copy of what `take` gives of the whole table. Later writes show in them."""
+        copied = cls.of(rows, reason)
+        can_change = isinstance(table, UnifiedTensor) and _views.is_writable(table)
+        if isinstance(copied, Copied) and can_change:
+            copied._original = _Original(copied._plain(), table, take)
+        return copied
+
+    @classmethod
+    def of(cls, rows: torch.Tensor, reason: str, original: _Original | None = None) -> torch.Tensor:
         if torch.compiler.is_compiling():
             return rows
         if rows.is_inference():
@@ -166,7 +190,7 @@ class Copied(torch.Tensor):
             with torch.inference_mode(False):
                 rows = rows.clone()
         copied = rows.as_subclass(cls)
-        copied._reason = reason
+        copied._reason, copied._original = reason, original
         return copied
 
     @classmethod
@@ -174,12 +198,14 @@ class Copied(torch.Tensor):
         kwargs = kwargs or {}
         if has_other_subclass(types):
             return NotImplemented
-        if func in WRITE_MEMORY and isinstance(args[0], cls):
+        if func in WRITE_MEMORY and isinstance(args[0], Copied):
             raise RuntimeError(args[0]._reason)
         with torch._C.DisableTorchFunctionSubclass():
-            if torch.compiler.is_compiling() or func == _GET_BASE:
+            if torch.compiler.is_compiling() or func == GET_BASE:
                 return func(*args, **kwargs)
-            guarded = [each for each in tree_leaves((args, kwargs)) if isinstance(each, cls)]
+            guarded = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Copied)]
+            for each in guarded:
+                each._catch_up()
             versions = [each._version for each in guarded]
             result = func(*args, **kwargs)
             for each, version in zip(guarded, versions, strict=True):
@@ -189,15 +215,20 @@ class Copied(torch.Tensor):
                 return _locked(result)
 
             def guard(result: torch.Tensor) -> torch.Tensor:
-                base = next((each for each in guarded if _is_alias(result, each)), None)
-                return result if base is None else cls.of(result, base._reason)
+                base = next((each for each in guarded if is_alias(result, each)), None)
+                return result if base is None else cls.of(result, base._reason, base._original)
 
             return tree_map_only(torch.Tensor, guard, result)
 
     def __dlpack__(self, **options: Any) -> Any:
         return _export_a_copy(self, options)
 
+    def _catch_up(self) -> None:
+        if self._original is not None:
+            self._original.catch_up()
+
     def _plain(self) -> torch.Tensor:
+        self._catch_up()
         with torch._C.DisableTorchFunctionSubclass():
             return self.as_subclass(torch.Tensor)
 
@@ -241,7 +272,7 @@ def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     return tree_leaves(written)
 
 
-def _is_alias(result: torch.Tensor, base: torch.Tensor) -> bool:
+def is_alias(result: torch.Tensor, base: torch.Tensor) -> bool:
     is_plain = type(result) is torch.Tensor and result.layout == torch.strided
     return is_plain and torch._C._is_alias_of(result, base)  # type: ignore[attr-defined]
 

@@ -11,7 +11,7 @@ from .. import _native
 from .._optimizer import Optimizer
 from .._tensor import UnifiedTensor
 from ..distributed import ShardedTensor, _one_host
-from . import _state
+from . import _host_view, _state
 from ._sharded_checkpoint import as_own_rows
 from ._sharded_view import view_of
 from ._state import State, StepCounter, TableState
@@ -38,6 +38,8 @@ class ShardedState:
         else:
             self.optimizer = start()
         self.counter = StepCounter()
+        for held in self.optimizer.state.values():
+            _host_view.note_state(held, table._held)
         self.views = {
             name: view_of(table._beside(held), stays_on_host=True)
             for name, held in self.optimizer.state.items()

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from ..distributed import ShardedTensor
 from ..distributed._partition import Partition, as_slice
 from ..distributed._tensor import change_in_place, reading
-from . import _read_only, _views
+from . import _host_view, _read_only, _views
 from ._own_rows import OwnRows, Write
 
 _aten = torch.ops.aten
@@ -192,8 +192,14 @@ class ShardedView(torch.Tensor):
         return ShardedView(own, live, is_one_row)
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
-        stays = self._live and self._live.stays_on_host and _views.only_moves(args, kwargs)
-        return self if stays else super().to(*args, **kwargs)
+        if self._live is None or not _views.only_moves(args, kwargs):
+            return super().to(*args, **kwargs)
+        if _host_view.copies_to_host(self._live.table._held, args, kwargs):
+            return self.clone()
+        return self if self._live.stays_on_host else super().to(*args, **kwargs)
+
+    def cpu(self, *args: Any, **kwargs: Any) -> Any:
+        return self.to("cpu")
 
     def cuda(self, device: Any = None, non_blocking: bool = False) -> Any:  # type: ignore[override]
         return self.to("cuda" if device is None else device, non_blocking=non_blocking)

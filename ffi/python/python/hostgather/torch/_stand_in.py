@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import weakref
 from typing import TYPE_CHECKING, Any, NoReturn, final
 
 import torch
@@ -36,8 +35,6 @@ _TAKES_NO_WRITES = (
     "a hostgather table that was given another type or shape takes no writes; write to the "
     "tensor that as_tensor gave, or clone() the rows to change a copy"
 )
-# How often each table was written by `x[key] = rows`.
-_assignments: weakref.WeakKeyDictionary[UnifiedTensor, int] = weakref.WeakKeyDictionary()
 
 
 def as_tensor(table: UnifiedTensor, *, device: Any = None) -> torch.Tensor:
@@ -195,7 +192,7 @@ class StandIn(torch.Tensor):
             else:
                 key = tree_map_only(torch.Tensor, int, key)
                 rows = to_torch(table[key]).to(device)
-            return Copied.of(rows, reason or IS_A_COPY)
+            return Copied.following(table, _keys.taker(key), rows, reason or IS_A_COPY)
         if _keys.is_ids(first) and _keys.gives_a_view(tuple(rest)):
             # The table reads only the columns that are wanted.
             return to_torch(table[key]).to(device)
@@ -211,11 +208,8 @@ class StandIn(torch.Tensor):
             self._refuse("assigning rows that need a gradient")
         if _keys.is_ids(key) or not _views.is_writable(table):
             table[key] = rows
-            _assignments[table] = _assignments.get(table, 0) + 1
         else:
-            key, rows = tree_map_only(torch.Tensor, torch.Tensor.cpu, (key, rows))
-            with _views.writing(table) as view:
-                view[key] = rows
+            _views.assign(table, key, rows)
 
     # In a worker, PyG makes its shared output through these two.
     def untyped_storage(self) -> torch.UntypedStorage:
@@ -247,7 +241,7 @@ class Converted(StandIn):
 
     _stored: UnifiedTensor
     _casts: tuple[torch.dtype, ...]
-    _writes_seen: tuple[int, int]
+    _writes_seen: int
 
     @staticmethod
     def __new__(
@@ -259,7 +253,8 @@ class Converted(StandIn):
     ) -> Converted:
         dtype = casts[-1] if casts else _lookup.dtype_of(stored)
         tensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        tensor._stored, tensor._casts, tensor._writes_seen = stored, casts, _writes_to(stored)
+        tensor._stored, tensor._casts = stored, casts
+        tensor._writes_seen = stored._source.write_version() if casts else 0
         return tensor
 
     def _on(self, device: torch.device) -> Converted:
@@ -274,7 +269,7 @@ class Converted(StandIn):
 
     def _check_unchanged(self) -> None:
         """torch's conversion is a copy, which would still have the rows from before a write."""
-        if self._casts and self._writes_seen != _writes_to(self._stored):
+        if self._casts and self._writes_seen != self._stored._source.write_version():
             raise RuntimeError(
                 f"this hostgather table was written after it was converted to {self.dtype}, and "
                 "the conversion kept no copy of the old rows; convert it again"
@@ -302,7 +297,11 @@ class Converted(StandIn):
         if (picked := _keys.split(key, len(self), self.device)) is None:
             self._refuse("a key that does not start with rows")
         rows = self._rows(picked[0])[picked[1]]
-        return Copied.of(rows, _TAKES_NO_WRITES) if _keys.gives_a_view(key) else rows
+        if not _keys.gives_a_view(key):
+            return rows
+        # With another type it is a copy in torch too, which later writes do not reach.
+        table, take, shape = None if self._casts else self._stored, _keys.taker(key), self.shape
+        return Copied.following(table, lambda all: take(all.reshape(shape)), rows, _TAKES_NO_WRITES)
 
     def __setitem__(self, key: Any, rows: Any) -> None:
         raise RuntimeError(_TAKES_NO_WRITES)
@@ -318,7 +317,3 @@ class Converted(StandIn):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         table = f"as_tensor({self._stored!r}, device='{self.device}')"
         return f"{table} as {self.dtype} of shape {tuple(self.shape)}"
-
-
-def _writes_to(table: UnifiedTensor) -> tuple[int, int]:
-    return _views.version_of(table), _assignments.get(table, 0)

@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves
 from .. import _native
 from .._optimizer import Optimizer
 from .._tensor import UnifiedTensor
-from . import _views
+from . import _host_view, _views
 from ._lookup import Table, dtype_of
-from ._read_only import has_other_subclass
+from ._read_only import GET_BASE, has_other_subclass
 from ._whole_table import table_for
 
 State = dict[str, Any]
@@ -24,17 +24,19 @@ State = dict[str, Any]
 
 @final
 class HostState(torch.Tensor):
-    """One table of an optimiser's state. It is a plain tensor, but for two things.
+    """One table of an optimiser's state. It is a plain tensor, but for three things.
 
-    It stays on the host when it is told to move, as trainers tell all state before they start. And
-    work on it first waits for steps that a GPU has queued.
+    It stays on the host when it is told to move, as trainers tell all state before they start. Work
+    on it first waits for steps that a GPU has queued. And if the weight is on a GPU, it is copied
+    as a `HostView` is.
     """
 
     _table: UnifiedTensor | None
     _only_watches = True
 
     @classmethod
-    def over(cls, table: UnifiedTensor) -> HostState:
+    def over(cls, table: UnifiedTensor, trained: UnifiedTensor) -> HostState:
+        _host_view.note_state(table, trained)
         with torch.inference_mode(False):
             state: HostState = table._source.torch_view().as_subclass(cls)
         state._table = table
@@ -46,7 +48,9 @@ class HostState(torch.Tensor):
         if has_other_subclass(types):
             return NotImplemented
         if func in (torch.Tensor.to, torch.Tensor.cuda) and _views.only_moves(args[1:], kwargs):
-            return args[0]
+            table, is_to = args[0]._table, func is torch.Tensor.to
+            if not (is_to and _host_view.copies_to_host(table, args[1:], kwargs)):
+                return args[0]
         with torch._C.DisableTorchFunctionSubclass():
             states = [each for each in tree_leaves((args, kwargs)) if isinstance(each, cls)]
             places = [_place_of(state) for state in states]
@@ -58,7 +62,20 @@ class HostState(torch.Tensor):
                 # `.data = ` and the like make it another tensor, which the next step takes over.
                 if _place_of(state) != place:
                     state._table = None
-            return result
+            on_gpu = [each for each in states if _host_view.is_on_a_gpu(each._table)]
+            if not on_gpu or func == GET_BASE:
+                return result
+            views: Any = [
+                (each, torch.empty(0, dtype=each.dtype, device="meta")) for each in on_gpu
+            ]
+            return _host_view.finish(func, args, kwargs, result, views)
+
+    def __get_tensor_shard__(self, index: Any) -> torch.Tensor:
+        """As `HostView`'s, once queued steps have run."""
+        if self._table is not None:
+            self._table.synchronize()
+        with torch._C.DisableTorchFunctionSubclass():
+            return self.as_subclass(torch.Tensor)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
@@ -109,7 +126,7 @@ class TableState:
         self._tensors: dict[str, HostState] = {}
         for name, table in optimizer.state.items():
             if getattr(state.get(name), "_table", None) is not table:
-                state[name] = HostState.over(table)
+                state[name] = HostState.over(table, optimizer.table)
             self._tensors[name] = state[name]
             if not is_in_files:
                 _views.keep_private(table)
@@ -152,14 +169,14 @@ class TableState:
             else:
                 with _views.writing(table) as view:
                     view.fill_(first_sum)
-            state[name] = self._tensors[name] = HostState.over(table)
+            state[name] = self._tensors[name] = HostState.over(table, self.optimizer.table)
         self.optimizer.steps = int(saved.get("step", 0))
 
 
 def copy_of(table: UnifiedTensor, rule: str, saved: Mapping[str, Any]) -> State:
     """A checkpoint's state for the table, in new tables on the host."""
     names, dtype = _native.state_names(rule), _state_type(table)
-    return {name: HostState.over(_views.copy_of(saved[name], dtype)) for name in names}
+    return {name: HostState.over(_views.copy_of(saved[name], dtype), table) for name in names}
 
 
 def check(table: Table, rule: str, state: Mapping[str, Any], where: str) -> None:

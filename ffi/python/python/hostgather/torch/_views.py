@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .. import _assigning
 from .._create import zeros
+from .._frameworks.torch import TORCH
 from .._source import pieces_of
 from .._tensor import UnifiedTensor
 
@@ -98,6 +100,15 @@ def writing(table: UnifiedTensor) -> Iterator[torch.Tensor]:
             yield view_of(table)
     finally:
         table.refresh()
+
+
+def assign(table: UnifiedTensor, key: Any, value: Any) -> None:
+    """torch's `[] =` on the table, as one write."""
+    if reason := why_read_only(table):
+        raise RuntimeError(reason)
+    _assigning.assign(table._source, key, value, TORCH)
+    # Autograd refuses a saved view whose version has changed.
+    torch.autograd.graph.increment_version(table._source.torch_view())
 
 
 def table_of(rows: Any) -> UnifiedTensor | None:

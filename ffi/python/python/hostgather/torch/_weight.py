@@ -16,8 +16,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .._tensor import UnifiedTensor
 from .._tracing import outside_graph
 from ..distributed import ShardedTensor
-from . import _anchor, _deferred, _keys, _lookup, _views
+from . import _anchor, _deferred, _host_view, _keys, _lookup, _views
 from ._gradient import Contribution, Gradient, Pending
+from ._host_view import HostView
 from ._lookup import Lookup, Table, dtype_of, local_part, needs_gradient
 from ._read_only import WRITE_MEMORY, Copied, ReadOnly
 from ._sharded_view import ShardedView
@@ -92,6 +93,7 @@ class Weight(StandIn):
         if device.type != "cpu":
             # A gather maps this very table. `to` would make another, without its caches.
             local_part(table).gather([0], device=str(device), bounds="zero")
+        _host_view.note_device(local_part(table), device)
         if table is self._table and (device, dtype) == (self.device, self.dtype):
             return
         if table is not self._table:
@@ -247,7 +249,7 @@ class Weight(StandIn):
                 return view
         if reason is None and self.is_cpu and self.dtype == dtype_of(self._table):
             return _AsView.apply(rows, self._table, key)  # type: ignore[no-untyped-call, no-any-return]
-        return Copied.of(rows, reason or IS_A_COPY)
+        return Copied.following(self._table, _keys.taker(key), rows, reason or IS_A_COPY)
 
     def _rows(self, ids: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         wraps = (ids < 0) & (ids >= -len(self))
@@ -260,6 +262,11 @@ class Weight(StandIn):
         return _views.why_read_only(self._table)
 
     def __setitem__(self, key: Any, rows: Any) -> None:
+        is_plain = not isinstance(rows, torch.Tensor) or (
+            type(rows) in (torch.Tensor, HostView) and not needs_gradient(rows)
+        )
+        if is_plain and not (self._handle.is_sharded or needs_gradient(self)):
+            return outside_graph(_views.assign, self._table, key, rows)  # type: ignore[no-any-return]
         key, rows = tree_map_only(torch.Tensor, torch.Tensor.cpu, (key, rows))
         run_on_views(torch.Tensor.__setitem__, (self, key, rows), {}, "[] =")
 
@@ -308,6 +315,8 @@ def parameter(
     weight = Weight(table, device, dtype)
     weight._is_param, weight.requires_grad = True, requires_grad
     _views.keep_private(local_part(table))
+    if device.type != "cpu":
+        _host_view.note_device(local_part(table), device)
     return weight
 
 
@@ -353,6 +362,8 @@ class _AsView(torch.autograd.Function):
 def _take_plain(weight: Weight, key: Any) -> torch.Tensor:
     """`weight[key]` for a compiled graph, which takes no tensor that guards against writes."""
     rows = weight._take(key)
+    if isinstance(rows, HostView):
+        return rows._plain()
     return rows.clone() if isinstance(rows, Copied | ReadOnly) else rows
 
 

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._torch_rows import as_table
 from ..distributed import ShardedTensor
-from . import _read_only, _sharded_view, _views
+from . import _host_view, _read_only, _sharded_view, _views
 from ._lookup import Table, dtype_of, local_part, needs_gradient
 from ._read_only import WRITE_MEMORY, Copied, ReadOnly
 from ._sharded_view import ShardedView
@@ -37,12 +37,17 @@ def whole(table: Table) -> torch.Tensor:
     return _read_only.whole(table)
 
 
+def whole_of(weight: Any) -> torch.Tensor:
+    """The same for a weight's table, with what `_host_view.py` adds if the weight has moved."""
+    return _host_view.as_moved(whole(weight._table), not weight.is_cpu, weight.dtype)
+
+
 def run_on_views(func: Any, args: Any, kwargs: dict[str, Any], operation: str) -> Any:
     """Calls `func` with each weight's memory in its place, unless that needs a dense gradient."""
     views: list[tuple[Any, torch.Tensor, int]] = []
 
     def view_of(weight: Any) -> torch.Tensor:
-        view = whole(weight._table).requires_grad_(weight.requires_grad)
+        view = whole_of(weight).requires_grad_(weight.requires_grad)
         views.append((weight, view, _views.version_of(local_part(weight._table))))
         return view
 
