@@ -122,12 +122,17 @@ impl Offsets {
         let is_wrong = |index: usize| {
             !(least(index)..=if first + index == 0 { 0 } else { ids }).contains(&starts[index])
         };
-        if is_wrong(0) || is_wrong(bags.count) || !starts.is_sorted() {
+        // An offset that falls, or that is `NO_ROW`, sets the top bit. This uses vectors on any CPU.
+        let pairs = starts.iter().zip(&starts[1..]);
+        let signs = pairs.fold(0, |signs, (&start, &next)| signs | next | next.wrapping_sub(start));
+        if is_wrong(0) || is_wrong(bags.count) || signs.cast_signed() < 0 {
             let index = (0..=bags.count).position(is_wrong).expect("one is wrong");
             return Err(Error::BadOffset { index: first + index });
         }
         let positions = starts[0]..starts[bags.count];
-        starts.iter_mut().for_each(|start| *start -= positions.start);
+        if positions.start > 0 {
+            starts.iter_mut().for_each(|start| *start -= positions.start);
+        }
         Ok((Self(starts), positions))
     }
 
@@ -149,6 +154,12 @@ impl Offsets {
     #[inline(always)]
     pub(crate) fn positions(&self, bag: usize) -> Range<usize> {
         self.0[bag]..self.0[bag + 1]
+    }
+
+    /// The position after each of `bags`.
+    #[inline(always)]
+    pub(crate) fn ends(&self, bags: Range<usize>) -> &[usize] {
+        &self.0[1..][bags]
     }
 
     /// How many bags end at or before `position`.

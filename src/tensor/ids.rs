@@ -197,9 +197,10 @@ impl HostIds<'_> {
         Err(self.out_of_range(first + culprit.expect("one id named no row")))
     }
 
-    /// Like [`resolve`](Self::resolve), into a new vector.
+    /// Like [`resolve`](Self::resolve), into a new vector. That has room for one more, which bags'
+    /// offsets need for the end of the last bag.
     pub(crate) fn rows_at(&self, positions: Range<usize>) -> Result<Vec<u64>> {
-        let mut rows = fallible::with_capacity(positions.len())?;
+        let mut rows = fallible::with_capacity(positions.len() + 1)?;
         self.resolve(positions.start, &mut rows.spare_capacity_mut()[..positions.len()])?;
         // SAFETY: `resolve` wrote that many.
         unsafe { rows.set_len(positions.len()) };

@@ -39,38 +39,28 @@ pub(super) fn rows_ahead(row_bytes: usize) -> usize {
 
 /// The same stretch of bytes in any row of a table, to be prefetched with the fewest instructions.
 #[derive(Clone, Copy)]
-pub(super) struct Stretch {
-    rows: HostRows,
-    /// Whether it starts a line in every row.
-    is_aligned: bool,
-    prefetcher: Prefetcher,
-}
+pub(super) struct Stretch(HostRows);
 
 impl Stretch {
     #[inline(always)]
     pub(super) fn new(table: HostRows, bytes: Range<usize>) -> Self {
         let start = table.start.wrapping_add(bytes.start);
-        Self {
-            rows: HostRows { start, row_bytes: bytes.len(), ..table },
-            is_aligned: (start.addr() | table.row_stride).is_multiple_of(LINE),
-            prefetcher: Prefetcher::new(),
-        }
+        Self(HostRows { start, row_bytes: bytes.len(), ..table })
     }
 
-    /// `lines` is how many it fills, where that is a constant.
+    /// `lines` is how many cache lines it fills, where that is a constant.
     #[inline(always)]
-    pub(super) fn ask(self, row: usize, lines: Option<usize>) {
-        let (start, bytes) = (self.rows.row(row), self.rows.row_bytes);
-        self.prefetcher.chosen_once(
+    pub(super) fn ask(self, row: usize, lines: Option<usize>, prefetcher: Prefetcher) {
+        let (start, bytes) = (self.0.row(row), self.0.row_bytes);
+        prefetcher.chosen_once(
             #[inline(always)]
             move |prefetcher| {
                 let Some(lines) = lines else { return prefetcher.ask_for_row(start, bytes) };
                 for line in 0..lines {
                     prefetcher.ask(start.wrapping_add(line * LINE));
                 }
-                if !self.is_aligned {
-                    prefetcher.ask(start.wrapping_add(bytes).wrapping_sub(1));
-                }
+                // It may end in one more line. Asking twice costs less than finding out.
+                prefetcher.ask(start.wrapping_add(bytes).wrapping_sub(1));
             },
         );
     }

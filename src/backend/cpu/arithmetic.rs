@@ -60,7 +60,16 @@ real!(f64, F64);
 pub(super) trait RowLoop {
     /// # Safety
     /// The implementing type says what its addresses must point to.
-    unsafe fn run<T: Real, const N: usize, const F16C: bool>(self, lanes: Lanes<T, N, F16C>);
+    unsafe fn run<T: Real, const N: usize, const F16_LANES: usize>(
+        self,
+        lanes: Lanes<T, N, F16_LANES>,
+    );
+}
+
+/// Returns `closure`. Only as an argument can one be marked `#[inline(always)]`.
+#[inline(always)]
+pub(super) fn inlined<F>(closure: F) -> F {
+    closure
 }
 
 /// What decides how a [`RowLoop`] is compiled.
@@ -129,19 +138,19 @@ impl Arithmetic {
 #[inline(never)]
 unsafe fn portable<T: Real, const N: usize>(work: impl RowLoop, elements: usize) {
     // SAFETY: the duties of `Arithmetic::run`.
-    unsafe { work.run(Lanes::<T, N, false>::new(elements)) }
+    unsafe { work.run(Lanes::<T, N, 0>::new(elements)) }
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,f16c")]
 unsafe fn avx2(work: impl RowLoop, elements: usize) {
     // SAFETY: the duties of `Arithmetic::run`.
-    unsafe { work.run(Lanes::<f32, WIDE, true>::new(elements)) }
+    unsafe { work.run(Lanes::<f32, WIDE, 8>::new(elements)) }
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512bw,f16c")]
 unsafe fn avx512(work: impl RowLoop, elements: usize) {
     // SAFETY: the duties of `Arithmetic::run`.
-    unsafe { work.run(Lanes::<f32, WIDE, true>::new(elements)) }
+    unsafe { work.run(Lanes::<f32, WIDE, 16>::new(elements)) }
 }

@@ -1,10 +1,10 @@
 //! Converting rows as they are gathered. As in PyTorch, every value goes through `f32`.
 
 use super::ahead::{LINES_AHEAD, for_each_row};
-use super::arithmetic::{Arithmetic, Real, RowLoop};
+use super::arithmetic::{Arithmetic, Real, RowLoop, WIDE, inlined};
 use super::lanes::Lanes;
 use super::line::{InstructionSet, LINE, Prefetcher, prefetch_near};
-use crate::tensor::{Conversion, SCALE_BYTES, Stored};
+use crate::tensor::{Conversion, Float, SCALE_BYTES, Stored};
 
 /// Rows whose addresses are known.
 pub(super) struct Block<'a> {
@@ -29,42 +29,84 @@ pub(super) unsafe fn convert_block(block: Block<'_>, instructions: InstructionSe
 
 impl RowLoop for Block<'_> {
     #[inline(always)]
-    unsafe fn run<T: Real, const N: usize, const F16C: bool>(self, lanes: Lanes<T, N, F16C>) {
-        let Self { sources, conversion: Conversion { from, to, elements }, skip, .. } = self;
-        let start = if from == Stored::Int8Rowwise { SCALE_BYTES } else { 0 } + skip * from.size();
-        let (size, out_bytes) = (from.size(), elements * to.size());
-        let (prefetcher, mut next) = (Prefetcher::new(), self.out);
+    unsafe fn run<T: Real, const N: usize, const F16_LANES: usize>(
+        self,
+        lanes: Lanes<T, N, F16_LANES>,
+    ) {
+        // The usual conversions get loops of their own, in which no chunk has to choose its types.
+        macro_rules! with_loops_for {
+            ($($from:ident $(($float:path))? => $to:ident),*) => {
+                match (self.conversion.from, self.conversion.to) {
+                    $((Stored::$from $(($float))?, Float::$to) if N == WIDE => {
+                        Prefetcher::new().chosen_once(#[inline(always)] |prefetcher| {
+                            self.convert(lanes, Stored::$from $(($float))?, Float::$to, prefetcher)
+                        })
+                    })*
+                    (from, to) => self.convert(lanes, from, to, Prefetcher::new()),
+                }
+            };
+        }
+        // SAFETY: the same duties, and the types are the conversion's.
+        unsafe {
+            with_loops_for!(
+                Float(Float::F16) => F32, Float(Float::BF16) => F32, Float(Float::F64) => F32,
+                Float(Float::F32) => F16, Float(Float::F32) => BF16,
+                Int8Rowwise => F32, Int8Rowwise => F16, Int8Rowwise => BF16,
+                E4M3 => F32, E4M3 => BF16
+            )
+        }
+    }
+}
+
+impl Block<'_> {
+    /// # Safety
+    /// As for [`convert_block`], and `from` and `to` must be the conversion's types.
+    #[inline(always)]
+    unsafe fn convert<T: Real, const N: usize, const F16_LANES: usize>(
+        self,
+        lanes: Lanes<T, N, F16_LANES>,
+        from: Stored,
+        to: Float,
+        prefetcher: Prefetcher,
+    ) {
+        let Self { sources, skip, out: mut next, out_stride, .. } = self;
+        let (size, elements, last) = (from.size(), lanes.elements(), lanes.elements() - N);
+        let start = if from == Stored::Int8Rowwise { SCALE_BYTES } else { 0 } + skip * size;
         for_each_row(
             sources,
             start + elements * size,
             prefetcher,
             #[inline(always)]
             |source, ahead| {
-                let out = next;
-                next = next.wrapping_add(self.out_stride);
-                // SAFETY: the source has these elements, and `out` is the next output row.
-                unsafe {
-                    if source.is_null() {
-                        return out.write_bytes(0, out_bytes);
-                    }
-                    let (ahead, chunks) = (ahead.wrapping_add(start), 0..elements.div_ceil(N));
-                    prefetcher.ask(ahead);
-                    lanes.read_after(
-                        skip,
-                        from,
-                        source,
-                        chunks,
-                        #[inline(always)]
-                        |_, values, column| {
-                            prefetcher.ask(ahead.wrapping_add((column + N) * size - 1));
-                            if !prefetcher.is_deep() {
-                                let lead = LINES_AHEAD * LINE + column * to.size();
-                                prefetch_near(out.wrapping_add(lead));
-                            }
-                            lanes.store_chunk(to, out, column, values, None);
-                        },
-                    );
+                let (out, ahead) = (next, ahead.wrapping_add(start));
+                next = next.wrapping_add(out_stride);
+                if source.is_null() {
+                    // SAFETY: `out` is the next output row.
+                    return unsafe { out.write_bytes(0, elements * to.size()) };
                 }
+                prefetcher.ask(ahead);
+                let convert_chunk = inlined(
+                    #[inline(always)]
+                    |column: usize| {
+                        prefetcher.ask(ahead.wrapping_add((column + N) * size - 1));
+                        if !prefetcher.is_deep() {
+                            prefetch_near(
+                                out.wrapping_add(LINES_AHEAD * LINE + column * to.size()),
+                            );
+                        }
+                        // SAFETY: a chunk starts at or before `last`, so both rows have all of it.
+                        unsafe {
+                            let values = lanes.read_chunk(from, source, skip + column);
+                            lanes.store_chunk(to, out, column, values, None);
+                        }
+                    },
+                );
+                let mut column = 0;
+                while column < last {
+                    convert_chunk(column);
+                    column += N;
+                }
+                convert_chunk(last);
             },
         );
     }
@@ -73,7 +115,6 @@ impl RowLoop for Block<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tensor::Float;
 
     /// The conformance suite sees only this CPU's best instructions.
     #[test]
@@ -86,7 +127,9 @@ mod tests {
             Stored::E5M2,
             Stored::Int8Rowwise,
         ]) {
-            for (to, elements) in floats.into_iter().zip([301, 100, 5, 3]) {
+            for (to, elements) in
+                floats.into_iter().flat_map(|to| [301, 32, 5, 3].map(|elements| (to, elements)))
+            {
                 let convert = |instructions| {
                     let mut out = vec![0xEE; 2 * elements * to.size() + 1];
                     let conversion = Conversion { from, to, elements };

@@ -16,6 +16,7 @@ pub(super) struct Numbers<T> {
 }
 
 impl<T: Real> Numbers<T> {
+    #[inline(always)]
     pub(super) fn new(rule: &Rule) -> Self {
         Self {
             lr: T::from_f64(rule.lr),
@@ -41,9 +42,9 @@ impl<T: Real, const N: usize> Row<'_, T, N> {
     /// # Safety
     /// That row must be writable in each of the step's tables, and no other thread may have it.
     #[inline(always)]
-    pub(super) unsafe fn apply<const F16C: bool>(
+    pub(super) unsafe fn apply<const F16_LANES: usize>(
         &mut self,
-        lanes: Lanes<T, N, F16C>,
+        lanes: Lanes<T, N, F16_LANES>,
         step: &Step<'_>,
         &Numbers { lr, eps, rates, weight_decay, kept }: &Numbers<T>,
         number: usize,
@@ -73,8 +74,7 @@ impl<T: Real, const N: usize> Row<'_, T, N> {
                 }
                 Algorithm::Adagrad => {
                     let chunks = g.iter_mut().zip(v.iter_mut());
-                    lanes.read_after(
-                        0,
+                    lanes.read_beside(
                         Stored::Float(T::FLOAT),
                         state(0),
                         chunks,

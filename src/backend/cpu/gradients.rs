@@ -121,20 +121,18 @@ impl Reader<'_> {
         }
     }
 
-    /// Adds the gradient of the id at `place` to `sums`, or to zeros if it `is_first`.
+    /// Adds the gradient of the id at `place` to `sums`.
     ///
     /// # Safety
     /// The given rows must be readable, one for each bag or position, and as wide as `lanes` reads.
     #[inline(always)]
-    pub(super) unsafe fn add_to<T: Real, const N: usize, const F16C: bool>(
+    pub(super) unsafe fn add_to<T: Real, const N: usize, const F16_LANES: usize>(
         self,
-        lanes: Lanes<T, N, F16C>,
+        lanes: Lanes<T, N, F16_LANES>,
         place: usize,
-        is_first: bool,
         sums: &mut [[T; N]],
         may_have_winners: bool,
     ) {
-        let before = |sum: T| if is_first { T::ZERO } else { sum };
         let bag = self.row(place);
         let (from, row) = (Stored::Float(self.given.float), self.given.rows.row(bag));
         let share = T::from_f64(match self.shares {
@@ -153,7 +151,7 @@ impl Reader<'_> {
                             let winners = &winners[column..][..N];
                             let won = |lane: usize| winners[lane] == place as u32;
                             update(sum, |lane, old| {
-                                before(old) + if won(lane) { gradient[lane] } else { T::ZERO }
+                                old + if won(lane) { gradient[lane] } else { T::ZERO }
                             });
                         },
                     );
@@ -168,7 +166,7 @@ impl Reader<'_> {
                 row,
                 sums,
                 #[inline(always)]
-                |sum, gradient, _| update(sum, |lane, old| before(old) + share * gradient[lane]),
+                |sum, gradient, _| update(sum, |lane, old| old + share * gradient[lane]),
             );
         }
     }
@@ -209,7 +207,10 @@ struct FindWinners<'a> {
 
 impl RowLoop for FindWinners<'_> {
     #[inline(always)]
-    unsafe fn run<T: Real, const N: usize, const F16C: bool>(self, lanes: Lanes<T, N, F16C>) {
+    unsafe fn run<T: Real, const N: usize, const F16_LANES: usize>(
+        self,
+        lanes: Lanes<T, N, F16_LANES>,
+    ) {
         const ROWS_AHEAD: usize = 8;
         let Self { bags, rows, table, first_bag, winners, mut largest } = self;
         let (largest, prefetcher) = (lanes.chunks(largest.bytes_mut()), Prefetcher::new());

@@ -11,21 +11,30 @@
 //!
 //! `N` follows from the row's width alone and nothing is fused, so every CPU gives the same bits.
 
+use std::hint::black_box;
 use std::marker::PhantomData;
+#[cfg(target_arch = "x86_64")]
+use std::{arch::x86_64 as x86, mem::transmute};
 
 use bytemuck::Pod;
+#[cfg(target_arch = "x86_64")]
+use bytemuck::cast;
 
 use super::arithmetic::Real;
 use super::floats;
 use crate::tensor::{Float, SCALE_BYTES, Stored};
 
-/// Reads and writes rows of one width. Holding one proves that they have at least `N` elements and,
-/// with `F16C`, that the CPU has AVX2 and converts `f16` itself.
+/// Reads and writes rows of one width. Holding one proves that they have at least `N` elements, and
+/// that the CPU converts `F16_LANES` values of `f16` in one instruction: 0, 8 (AVX2) or 16 (AVX-512).
 #[derive(Clone, Copy)]
-pub(super) struct Lanes<T, const N: usize, const F16C: bool> {
+pub(super) struct Lanes<T, const N: usize, const F16_LANES: usize> {
     elements: usize,
     real: PhantomData<T>,
 }
+
+/// A value that starts a cache line. A load waits far longer for a store that spans two.
+#[repr(align(64))]
+struct Aligned<T>(T);
 
 /// Evaluates `$body` with the [`Stored`] called `$from` as a constant, so that each type gets a loop
 /// of its own.
@@ -71,9 +80,9 @@ fn map<A: Copy, B: Pod, const N: usize>(chunk: [A; N], convert: impl Fn(A) -> B)
     converted
 }
 
-impl<T: Real, const N: usize, const F16C: bool> Lanes<T, N, F16C> {
+impl<T: Real, const N: usize, const F16_LANES: usize> Lanes<T, N, F16_LANES> {
     /// # Safety
-    /// `elements` must be at least `N`. With `F16C`, the CPU must have AVX2 and F16C.
+    /// `elements` must be at least `N`. The CPU must have the instructions that `F16_LANES` stands for.
     #[inline(always)]
     pub(super) unsafe fn new(elements: usize) -> Self {
         Self { elements, real: PhantomData }
@@ -100,13 +109,15 @@ impl<T: Real, const N: usize, const F16C: bool> Lanes<T, N, F16C> {
     #[inline(always)]
     pub(super) fn mean_square(self, chunks: &[[T; N]]) -> T {
         let (last, others) = chunks.split_last().expect("a row has a chunk");
-        let (repeated, mut sums) = ((chunks.len() * N - self.elements) as u32, *last);
-        update(&mut sums, |lane, x| if (lane as u32) < repeated { T::ZERO } else { x * x });
+        // Hidden and signed, or the compiler treats the first and last lanes apart, and splits vectors.
+        let repeated = black_box((chunks.len() * N - self.elements) as i32);
+        let mut sums = *last;
+        update(&mut sums, |lane, x| if (lane as i32) < repeated { T::ZERO } else { x * x });
         for chunk in others {
             update(&mut sums, |lane, sum| sum + chunk[lane] * chunk[lane]);
         }
         // Otherwise the compiler works back from the single sum below, and uses narrow vectors above.
-        std::hint::black_box(&mut sums);
+        let Aligned(mut sums) = black_box(Aligned(sums));
         let mut half = N / 2;
         while half > 0 {
             (0..half).for_each(|lane| sums[lane] = sums[lane] + sums[lane + half]);
@@ -127,27 +138,27 @@ impl<T: Real, const N: usize, const F16C: bool> Lanes<T, N, F16C> {
         chunks: &mut [[T; N]],
         merge: impl FnMut(&mut [T; N], [T; N], usize),
     ) {
-        // SAFETY: the same duty, as no element is skipped.
-        unsafe { self.read_after(0, from, row, chunks.iter_mut(), merge) }
+        // SAFETY: the same duty, and `chunks` are a row's.
+        unsafe { self.read_beside(from, row, chunks.iter_mut(), merge) }
     }
 
-    /// Like [`read`](Self::read), for the elements that follow the first `skip` of a longer row.
+    /// Like [`read`](Self::read), with any item for each chunk.
     ///
     /// # Safety
-    /// `row` must be readable as far as the last of those elements.
+    /// As for [`read`](Self::read), and there must be an item for each chunk.
     #[inline(always)]
-    pub(super) unsafe fn read_after<Chunk>(
+    pub(super) unsafe fn read_beside<Chunk>(
         self,
-        skip: usize,
         from: Stored,
         row: *const u8,
-        chunks: impl Iterator<Item = Chunk>,
+        chunks: impl ExactSizeIterator<Item = Chunk>,
         mut merge: impl FnMut(Chunk, [T; N], usize),
     ) {
+        let count = chunks.len();
         with_constant!(from => for (index, chunk) in chunks.enumerate() {
-            let column = self.first_column(index);
-            // SAFETY: `first_column` leaves `N` elements of the row to read.
-            merge(chunk, unsafe { self.read_chunk(from, row, skip + column) }, column);
+            let column = if index + 1 == count { self.elements - N } else { index * N };
+            // SAFETY: only a row's last chunk can have fewer than `N` elements from `index * N` on.
+            merge(chunk, unsafe { self.read_chunk(from, row, column) }, column);
         })
     }
 
@@ -284,35 +295,66 @@ impl<T: Real, const N: usize, const F16C: bool> Lanes<T, N, F16C> {
 
     #[inline(always)]
     fn widen_f16(self, bits: [u16; N]) -> [T; N] {
-        #[cfg(target_arch = "x86_64")]
-        if F16C {
-            let mut values = [0f32; N];
-            for (values, bits) in values.as_chunks_mut::<8>().0.iter_mut().zip(bits.as_chunks().0) {
-                let bits = bytemuck::cast::<[u16; 8], _>(*bits);
-                // SAFETY: `self` proves that the CPU has the instruction.
-                *values = bytemuck::cast(unsafe { std::arch::x86_64::_mm256_cvtph_ps(bits) });
-            }
-            return map(values, T::from_f32);
-        }
-        map(bits, |bits| T::from_f32(floats::from_f16(bits)))
+        let values: [f32; N] = match F16_LANES {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: `self` proves that the CPU has the instruction.
+            8 => map_vectors::<_, _, N, 8>(
+                bits,
+                #[inline(always)]
+                |x| unsafe { cast(x86::_mm256_cvtph_ps(cast(x))) },
+            ),
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: as above.
+            16 => map_vectors::<_, _, N, 16>(
+                bits,
+                #[inline(always)]
+                |x| unsafe { transmute::<x86::__m512, _>(x86::_mm512_cvtph_ps(cast(x))) },
+            ),
+            _ => map(bits, floats::from_f16),
+        };
+        map(values, T::from_f32)
     }
 
     #[inline(always)]
     fn narrow_f16(self, values: [T; N]) -> [u16; N] {
         let values = map(values, T::to_f32);
-        #[cfg(target_arch = "x86_64")]
-        if F16C {
-            use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT as NEAREST, _mm256_cvtps_ph};
-            let mut bits = [0u16; N];
-            for (bits, values) in bits.as_chunks_mut::<8>().0.iter_mut().zip(values.as_chunks().0) {
-                let values = bytemuck::cast::<[f32; 8], _>(*values);
-                // SAFETY: `self` proves that the CPU has the instruction.
-                *bits = bytemuck::cast(unsafe { _mm256_cvtps_ph::<NEAREST>(values) });
-            }
-            return bits;
+        match F16_LANES {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: `self` proves that the CPU has the instruction.
+            8 => map_vectors::<_, _, N, 8>(
+                values,
+                #[inline(always)]
+                |x| unsafe {
+                    cast(x86::_mm256_cvtps_ph::<{ x86::_MM_FROUND_TO_NEAREST_INT }>(cast(x)))
+                },
+            ),
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: as above.
+            16 => map_vectors::<_, _, N, 16>(
+                values,
+                #[inline(always)]
+                |x| unsafe {
+                    let x = transmute::<[f32; 16], x86::__m512>(x);
+                    cast(x86::_mm512_cvtps_ph::<{ x86::_MM_FROUND_TO_NEAREST_INT }>(x))
+                },
+            ),
+            _ => map(values, floats::to_f16),
         }
-        map(values, floats::to_f16)
     }
+}
+
+/// Like [`map`], `M` lanes at a time.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn map_vectors<A: Copy, B: Pod, const N: usize, const M: usize>(
+    chunk: [A; N],
+    convert: impl Fn([A; M]) -> [B; M],
+) -> [B; N] {
+    let mut converted = [B::zeroed(); N];
+    for (to, &from) in converted.as_chunks_mut().0.iter_mut().zip(chunk.as_chunks().0) {
+        *to = convert(from);
+    }
+    converted
 }
 
 #[inline(always)]

@@ -113,6 +113,8 @@ impl Line for Portable {
 #[derive(Clone, Copy)]
 pub(super) struct Prefetcher {
     to_first_level: bool,
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    will_write: bool,
 }
 
 impl Prefetcher {
@@ -120,9 +122,16 @@ impl Prefetcher {
     pub(super) fn new() -> Self {
         // Intel's first level has few miss buffers. AMD's, the only cores with SSE4a, has many.
         #[cfg(target_arch = "x86_64")]
-        return Self { to_first_level: is_x86_feature_detected!("sse4a") };
+        return Self { to_first_level: is_x86_feature_detected!("sse4a"), will_write: false };
         #[cfg(not(target_arch = "x86_64"))]
-        Self { to_first_level: false }
+        Self { to_first_level: false, will_write: false }
+    }
+
+    /// For lines that will be changed. Where it can, it also takes them from other cores' caches,
+    /// which a store would otherwise have to wait for.
+    #[inline(always)]
+    pub(super) fn for_writing(self) -> Self {
+        Self { will_write: true, ..self }
     }
 
     /// Whether the L1 cache can have a hundred or more misses in flight. If so, prefetch whole
@@ -132,12 +141,12 @@ impl Prefetcher {
         self.to_first_level
     }
 
-    /// Runs `requests` with the choice of cache made once, and not for each line.
+    /// Runs `work`, which is compiled once for each cache, so that no request in it has to choose.
     #[inline(always)]
-    pub(super) fn chosen_once(self, requests: impl Fn(Self)) {
+    pub(super) fn chosen_once(self, work: impl FnOnce(Self)) {
         match self.to_first_level {
-            true => requests(Self { to_first_level: true }),
-            false => requests(Self { to_first_level: false }),
+            true => work(Self { to_first_level: true, ..self }),
+            false => work(Self { to_first_level: false, ..self }),
         }
     }
 
@@ -155,6 +164,13 @@ impl Prefetcher {
     /// `address` need not be valid.
     #[inline(always)]
     pub(super) fn ask(self, address: *const u8) {
+        #[cfg(target_arch = "x86_64")]
+        if self.to_first_level && self.will_write {
+            // SAFETY: every x86-64 CPU from AMD has the instruction, and it cannot fault.
+            return unsafe {
+                std::arch::asm!("prefetchw [{0}]", in(reg) address, options(nostack, readonly, preserves_flags));
+            };
+        }
         if self.to_first_level {
             return prefetch_near(address);
         }

@@ -123,7 +123,10 @@ struct InMemory<'a> {
 
 impl RowLoop for InMemory<'_> {
     #[inline(always)]
-    unsafe fn run<T: Real, const N: usize, const F16C: bool>(self, lanes: Lanes<T, N, F16C>) {
+    unsafe fn run<T: Real, const N: usize, const F16_LANES: usize>(
+        self,
+        lanes: Lanes<T, N, F16_LANES>,
+    ) {
         let Self { block, place, sums } = self;
         let &Block { bags, conversion: Conversion { from, to, .. }, table, out, rows, .. } = block;
         let (sums, prefetcher) = (lanes.chunks(sums), Prefetcher::new());

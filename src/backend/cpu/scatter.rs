@@ -116,7 +116,7 @@ impl Picked<'_> {
             |index: u16| (table.row(rows[index as usize] as usize), values.row(index.into()));
         for step in 0..indices.len() + lead {
             if let Some((row, value)) = indices.get(step).copied().map(pair) {
-                prefetcher.ask_for_row(row, table.row_bytes);
+                prefetcher.for_writing().ask_for_row(row, table.row_bytes);
                 prefetcher.ask_for_row(value, table.row_bytes);
             }
             if let Some((row, value)) = step.checked_sub(lead).map(|at| pair(indices[at])) {

@@ -1,10 +1,10 @@
 //! One thread's rows of a step: summing each row's gradients, and prefetching the next rows.
 
 use super::ahead::{Stretch, rows_ahead};
-use super::arithmetic::{Arithmetic, Real, RowLoop, WIDE};
+use super::arithmetic::{Arithmetic, Real, RowLoop, WIDE, inlined};
 use super::formulas::{Numbers, Row};
 use super::gradients::Gradients;
-use super::lanes::Lanes;
+use super::lanes::{Lanes, update};
 use super::line::Prefetcher;
 use super::touches::Packing;
 use super::{HostRows, Step};
@@ -52,7 +52,10 @@ struct General<'a>(Task<'a>);
 
 impl RowLoop for General<'_> {
     #[inline(always)]
-    unsafe fn run<T: Real, const N: usize, const F16C: bool>(self, lanes: Lanes<T, N, F16C>) {
+    unsafe fn run<T: Real, const N: usize, const F16_LANES: usize>(
+        self,
+        lanes: Lanes<T, N, F16_LANES>,
+    ) {
         let Task { step, packing, gradients, keys, buffers } = self.0;
         let mut buffers = buffers.chunks_exact_mut(buffers.len() / BUFFERS);
         let mut buffer = || lanes.chunks(buffers.next().expect("there are three"));
@@ -63,19 +66,23 @@ impl RowLoop for General<'_> {
 }
 
 /// The same loop for the usual steps, on rows of `K` chunks. With the types and the width known, a row
-/// takes no inner loop.
+/// takes no inner loop, and its gradient stays in registers.
 struct Unrolled<'a, const K: usize>(Task<'a>);
 
 impl<const K: usize> RowLoop for Unrolled<'_, K> {
     #[inline(always)]
-    unsafe fn run<T: Real, const N: usize, const F16C: bool>(self, lanes: Lanes<T, N, F16C>) {
+    unsafe fn run<T: Real, const N: usize, const F16_LANES: usize>(
+        self,
+        lanes: Lanes<T, N, F16_LANES>,
+    ) {
         if const { N < WIDE } {
             unreachable!("narrow rows take the general loop");
         }
-        assert!((K - 1) * N < lanes.elements() && lanes.elements() <= K * N);
-        let Task { step: &(mut step), packing, gradients, keys, buffers } = self.0;
+        assert!(lanes.elements().div_ceil(N) == K);
+        let Task { step: &(mut step), packing, gradients, keys, .. } = self.0;
+        assert!(matches!(step.rule.algorithm, Algorithm::Sgd | Algorithm::RowwiseAdagrad));
         (step.table.float, step.gradients.float) = (Float::F32, Float::F32);
-        let row = Row { g: &mut lanes.chunks(buffers)[..K], m: &mut [], v: &mut [] };
+        let row = Row { g: &mut [[T::ZERO; N]; K], m: &mut [], v: &mut [] };
         // SAFETY: the same duties, and neither of the usual algorithms uses `m` or `v`.
         unsafe { update_rows(lanes, step, packing, gradients, keys, row, Some(K)) }
     }
@@ -86,8 +93,8 @@ impl<const K: usize> RowLoop for Unrolled<'_, K> {
 /// # Safety
 /// As for [`Task::run`].
 #[inline(always)]
-unsafe fn update_rows<T: Real, const N: usize, const F16C: bool>(
-    lanes: Lanes<T, N, F16C>,
+unsafe fn update_rows<T: Real, const N: usize, const F16_LANES: usize>(
+    lanes: Lanes<T, N, F16_LANES>,
     step: Step<'_>,
     packing: Packing,
     gradients: &Gradients<'_>,
@@ -97,36 +104,44 @@ unsafe fn update_rows<T: Real, const N: usize, const F16C: bool>(
 ) {
     let (numbers, prefetcher) = (Numbers::new(&step.rule), Prefetcher::new());
     let (gradients, lead) = (gradients.reader(step.gradients.float), rows_ahead(step.row_cost()));
+    let writer = prefetcher.for_writing();
     let whole = |rows: HostRows| Stretch::new(rows, 0..rows.row_bytes);
     let (table, given) = (whole(step.table.rows), whole(step.gradients.rows));
-    let mut is_first = true;
-    for ahead in 0..keys.len() + lead {
-        if let Some(&far) = keys.get(ahead + lead) {
-            gradients.ask_for_place(packing.place(far), prefetcher);
-        }
-        if let Some(&key) = keys.get(ahead) {
-            table.ask(packing.row(key), lines);
-            given.ask(gradients.row(packing.place(key)), lines);
+    let ask = inlined(
+        #[inline(always)]
+        |index: usize| {
+            if let Some(&far) = keys.get(index + lead) {
+                gradients.ask_for_place(packing.place(far), prefetcher);
+            }
+            let Some(&key) = keys.get(index) else { return };
+            table.ask(packing.row(key), lines, writer);
+            given.ask(gradients.row(packing.place(key)), lines, prefetcher);
             match step.rule.algorithm {
                 Algorithm::Sgd => {}
-                Algorithm::RowwiseAdagrad => prefetcher.ask(step.state[0].row(packing.row(key))),
+                Algorithm::RowwiseAdagrad => writer.ask(step.state[0].row(packing.row(key))),
                 _ => {
                     for state in step.state {
-                        prefetcher.ask_for_row(state.row(packing.row(key)), state.row_bytes);
+                        writer.ask_for_row(state.row(packing.row(key)), state.row_bytes);
                     }
                 }
             }
+        },
+    );
+    for index in 0..lead {
+        ask(index);
+    }
+    let mut index = 0;
+    while let Some(number) = keys.get(index).map(|&key| packing.row(key)) {
+        for sum in &mut *row.g {
+            update(sum, |_, _| T::ZERO);
         }
-        let Some(index) = ahead.checked_sub(lead) else { continue };
-        let (number, place) = (packing.row(keys[index]), packing.place(keys[index]));
-        let is_last = keys.get(index + 1).is_none_or(|&next| packing.row(next) != number);
-        // SAFETY: a key's place is one of the ids', and its row is one of the table's.
-        unsafe {
-            gradients.add_to(lanes, place, is_first, row.g, lines.is_none());
-            if is_last {
-                row.apply(lanes, &step, &numbers, number);
-            }
+        while let Some(&key) = keys.get(index).filter(|&&key| packing.row(key) == number) {
+            ask(index + lead);
+            // SAFETY: a key's place is one of the ids'.
+            unsafe { gradients.add_to(lanes, packing.place(key), row.g, lines.is_none()) };
+            index += 1;
         }
-        is_first = is_last;
+        // SAFETY: a key's row is one of the table's.
+        unsafe { row.apply(lanes, &step, &numbers, number) };
     }
 }
