@@ -20,6 +20,8 @@ use crate::os::{stop, threads};
 use crate::tensor::{DType, HostTensor};
 
 const BUCKETS_WANTED: usize = 512;
+/// So that a small graph is one bucket, and wakes no thread.
+const FEWEST_BUCKET_EDGES: usize = 1 << 13;
 const SHORTEST_STRETCH: usize = 1 << 16;
 /// A stretch takes a few milliseconds at most, so Ctrl-C is looked for between stretches.
 const LONGEST_STRETCH: usize = 1 << 22;
@@ -152,8 +154,10 @@ fn in_words<W: Word>(schema: Schema, lists: &[EdgeList<'_>]) -> Result<TypedGrap
     let fill = |offsets: &mut [usize], edges: &mut [[W; 2]]| {
         lists.iter().zip(&schema.places).try_for_each(|(list, place)| {
             let [num_sources, num_targets] = place.ends.map(|end| schema.node_types[end].1);
+            let buckets = (list.num_edges() / FEWEST_BUCKET_EDGES).min(BUCKETS_WANTED);
             // A target's place within its bucket must fit 16 bits.
-            let shift = (num_targets / BUCKETS_WANTED).max(1).ilog2().min(16);
+            let shift =
+                num_targets.checked_div(buckets).map_or(16, |each| each.max(1).ilog2().min(16));
             let sort = Sort { num_sources, num_targets, shift, stretches: list.stretches() };
             sort.run(&mut offsets[place.offsets.clone()], &mut edges[place.edges.clone()])
         })

@@ -30,6 +30,8 @@ pub struct Epoch<B = Batch> {
     /// The seed positions of the batches that came from `push`, which are the last in `left`.
     pushed: VecDeque<Arc<Vec<i64>>>,
     workers: Option<ProcessBound<Mutex<Workers>>>,
+    /// Whether the consumer fills the orders itself, since the epoch is too brief for threads.
+    is_brief: bool,
     /// The first batch that the workers have not been asked for.
     unordered: usize,
     /// The order that the next batch belongs to, if it has been received already.
@@ -57,12 +59,16 @@ impl<B> Epoch<B> {
         let recipe = Arc::new(Recipe { maker: Arc::clone(&loader.maker), epoch, shuffled });
         let options = &loader.maker.options;
         let depth = options.prefetch.min(loader.len().max(1));
+        // An epoch with no batches yet may be pushed any number.
+        let may_choose = depth > 0 && batches > 0 && options.threads.is_none();
+        let is_brief = may_choose && loader.maker.is_brief(batches, &loader.tables);
         let start = || {
             let threads = options.threads.unwrap_or_else(threads::count).min(depth);
             Workers::start(&recipe, threads, depth).map(|workers| ProcessBound::new(workers.into()))
         };
         let mut epoch = Self {
-            workers: (depth > 0).then(start).transpose()?,
+            workers: (depth > 0 && !is_brief).then(start).transpose()?,
+            is_brief,
             unordered: 0,
             received: None,
             recipe,
@@ -138,13 +144,19 @@ impl<B> Epoch<B> {
         Order { batches: first..end, positions, watched: Arc::clone(&self.watched) }
     }
 
+    /// Orders start small and double, so that the first batch does not wait for many others.
+    fn order_from(&self, first: usize) -> Order {
+        self.order(
+            first,
+            self.recipe.maker.batches_an_order(&self.watched.tables).min(first.max(4)),
+        )
+    }
+
     fn order_ahead(&mut self) {
         let Some(mut workers) = self.workers().map(lock) else { return };
         let (maker, mut unordered) = (&self.recipe.maker, self.unordered);
         while unordered < self.left.end && workers.on_order() < maker.options.prefetch {
-            // Orders start small and double, so that the first batch does not wait for many others.
-            let most = maker.batches_an_order(&self.watched.tables).min(unordered.max(4));
-            let order = self.order(unordered, most);
+            let order = self.order_from(unordered);
             unordered = order.batches.end;
             workers.order(order);
         }
@@ -166,7 +178,12 @@ impl<B> Epoch<B> {
     fn complete_draft(&mut self, batch: usize) -> Result<Draft> {
         self.received = match (self.received.take(), self.workers()) {
             (None, Some(workers)) => Some(self.receive(workers)?),
-            (received, workers) => workers.and(received),
+            (None, None) if self.is_brief => {
+                let order = self.order_from(batch);
+                let batches = order.batches.clone();
+                Some(Received { batches, delivery: self.recipe.make_ahead(order).ok() })
+            }
+            (received, workers) => received.filter(|_| workers.is_some() || self.is_brief),
         };
         let (maker, tables) = (&self.recipe.maker, &self.watched.tables);
         let Some(Received { delivery: Some(delivery), .. }) = &mut self.received else {

@@ -12,12 +12,16 @@ use crate::backend::{Array, Device, Stream};
 use crate::error::invalid;
 use crate::graph::Random;
 use crate::os::fork::PerProcess;
-use crate::{GatherOptions, Result, Seeds, TypedBatch, TypedGraph, TypedTables};
+use crate::{
+    Backing, GatherOptions, HostTensor, Result, Seeds, TypedBatch, TypedGraph, TypedTables,
+};
 
 /// Handing a batch of up to this size from one thread to another takes longer than gathering it.
 const LARGEST_SMALL_BATCH: usize = 64 << 10;
 const BYTES_AN_ORDER: usize = 1 << 20;
 const MOST_BATCHES_AN_ORDER: usize = 64;
+/// This much takes under a millisecond, and on busy cores a new thread waits longer than that to run.
+const LARGEST_BRIEF_EPOCH: usize = 4 << 20;
 
 /// The part of a loader that all its threads and epochs share. It does not include the tables.
 pub(super) struct Maker {
@@ -83,16 +87,27 @@ impl Maker {
         Ok(tables.into())
     }
 
-    /// How many batches a thread makes at once: several, if they are small, on the host and not sampled.
-    pub(super) fn batches_an_order(&self, tables: &Tables) -> usize {
+    /// The bytes of a batch, if it is small, on the host and not sampled.
+    fn small_batch_bytes(&self, tables: &Tables) -> Option<usize> {
         let LoaderOptions { sampler, device, batch_size, .. } = &self.options;
         let row_bytes = tables.all.iter().map(|table| table.rows.layout().row_bytes());
         let bytes =
             row_bytes.fold(size_of::<i64>(), usize::saturating_add).saturating_mul(*batch_size);
-        match sampler.is_none() && device.is_cpu() && bytes <= LARGEST_SMALL_BATCH {
-            true => (BYTES_AN_ORDER / bytes).min(MOST_BATCHES_AN_ORDER),
-            false => 1,
-        }
+        (sampler.is_none() && device.is_cpu() && bytes <= LARGEST_SMALL_BATCH).then_some(bytes)
+    }
+
+    /// How many batches a thread makes at once: several, if they are small.
+    pub(super) fn batches_an_order(&self, tables: &Tables) -> usize {
+        let bytes = self.small_batch_bytes(tables);
+        bytes.map_or(1, |bytes| (BYTES_AN_ORDER / bytes).min(MOST_BATCHES_AN_ORDER))
+    }
+
+    /// Whether gathering all of `batches` takes less time than starting and ending threads for them.
+    pub(super) fn is_brief(&self, batches: usize, tables: &Tables) -> bool {
+        let is_in_ram = |rows: &HostTensor| rows.backing() != Backing::Mapped;
+        let is_little = |bytes: usize| bytes.saturating_mul(batches) <= LARGEST_BRIEF_EPOCH;
+        self.small_batch_bytes(tables).is_some_and(is_little)
+            && tables.all.iter().all(|table| table.rows.stored.in_memory().is_some_and(is_in_ram))
     }
 
     /// Samples around the seeds at `positions`.

@@ -99,7 +99,8 @@ impl LoaderOptions {
     }
 
     /// The most batches that are made at once, each on its own thread. The default is
-    /// [`prefetch`](Self::prefetch), or the size of the library's thread pool if that is less.
+    /// [`prefetch`](Self::prefetch), or the size of the library's thread pool if that is less. By
+    /// default, an epoch of small batches that total at most 4 MiB is made on the consumer's thread.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
     }

@@ -196,6 +196,15 @@ def test_leaving_early_ends_the_threads(tables):
     assert loader_threads() == 0
 
 
+def test_a_brief_epoch_starts_no_thread_and_still_sees_writes():
+    table = hg.zeros((1000, 4), "float32")
+    gc.collect()
+    for number, batch in enumerate(hg.Loader({"x": table}, range(1000), batch_size=10)):
+        assert loader_threads() == 0
+        assert (np.asarray(batch["x"]) == number).all()
+        table[:] = number + 1
+
+
 def test_an_epoch_follows_a_storage_that_torch_moved():
     x = torch.zeros(100_000)
     loader = hg.Loader({"x": hg.UnifiedTensor(x)}, [7], batch_size=1)

@@ -252,7 +252,9 @@ fn a_long_epoch_of_small_batches_is_the_same_however_it_is_made() {
         Vec::from_iter(batches.map(|batch| batch.ok().map(check)))
     };
     for options in [LoaderOptions::new(3).shuffle(true), LoaderOptions::new(2).shard(1, 2)] {
-        assert_eq!(run(options.clone()), run(options.prefetch(0)));
+        let in_turn = run(options.clone().prefetch(0));
+        assert_eq!(run(options.clone()), in_turn);
+        assert_eq!(run(options.threads(2)), in_turn);
     }
     assert_eq!(run(LoaderOptions::new(3)).iter().filter(|batch| batch.is_none()).count(), 1);
 }

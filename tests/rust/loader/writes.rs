@@ -16,7 +16,7 @@ fn zeros() -> Arc<UnifiedTensor> {
 
 /// Adds 1 to row 0 of `read` through each of 20 batches, by writing to `written` from `writer`.
 fn count_up(read: &Arc<UnifiedTensor>, written: &UnifiedTensor, device: Device, writer: Device) {
-    let options = LoaderOptions::new(1).device(device).prefetch(3);
+    let options = LoaderOptions::new(1).device(device).prefetch(3).threads(2);
     let mut batches =
         Loader::new([("x", read.clone())], &[0; 20], &options).unwrap().epoch(0).unwrap();
     for step in 0..20i64 {
