@@ -70,6 +70,12 @@ impl TextIds {
         (0..self.len()).map(|position| self.get(position).expect("pushed as a str"))
     }
 
+    /// Like [`iter`](Self::iter), without checking again that each is UTF-8.
+    #[cfg(feature = "csv")]
+    pub(crate) fn iter_bytes(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+        self.offsets.windows(2).map(|ends| &self.bytes[ends[0] as usize..ends[1] as usize])
+    }
+
     pub(super) fn packed(&self) -> Packed<'_> {
         Packed { offsets: &self.offsets, bytes: &self.bytes, step: 1 }
     }

@@ -21,11 +21,17 @@ pub(super) struct Numbering {
 }
 
 /// The value of text that is exactly how a 64-bit integer prints, so that nothing is lost.
-pub(super) fn plain_integer(text: &str) -> Option<i128> {
-    let digits = text.strip_prefix('-').unwrap_or(text);
-    let is_plain = text == "0" || matches!(digits.as_bytes(), [b'1'..=b'9', ..]);
-    let size = digits.parse::<u64>().ok().filter(|_| is_plain).map(i128::from)?;
-    Some(if digits == text { size } else { -size }).filter(|&value| value >= i64::MIN.into())
+pub(super) fn plain_integer(text: &[u8]) -> Option<i128> {
+    let (sign, digits) = match text {
+        [b'0'] | [b'1'..=b'9', ..] => (1, text),
+        [b'-', b'1'..=b'9', ..] => (-1, &text[1..]),
+        _ => return None,
+    };
+    let size = digits.iter().try_fold(0u64, |size, &byte| {
+        let digit = byte.is_ascii_digit().then(|| u64::from(byte - b'0'))?;
+        size.checked_mul(10)?.checked_add(digit)
+    })?;
+    Some(sign * i128::from(size)).filter(|&value| value >= i64::MIN.into())
 }
 
 impl Numbering {
@@ -47,7 +53,7 @@ impl Numbering {
     pub(super) fn number(&mut self) -> Result<Result<Vec<i64>, usize>> {
         let mut integers = Vec::new();
         if !self.is_text {
-            integers.extend(self.waiting.iter().map_while(plain_integer));
+            integers.extend(self.waiting.iter_bytes().map_while(plain_integer));
             self.needs.0 |= integers.iter().any(|&id| id < 0);
             self.needs.1 |= integers.iter().any(|&id| id > i64::MAX.into());
             match integers.len() < self.waiting.len() {
@@ -104,7 +110,7 @@ impl Numbering {
     /// Why [`number`](Self::number) refused the id at `position`.
     pub(super) fn refusal(&self, position: usize) -> String {
         let (id, name) = (self.waiting.get(position).unwrap_or_default(), &self.name);
-        match self.is_text || plain_integer(id).is_some() {
+        match self.is_text || plain_integer(id.as_bytes()).is_some() {
             false if self.is_new && !self.is_fixed => format!(
                 "the ids are mostly numbers, but {id:?} is no plain integer; \
                  save them as integers, or set text_ids to keep them as they are written"

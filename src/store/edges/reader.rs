@@ -133,7 +133,10 @@ impl<'a> Reader<'a> {
         for (id, &map) in ids.zip(&self.map_of) {
             let id = match str::from_utf8(id) {
                 Ok("") => Err("an id is empty"),
-                Ok(id) if id.contains('\n') && self.options.reading.read.quotes.is_none() => {
+                Ok(id)
+                    if id.bytes().any(|byte| byte == b'\n')
+                        && self.options.reading.read.quotes.is_none() =>
+                {
                     Err("an id runs on to the next line; set quotes to false if they are plain \
                      characters here, or else to true")
                 }
@@ -234,6 +237,6 @@ impl<'a> Reader<'a> {
 
 /// Whether a line may be a header: no integers, or the 0, 1 of pandas' unnamed columns.
 fn could_be_names(ids: &[Cow<'_, [u8]>]) -> bool {
-    let values = ids.iter().map(|id| plain_integer(str::from_utf8(id).ok()?));
+    let values = ids.iter().map(|id| plain_integer(id));
     values.clone().all(|value| value.is_none()) || values.eq((0..ids.len() as i128).map(Some))
 }
