@@ -1,5 +1,6 @@
 """Loaders and graphs, beside what torch and NumPy offer. `pyg` has the samplers."""
 
+import os
 import time
 from typing import Any
 
@@ -122,8 +123,8 @@ def build_graph(bench: Bench, edges: int) -> Race:
 @case(edges=[10_000_000], mib=[32])
 def import_graph(bench: Bench, edges: int, mib: int) -> Race:
     """Building and saving a graph of {edges:,} stored edges in {mib} MiB"""
-    nodes = bench.size(edges // 20)
-    store = hg.FeatureStore.create(bench.folder() / "store")
+    nodes, folder = bench.size(edges // 20), bench.folder()
+    store = hg.FeatureStore.create(folder / "store")
     sources, targets = power_law_edges(nodes, 20 * nodes)
     store["edge"] = np.stack([sources, targets], 1)
 
@@ -133,11 +134,22 @@ def import_graph(bench: Bench, edges: int, mib: int) -> Race:
     def on_disk(_: None) -> None:
         store.import_graph("graph", "edge", num_nodes=nodes, memory_bytes=mib << 20)
 
+    def by_sorting(_: None) -> torch.Tensor:
+        ends, order = torch.from_numpy(targets).sort(stable=True)
+        counts = torch.bincount(ends, minlength=nodes)
+        edges = torch.stack([torch.from_numpy(sources)[order].int(), order.int()], 1)
+        for name, array in {"offsets": counts.cumsum(0), "edges": edges}.items():
+            with open(folder / f"{name}.npy", "wb") as file:
+                np.save(file, array.numpy())
+                file.flush()
+                os.fsync(file.fileno())
+        return counts
+
     def degrees(_: None) -> np.ndarray:
-        return hg.Graph.load(store, "graph").in_degrees()
+        return np.asarray(hg.Graph.load(store, "graph").in_degrees(), np.int64)
 
     return Race(
         Call(on_disk, read=degrees),
-        {"`from_edges` and `save`": Call(in_memory, read=degrees)},
-        ceilings={"`from_edges` alone": lambda _: hg.Graph.from_edges(sources, targets, nodes)},
+        {"`torch.sort` in memory, `np.save` and `fsync`": by_sorting},
+        ceilings={"our `from_edges` and `save`": in_memory},
     )
