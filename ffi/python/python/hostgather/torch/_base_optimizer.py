@@ -13,12 +13,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _native
 from .._arrays import count as checked_count
+from .._optimizer import Optimizer
 from . import _deferred, _dynamic_state, _sharded_state, _state, _steps, _views
 from ._dynamic_table import Anchor, DynamicTable
 from ._lookup import local_part
+from ._ready_tables import ReadyTables
 from ._sharded_state import ShardedState
 from ._state import State, TableState
-from ._steps import TableStep
+from ._steps import GroupStep
 from ._weight import Weight, by_number
 
 Group = dict[str, Any]
@@ -43,12 +45,15 @@ class BaseOptimizer(torch.optim.Optimizer):
     def __init__(self, params: Any, **options: Any) -> None:
         self._tables: dict[Weight, TableState] = {}
         self._sharded: dict[Weight, ShardedState] = {}
+        self._ready: dict[int, ReadyTables] = {}
+        """By the group's index."""
         super().__init__(params, self._torchs([torch.zeros(1, device="cpu")], **options).defaults)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.__dict__.setdefault("_tables", {})
         self.__dict__.setdefault("_sharded", {})
+        self._ready = {}
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
@@ -79,21 +84,21 @@ class BaseOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         # All that can be refused is found before any parameter changes.
-        steps: list[TableStep] = []
+        steps: list[GroupStep] = []
         dense = []
         dynamic: list[_dynamic_state.Step] = []
-        for group in self.param_groups:
+        for index, group in enumerate(self.param_groups):
             tables = tables_of(group)
             if len(tables) < len(group["params"]):
                 if others := others_of(group):
                     dense.append(group | {"params": others})
                 dynamic += _dynamic_state.pending(self, group)
             _check(group)
-            steps += self._table_steps(tables, group)
+            if tables:
+                steps.append(self._prepare_tables(index, tables))
         if dense:
             self._step_dense(dense, self.state)
-        for step in _steps.apply(steps):
-            step.counter.add_one()
+        _steps.apply(steps)
         for state, gradient in dynamic:
             state.step(gradient)
         return loss
@@ -123,24 +128,32 @@ class BaseOptimizer(torch.optim.Optimizer):
         step = self._torchs.step
         (step.__wrapped__ if getattr(step, "hooked", False) else step)(torchs)
 
-    def _table_steps(self, tables: list[Weight], group: Group) -> list[TableStep]:
-        """For each of the group's tables that has a gradient, readies its native optimiser."""
-        steps, natives, counts, maximizes = [], [], [], group.get("maximize")
-        known: TableState | ShardedState | None
-        for weight, gradient in zip(tables, _steps.pending(tables), strict=True):
-            if gradient is None:
-                continue
-            if maximizes:
-                gradient = gradient.plain().scaled(-1)
-            known, state = self._tables.get(weight), self.state[weight]
-            if known is None or not known.is_current(weight._table, state):
-                known = self._state_of(weight, group)
-            steps.append(TableStep(weight, known.optimizer, gradient, known.counter))
-            natives.append(known.optimizer._native)
-            counts.append(known.counter.read(state))
+    def _prepare_tables(self, index: int, tables: list[Weight]) -> GroupStep:
+        """For each table of that group that has a gradient, readies its native optimiser."""
+        group, gradients = self.param_groups[index], _steps.pending(tables)
+        if group.get("maximize"):
+            gradients = [None if each is None else each.plain().scaled(-1) for each in gradients]
+        due = [at for at, gradient in enumerate(gradients) if gradient is not None]
+        ready = self._ready_tables(index, tables, due)
+        counts, optimizers = ready.counts(due), map(ready.optimizers.__getitem__, due)
         settings = {n: self._settings(group, checked_count(n, "steps")) for n in set(counts)}
-        _native.prepare_steps(natives, counts, settings)
-        return steps
+        _native.prepare_steps([each._native for each in optimizers if each], counts, settings)
+        return GroupStep(ready, gradients, due)
+
+    def _ready_tables(self, index: int, tables: list[Weight], due: list[int]) -> ReadyTables:
+        """The tables of that group, with an optimiser at least for those at the indices `due`."""
+        ready, wanted = self._ready.pop(index, None), due
+        if ready is not None and ready.is_current(tables, self.state):
+            if all(map(ready.optimizers.__getitem__, due)):
+                return self._ready.setdefault(index, ready)
+            # Those that are ready stay so, or tables that take turns would never all be.
+            wanted = [*due, *(at for at, each in enumerate(ready.optimizers) if each)]
+        # The old state goes first, so that there is room for the new.
+        del ready
+        optimizers: list[Optimizer | None] = [None] * len(tables)
+        for at in wanted:
+            optimizers[at] = self._state_of(tables[at], self.param_groups[index]).optimizer
+        return self._ready.setdefault(index, ReadyTables(tables, optimizers, self.state))
 
     def _settings(self, group: Group, steps: int) -> dict[str, Any]:
         """The native optimiser's settings for the step that follows that many."""

@@ -14,7 +14,7 @@ from ..distributed import ShardedTensor, _one_host
 from . import _host_view, _state
 from ._sharded_checkpoint import as_own_rows
 from ._sharded_view import view_of
-from ._state import State, StepCounter, TableState
+from ._state import State, TableState
 
 
 class ShardedState:
@@ -37,7 +37,6 @@ class ShardedState:
             self.optimizer = Optimizer(table._held, rule, lr=0, state=state)
         else:
             self.optimizer = start()
-        self.counter = StepCounter()
         for held in self.optimizer.state.values():
             _host_view.note_state(held, table._held)
         self.views = {

@@ -84,45 +84,11 @@ class HostState(torch.Tensor):
         return self.clone()
 
 
-class StepCounter:
-    """Reads and raises the "step" in a table's `State`, which is an int or a tensor.
-
-    A tensor is reached through its memory, since torch's `+= 1` would take as long as all the other
-    work that a small step does for the table.
-    """
-
-    _state: State
-    _tensor: torch.Tensor | None = None
-    _address = 0
-    _memory: Any = None
-
-    def read(self, state: State) -> int:
-        self._state, step = state, state["step"]
-        if type(step) is not torch.Tensor:
-            self._tensor = None
-        elif step is not self._tensor or step.data_ptr() != self._address:
-            self._follow(step)
-        return int(step if self._tensor is None else self._memory[()])
-
-    def add_one(self) -> None:
-        """Raises the count that was last read."""
-        if self._tensor is None:
-            self._state["step"] += 1
-        else:
-            self._memory[()] += 1
-
-    def _follow(self, step: torch.Tensor) -> None:
-        self._tensor = None
-        if step.is_cpu and step.dim() == 0 and step.dtype in (torch.float32, torch.float64):
-            self._memory = step.detach().numpy().data
-            self._tensor, self._address = step, step.data_ptr()
-
-
 class TableState:
     """The native optimiser for one table, over the tensors in that table's `State`."""
 
     def __init__(self, optimizer: Optimizer, state: State, is_in_files: bool) -> None:
-        self.optimizer, self.is_in_files, self.counter = optimizer, is_in_files, StepCounter()
+        self.optimizer, self.is_in_files = optimizer, is_in_files
         self._tensors: dict[str, HostState] = {}
         for name, table in optimizer.state.items():
             if getattr(state.get(name), "_table", None) is not table:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,21 +18,26 @@ from ._deferred import stored_gradient
 from ._gradient import Contribution, Gradient, Pending, for_owners, join
 from ._joint import Batch, JointGradient, JointTables, Member, Share
 from ._lookup import local_part
-from ._state import StepCounter
+from ._ready_tables import ReadyTables
 from ._weight import Weight
 
 # Sharded tables that take their steps in one call, by the first one's optimiser.
 _stepped_together: weakref.WeakKeyDictionary[Optimizer, JointTables] = weakref.WeakKeyDictionary()
 
 
-@dataclass(slots=True)
-class TableStep:
-    """One table's part of a step."""
+class GroupStep(NamedTuple):
+    """One parameter group's part of a step. Its optimisers have this step's settings and counts."""
 
+    tables: ReadyTables
+    gradients: list[Pending | None]
+    due: list[int]
+    """The indices of the tables that have a gradient."""
+
+
+class _ShardedStep(NamedTuple):
     weight: Weight
     optimizer: Optimizer
     gradient: Pending
-    counter: StepCounter
 
 
 def pending(weights: list[Weight]) -> list[Pending | None]:
@@ -66,29 +70,29 @@ def _parts_of(gradient: torch.Tensor | None) -> list[Pending] | None:
     return [Contribution(gradient.indices()[0], gradient.values())]
 
 
-def apply(steps: list[TableStep]) -> list[TableStep]:
-    """Updates the tables of one optimiser's step, from all of its groups, and returns those steps.
+def apply(groups: list[GroupStep]) -> None:
+    """Updates the tables of one optimiser's step, and counts the step for each.
 
-    Their optimisers have this step's settings and counts already. A sharded table gets the mean of
-    the ranks' gradients, and is left out if no rank has one.
+    A sharded table gets the mean of the ranks' gradients, and is left out if no rank has one.
     """
-    taken = [step for step in steps if not step.weight._handle.is_sharded]
-    _apply_here(taken)
-    if len(taken) == len(steps):
-        return taken
-    for ranks, some in by_ranks(steps, lambda step: step.weight._table).items():
-        if ranks is not None:
-            tables = [step.weight._table for step in some]
-            sent = for_owners(tables, [step.gradient for step in some])
-            with updating(Call.STEP, tables, *sent) as delivered:
-                _apply_delivered(some, delivered)
-            taken += [step for step, each in zip(some, delivered, strict=True) if each.is_used]
-    return taken
+    sharded, left_out = _apply_here(groups), set[Weight]()
+    for some in by_ranks(sharded, lambda step: step.weight._table).values():
+        tables = [step.weight._table for step in some]
+        sent = for_owners(tables, [step.gradient for step in some])
+        with updating(Call.STEP, tables, *sent) as delivered:
+            _apply_delivered(some, delivered)
+        left_out.update(
+            step.weight for step, each in zip(some, delivered, strict=True) if not each.is_used
+        )
+    for ready, _, due in groups:
+        ready.count_step(
+            [at for at in due if ready.weights[at] not in left_out] if left_out else due
+        )
 
 
-def _apply_delivered(steps: list[TableStep], delivered: list[Delivered]) -> None:
+def _apply_delivered(steps: list[_ShardedStep], delivered: list[Delivered]) -> None:
     """One native call for all the tables whose gradients have one type."""
-    alike: dict[object, list[tuple[TableStep, Delivered]]] = {}
+    alike: dict[object, list[tuple[_ShardedStep, Delivered]]] = {}
     turns: Counter[int] = Counter()
     for step, each in zip(steps, delivered, strict=True):
         # Two weights over one table take their steps in turn.
@@ -105,22 +109,33 @@ def _apply_delivered(steps: list[TableStep], delivered: list[Delivered]) -> None
         _stepped_together[first].step(optimizers, batch, torch.cat(rows))
 
 
-def _apply_here(steps: list[TableStep]) -> None:
-    """Tables whose gradients came from one lookup of a collection take their step in one call."""
+def _apply_here(groups: list[GroupStep]) -> list[_ShardedStep]:
+    """Updates the tables that are not sharded, and returns the steps of the others.
+
+    Tables whose gradients came from one lookup of a collection take their step in one call.
+    """
+    sharded = []
     together: dict[JointGradient, list[Optimizer | None]] = {}
-    for step in steps:
-        if type(gradient := step.gradient) is Share:
-            whole, index = gradient.whole, gradient.table_index
-            if whole.joint.tables[index] is step.weight._table:
-                if whole not in together:
-                    together[whole] = [None] * len(whole.joint.tables)
-                together[whole][index] = step.optimizer
+    for ready, gradients, _ in groups:
+        for weight, optimizer, part in zip(ready.weights, ready.optimizers, gradients, strict=True):
+            if part is None or optimizer is None:
                 continue
-        ids, rows, offsets, weights, _ = gradient.plain()
-        bags: Any = {} if offsets is None else {"offsets": offsets, "weights": weights}
-        step.optimizer.step(ids, rows, bounds="zero", **bags)
+            if weight._handle.is_sharded:
+                sharded.append(_ShardedStep(weight, optimizer, part))
+                continue
+            if type(part) is Share:
+                whole, index = part.whole, part.table_index
+                if whole.joint.tables[index] is weight._table:
+                    if whole not in together:
+                        together[whole] = [None] * len(whole.joint.tables)
+                    together[whole][index] = optimizer
+                    continue
+            ids, rows, offsets, weights, _ = part.plain()
+            bags: Any = {} if offsets is None else {"offsets": offsets, "weights": weights}
+            optimizer.step(ids, rows, bounds="zero", **bags)
     for whole, optimizers in together.items():
         whole.joint.step(optimizers, whole.batch, whole.rows)
+    return sharded
 
 
 def refuse_replicas(weight: torch.Tensor, is_sharded: bool) -> None:
