@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
+use super::batches::batches;
 use super::host_arguments::HostArguments;
 use super::{NewArrays, Output, Part, RowSlice, Submission};
 use crate::backend::cpu::HostRows;
@@ -15,11 +16,11 @@ use crate::{Error, Result};
 
 /// A part this large keeps every thread busy, and its own loops know how best to write so much.
 const LARGE_PART_BYTES: usize = 16 << 20;
-/// Enough to hide the start of a task, when nothing has been prefetched yet.
-const MOST_TASK_BYTES: usize = 512 << 10;
-const LEAST_TASK_BYTES: usize = 32 << 10;
-/// So that threads that join at different times finish together.
-const TASKS_PER_THREAD: usize = 4;
+/// Enough to hide the start of a piece, when nothing has been prefetched yet.
+const MOST_PIECE_BYTES: usize = 512 << 10;
+const LEAST_PIECE_BYTES: usize = 32 << 10;
+/// So that the threads' shares can be about equal.
+const PIECES_PER_THREAD: usize = 4;
 
 /// A part, ready for any thread to run.
 struct Read<'a> {
@@ -27,6 +28,13 @@ struct Read<'a> {
     operands: HostOperands<'a>,
     out: HostRows,
     /// About how many bytes it fetches.
+    cost: usize,
+}
+
+/// Some of a read's output rows.
+struct Piece<'a> {
+    read: &'a Read<'a>,
+    rows: Range<usize>,
     cost: usize,
 }
 
@@ -150,23 +158,25 @@ unsafe fn run_as_one_job<'a>(mut reads: impl Iterator<Item = &'a Read<'a>> + Clo
             return threads::alone(|| reads.try_for_each(run));
         }
         let threads = worthwhile.min(threads::count());
-        let task_bytes =
-            (bytes / (threads * TASKS_PER_THREAD)).clamp(LEAST_TASK_BYTES, MOST_TASK_BYTES);
-        let tasks: Vec<_> = reads.flat_map(|read| read.tasks(task_bytes)).collect();
-        threads::try_for_each_on(tasks.len(), threads, |task| {
-            let (read, rows) = tasks[task].clone();
-            // SAFETY: the caller answers for the memory, and no two tasks have the same rows.
-            threads::alone(|| unsafe { read.run(rows) })
+        let piece_bytes =
+            (bytes / (threads * PIECES_PER_THREAD)).clamp(LEAST_PIECE_BYTES, MOST_PIECE_BYTES);
+        let pieces: Vec<_> = reads.flat_map(|read| read.pieces(piece_bytes)).collect();
+        let batches = batches(pieces.iter().map(|piece| piece.cost), threads);
+        threads::try_for_each_on(batches.len(), threads, |batch| {
+            // SAFETY: the caller answers for the memory, and no two pieces have the same rows.
+            let run = |piece: &Piece<'_>| unsafe { piece.read.run(piece.rows.clone()) };
+            threads::alone(|| pieces[batches[batch].clone()].iter().try_for_each(run))
         })
     })
 }
 
 impl Read<'_> {
-    /// Ranges of the output's rows that cost about `task_bytes` each.
-    fn tasks(&self, task_bytes: usize) -> impl Iterator<Item = (&Self, Range<usize>)> {
-        let count = self.part.rows.count;
-        let each = count.div_ceil(self.cost.div_ceil(task_bytes).max(1)).max(1);
-        (0..count).step_by(each).map(move |first| (self, first..count.min(first + each)))
+    /// Pieces that cost at most about `bytes` each.
+    fn pieces(&self, bytes: usize) -> impl Iterator<Item = Piece<'_>> {
+        let (count, pieces) = (self.part.rows.count, self.cost.div_ceil(bytes).max(1));
+        let (each, cost) = (count.div_ceil(pieces).max(1), self.cost / pieces);
+        let piece = move |first| Piece { read: self, rows: first..count.min(first + each), cost };
+        (0..count).step_by(each).map(piece)
     }
 
     /// Fills these of the part's output rows.

@@ -6,6 +6,7 @@ use std::sync::{Mutex, OnceLock};
 
 use smallvec::SmallVec;
 
+use super::batches::batches;
 use super::host_arguments::HostArguments;
 use super::{Part, Submission};
 use crate::Result;
@@ -122,12 +123,15 @@ impl Submission<'_> {
         threads::for_bytes(bytes, |worthwhile| {
             let threads = if worthwhile > 1 { worthwhile.min(threads::count()) } else { 1 };
             let mut order: Vec<usize> = (0..targets.len()).collect();
-            order.sort_unstable_by_key(|&index| Reverse(costs[index]));
+            order.sort_by_key(|&index| Reverse(costs[index]));
             let is_large = |&index: &usize| threads > 1 && costs[index] > bytes / (2 * threads);
             let (large, small) = order.split_at(order.partition_point(is_large));
+            let batches = batches(small.iter().map(|&index| costs[index]), threads);
             let for_each_target = |run: &(dyn Fn(usize) + Sync)| {
                 large.iter().copied().for_each(run);
-                threads::for_each(small.len(), threads, |task| threads::alone(|| run(small[task])));
+                threads::for_each(batches.len(), threads, |batch| {
+                    threads::alone(|| small[batches[batch].clone()].iter().copied().for_each(run));
+                });
             };
 
             let writes: Vec<_> = targets.iter().map(|_| OnceLock::new()).collect();

@@ -11,6 +11,7 @@
 //! same for all operations happens here: guards, ordering, bad ids, fences, capture and caches.
 #![allow(unsafe_code)]
 
+mod batches;
 mod cpu_reads;
 mod cpu_writes;
 mod direct;

@@ -13,7 +13,7 @@ use pyo3::types::PyTuple;
 use crate::argument::Argument;
 use crate::bags::Bags;
 use crate::call::{detached, dispose, exception, parse};
-use crate::lent::lock;
+use crate::lent::{Loans, lock};
 use crate::request::{CallOptions, Reading};
 use crate::source::{Open, Source};
 use crate::table::{Keeper, Table};
@@ -54,6 +54,10 @@ struct Member {
 struct Built {
     core: ManuallyDrop<hostgather::Collection>,
     tables: Vec<Py<Table>>,
+    /// If not, it is current until a table is closed.
+    may_move: bool,
+    /// What one row of every table costs.
+    row_cost: usize,
 }
 
 impl Drop for Built {
@@ -63,22 +67,15 @@ impl Drop for Built {
     }
 }
 
-/// The sources' tables during one call, and their collection.
-struct Opened<'py> {
-    built: Arc<Built>,
-    tables: Vec<Open<'py>>,
-}
-
-impl Opened<'_> {
-    /// Its loans keep the call's arrays alive.
-    fn first(&self) -> &Table {
-        self.tables[0].table.get()
+impl Built {
+    /// Those that keep a call's arrays alive.
+    fn loans(&self) -> &Loans {
+        &self.tables[0].get().loans
     }
 
     /// What that many ids cost, if the tables have equal shares of them.
     fn cost(&self, ids: usize) -> usize {
-        let each = ids.div_ceil(self.tables.len());
-        self.tables.iter().map(|open| open.table.get().cost(each)).fold(0, usize::saturating_add)
+        ids.div_ceil(self.tables.len()).saturating_mul(self.row_cost)
     }
 }
 
@@ -87,7 +84,12 @@ fn shape_and_type(layout: hostgather::Result<Layout>) -> PyResult<(Shape, hostga
 }
 
 impl Collection {
-    fn open<'py>(&self, py: Python<'py>, device: Device) -> PyResult<Opened<'py>> {
+    /// The collection, up to date, for work on `device`.
+    fn open(&self, py: Python<'_>, device: Device) -> PyResult<Arc<Built>> {
+        let latest = lock(py, &self.latest.0).clone();
+        if let Some(built) = latest.filter(|built| device.is_cpu() && !built.may_move) {
+            return Ok(built);
+        }
         let mut tables = Vec::with_capacity(self.members.len());
         for member in &self.members {
             tables.push(Source::open(member.source.bind(py), device)?);
@@ -97,7 +99,7 @@ impl Collection {
         };
         let latest = lock(py, &self.latest.0).clone();
         if let Some(built) = latest.filter(is_current) {
-            return Ok(Opened { built, tables });
+            return Ok(built);
         }
         let member = |(member, open): (&Member, &Open<'_>)| {
             CollectionTable::new(&open.tensor, &member.features).mode(member.mode)
@@ -109,12 +111,17 @@ impl Collection {
         let built = Arc::new(Built {
             core: ManuallyDrop::new(core.map_err(exception)?),
             tables: tables.iter().map(|open| open.table.clone().unbind()).collect(),
+            may_move: self.members.iter().any(|member| member.source.get().may_move(py)),
+            row_cost: tables
+                .iter()
+                .map(|open| open.table.get().cost(1))
+                .fold(0, usize::saturating_add),
         });
         for open in &tables {
             open.table.get().add_keeper(py, Arc::downgrade(&self.latest) as _);
         }
         self.latest.replace(py, Some(Arc::clone(&built)));
-        Ok(Opened { built, tables })
+        Ok(built)
     }
 
     fn settle<'py>(
@@ -154,17 +161,17 @@ impl Collection {
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, ids) = (ids.py(), Argument::integers(ids)?);
         let (reading, source) = self.settle(&ids, options)?;
-        let (bags, opened) =
+        let (bags, built) =
             (Bags::read(&reading.lane, ids, pooling)?, self.open(py, reading.lane.device)?);
-        let (core, (options, stream)) = (&*opened.built.core, reading.options(&bags.ids));
+        let (core, (options, stream)) = (&*built.core, reading.options(&bags.ids));
         // SAFETY: they are all lent below.
         let input = unsafe { bags.as_input() }?;
         let output =
             reading.output(None, || shape_and_type(core.pooled_layout(&input, &options)))?;
         // SAFETY: so is this.
         let out = output.memory.as_ref().map(|out| unsafe { out.as_output() }).transpose()?;
-        let (lent, cost) = (bags.arrays().chain(&output.memory), opened.cost(bags.ids.count()));
-        let made = opened.first().loans.lend(py, stream, lent, cost, || match out {
+        let (lent, cost) = (bags.arrays().chain(&output.memory), built.cost(bags.ids.count()));
+        let made = built.loans().lend(py, stream, lent, cost, || match out {
             Some(out) => core.gather_pooled_into(&input, out, &options).map(|()| None),
             None => core.gather_pooled(&input, &options).map(Some),
         })?;
@@ -180,8 +187,8 @@ impl Collection {
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, ids) = (ids.py(), Argument::integers(ids)?);
         let (reading, source) = self.settle(&ids, options)?;
-        let (ids, opened) = (reading.lane.input(ids)?, self.open(py, reading.lane.device)?);
-        let (core, (options, stream)) = (&*opened.built.core, reading.options(&ids));
+        let (ids, built) = (reading.lane.input(ids)?, self.open(py, reading.lane.device)?);
+        let (core, (options, stream)) = (&*built.core, reading.options(&ids));
         // SAFETY: they are lent below.
         let input = unsafe { ids.as_input() }?;
         let output = reading.output(None, || {
@@ -189,8 +196,8 @@ impl Collection {
         })?;
         // SAFETY: so is this.
         let out = output.memory.as_ref().map(|out| unsafe { out.as_output() }).transpose()?;
-        let (lent, cost) = ([&ids].into_iter().chain(&output.memory), opened.cost(ids.count()));
-        let made = opened.first().loans.lend(py, stream, lent, cost, || match out {
+        let (lent, cost) = ([&ids].into_iter().chain(&output.memory), built.cost(ids.count()));
+        let made = built.loans().lend(py, stream, lent, cost, || match out {
             Some(out) => core.gather_into(input, &ids_per_key, out, &options).map(|()| None),
             None => core.gather(input, &ids_per_key, &options).map(Some),
         })?;
@@ -213,7 +220,7 @@ impl Collection {
         if ids_per_key.is_some() && bags.mode.is_some() {
             return Err(PyValueError::new_err("a step takes offsets or ids_per_key, not both"));
         }
-        let (opened, mut steppings) =
+        let (built, mut steppings) =
             (self.open(py, lane.device)?, Vec::with_capacity(optimizers.len()));
         for optimizer in &optimizers {
             let stepping = optimizer.as_ref().map(|each| each.get().open(py, lane.device));
@@ -221,13 +228,13 @@ impl Collection {
         }
         let optimizers: Vec<_> =
             steppings.iter().map(|each| each.as_ref().map(Stepping::core)).collect();
-        let (core, stream) = (&*opened.built.core, lane.stream(gradients.device, bags.ids.device));
+        let (core, stream) = (&*built.core, lane.stream(gradients.device, bags.ids.device));
         let (options, lent) =
             (options.to_write(stream.as_ref()), bags.arrays().chain([&gradients]));
         // SAFETY: they are all lent below.
         let (input, ids, rows) =
             unsafe { (bags.as_input()?, bags.ids.as_input()?, gradients.as_input()?) };
-        opened.first().loans.lend(py, stream, lent, 0, || match &ids_per_key {
+        built.loans().lend(py, stream, lent, 0, || match &ids_per_key {
             Some(per_key) => core.step(&optimizers, ids, per_key, rows, &options),
             None => core.step_pooled(&optimizers, &input, rows, &options),
         })?;
@@ -236,8 +243,8 @@ impl Collection {
 
     fn cache(&self, py: Python<'_>, device: &str, nbytes: usize) -> PyResult<Vec<usize>> {
         let device = detached(py, || device.parse::<Device>())?;
-        let opened = self.open(py, device)?;
-        let core = &*opened.built.core;
+        let built = self.open(py, device)?;
+        let core = &*built.core;
         detached(py, || core.cache(device, nbytes))
     }
 }

@@ -49,6 +49,11 @@ impl Source {
         self.home.get()?.get().exchange()?.peek(tensor)
     }
 
+    /// Whether it may get another table, as one that wraps a torch tensor does.
+    pub fn may_move(&self, py: Python<'_>) -> bool {
+        lock(py, &self.bound).as_ref().is_none_or(|bound| bound.wrapped.is_some())
+    }
+
     /// The table as it was last bound, unless it is closed or its tensor may have moved.
     #[inline]
     fn unchanged<'py>(&self, py: Python<'py>) -> Option<Open<'py>> {
