@@ -3,13 +3,14 @@
 //! A wrapped torch tensor can move between calls, and a source then gets another table. The package
 //! does that. This only has to notice, quickly, when the package must be asked.
 
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use hostgather::Device;
 use hostgather::binding::Strided;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyString, PyTuple};
 use pyo3::{PyTraverseError, PyVisit, intern};
 
 use crate::entry;
@@ -29,7 +30,11 @@ struct Binding {
     table: Py<Table>,
     /// The tensor that the table borrows, and where its elements were then, if that can be seen.
     wrapped: Option<(Py<PyAny>, Option<Strided>)>,
+    /// The source's `torch_version` when its `lasting_table` was last called, or [`NEVER`].
+    lasting_version: AtomicI64,
 }
+
+const NEVER: i64 = -1;
 
 /// A source's table during one call.
 pub struct Open<'py> {
@@ -69,16 +74,36 @@ impl Source {
     /// The table, up to date, for work on `device`.
     #[inline]
     pub fn open<'py>(this: &Bound<'py, Self>, device: Device) -> PyResult<Open<'py>> {
+        if !device.is_cpu() {
+            return Self::open_for_device(this);
+        }
         let py = this.py();
-        if device.is_cpu()
-            && let Some(open) = this.get().unchanged(py)
+        this.get().unchanged(py).map_or_else(|| Self::ask(this, intern!(py, "table")), Ok)
+    }
+
+    /// A device keeps the memory pinned and may cache it, so torch's writes must be noticed too.
+    #[inline(never)]
+    fn open_for_device<'py>(this: &Bound<'py, Self>) -> PyResult<Open<'py>> {
+        let (py, source) = (this.py(), this.get());
+        let version: i64 = this.call_method0(intern!(py, "torch_version"))?.extract()?;
+        let binding = || lock(py, &source.bound).clone();
+        if binding().is_some_and(|bound| bound.lasting_version.load(Relaxed) == version)
+            && let Some(open) = source.unchanged(py)
         {
             return Ok(open);
         }
-        let method =
-            if device.is_cpu() { intern!(py, "table") } else { intern!(py, "lasting_table") };
+        let open = Self::ask(this, intern!(py, "lasting_table"))?;
+        if let Some(bound) = binding().filter(|bound| bound.table.is(&open.table)) {
+            bound.lasting_version.store(version, Relaxed);
+        }
+        Ok(open)
+    }
+
+    /// The table that one of the package's methods returns.
+    #[cold]
+    fn ask<'py>(this: &Bound<'py, Self>, method: &Bound<'py, PyString>) -> PyResult<Open<'py>> {
         let table = this.call_method0(method)?.cast_into::<Table>()?;
-        Ok(Open { tensor: table.get().tensor(py)?, table })
+        Ok(Open { tensor: table.get().tensor(this.py())?, table })
     }
 }
 
@@ -104,7 +129,11 @@ impl Source {
     ) {
         _ = self.home.set(home);
         let wrapped = wrapped.map(|tensor| (tensor.clone().unbind(), self.peek(tensor)));
-        let old = lock(py, &self.bound).replace(Arc::new(Binding { table, wrapped }));
+        let old = lock(py, &self.bound).replace(Arc::new(Binding {
+            table,
+            wrapped,
+            lasting_version: NEVER.into(),
+        }));
         // Not under the lock, since freeing a tensor can run Python code.
         drop(old);
     }
