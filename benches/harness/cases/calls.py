@@ -9,8 +9,8 @@ import hostgather as hg
 import hostgather.torch as hgt
 
 from ..bench import Bench
-from ..case import Race, case
-from ..steps import stepper
+from ..case import Call, Race, case
+from ..steps import EmptyFunction, stepper
 
 FEW, WIDTH, GIB = [1, 32], 64, 1 / 64
 
@@ -68,7 +68,8 @@ def embedding(bench: Bench, ids: int) -> Race:
     feats, tensor = bench.table(WIDTH, gib=GIB)
     ours = hgt.Embedding.from_pretrained(feats, freeze=False)
     torchs = nn.Embedding.from_pretrained(tensor, freeze=False, sparse=True)  # type: ignore[no-untyped-call]
-    return Race(ours, {"torch": torchs}, bench.ids(len(feats), ids))
+    ceilings = {"an empty `autograd.Function`": Call(EmptyFunction(1, ids, WIDTH))}
+    return Race(ours, {"torch": torchs}, bench.ids(len(feats), ids), ceilings=ceilings)
 
 
 @case(ids=FEW, runs_on="any")

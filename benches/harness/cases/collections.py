@@ -9,9 +9,10 @@ import hostgather.torch as hgt
 
 from ..bench import Bench
 from ..case import Call, Race, case
-from ..steps import RATE, fbgemm_module, stepper
+from ..steps import RATE, EmptyFunction, fbgemm_module, stepper
 
 WIDTHS = {"64": [64], "16 to 256": [16, 64, 128, 32, 256]}
+AUTOGRAD = "an empty `autograd.Function`"
 
 
 def _models(device: str, tables: int, widths: str, most_rows: int) -> tuple[Any, Any]:
@@ -48,14 +49,17 @@ def _race(bench: Bench, tables: int, widths: str, batch: int, length: int, train
     def theirs_pooled(ids: torch.Tensor) -> Any:
         return fbgemm(ids, offsets)
 
+    gradient = torch.randn(batch, sum(weight.shape[1] for weight in weights))
+    # FBGEMM has one parameter, and a collection has one for each table.
+    empty = EmptyFunction(tables, *gradient.shape)
     if not trains:
         return Race(
             Call(pooled, keyed, torch.Tensor.detach),
             {"FBGEMM": Call(theirs_pooled, read=torch.Tensor.detach)},
             draw,
             tolerance=1e-5,
+            ceilings={AUTOGRAD: Call(empty)},
         )
-    gradient = torch.randn(batch, sum(weight.shape[1] for weight in weights))
     optimizer = hgt.optim.RowwiseAdagrad(ours.parameters(), lr=RATE)
     small = tables // 2
     return Race(
@@ -72,6 +76,7 @@ def _race(bench: Bench, tables: int, widths: str, batch: int, length: int, train
         },
         draw,
         tolerance=1e-4,
+        ceilings={AUTOGRAD: Call(stepper(empty, gradient))},
     )
 
 

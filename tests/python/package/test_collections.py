@@ -409,6 +409,18 @@ def test_a_collection_follows_its_weights_through_copies_pickles_and_meta():
     assert_close(late(batch).values(), expected)
 
 
+def test_a_collection_follows_a_wrapped_tensor_that_moves():
+    def step_then_move(forward, model, optimizer, seed):
+        plain_step(forward, model, optimizer, seed)
+        rows.share_memory_()
+
+    ours, theirs = pair()
+    rows = theirs.embedding_bags["users"].weight.detach().clone()
+    ours.embedding_bags["users"].weight.data = rows
+    train_both(ours, theirs, step_then_move)
+    assert_close(rows, theirs.embedding_bags["users"].weight.detach())
+
+
 def test_the_native_calls_take_a_gpus_arrays_and_share_one_cache(cuda):
     ours, theirs = pair()
     assert ours.cache(1000, device="cuda:0") == {"users": 9, "goods": 31, "biases": 9}

@@ -182,6 +182,49 @@ def test_tables_of_one_group_keep_their_own_counts():
     assert_close(*found)
 
 
+def test_a_step_notices_other_parameters_rows_and_counts_since_the_last():
+    found = []
+    for home, optim in (hgt, hgt.optim), (nn, torch.optim):
+        tables = nn.ModuleList(
+            home.Embedding.from_pretrained(X + index, freeze=False) for index in range(3)
+        )
+        optimizer = optim.Adagrad(tables.parameters(), lr=0.1, lr_decay=0.5)
+        (group,), states = optimizer.param_groups, optimizer.state
+        first, second, _ = tables.parameters()
+
+        def step_all(tables=tables, optimizer=optimizer):
+            step(lambda ids: sum(table(ids) for table in tables), optimizer)
+
+        step_all()
+        group["params"].reverse()
+        step_all()
+        first.data = 2 * X
+        step_all()
+        states[first]["step"].data = torch.tensor(20.0)
+        step_all()
+        states[first], states[second] = states[second], states[first]
+        step_all()
+        del group["params"][0]
+        step_all()
+        counts = [int(states[weight]["step"]) for weight in tables.parameters()]
+        assert counts == [6, 23, 5]
+        found.append(tables.state_dict())
+    assert_close(*found)
+
+
+def test_tables_that_take_turns_are_readied_once_each(monkeypatch):
+    tables, made = nn.ModuleList(hgt.Embedding(3, 4) for _ in range(2)), []
+    ready = hgt._base_optimizer.ReadyTables
+    monkeypatch.setattr(
+        hgt._base_optimizer, "ReadyTables", lambda *given: made.append(1) or ready(*given)
+    )
+    optimizer = hgt.optim.Adam(tables.parameters())
+    for turn in range(7):
+        step(tables[turn % 2], optimizer)
+    assert [optimizer.state[table.weight]["step"] for table in tables] == [4, 3]
+    assert len(made) == 2
+
+
 def test_a_profile_names_zero_grad():
     module, optimizer = set_up(hgt, "SGD")
     step(module, optimizer)
