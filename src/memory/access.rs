@@ -9,13 +9,14 @@
 //! A device reads and writes after the call that queued its work has returned. Such work is queued
 //! under a guard and is known to a [`DeviceWork`], for which the host's readers and writers wait.
 
+mod by_span;
+
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use smallvec::SmallVec;
-
+pub(crate) use self::by_span::BySpan;
 use crate::Result;
 use crate::os::fork::PerProcess;
 use crate::os::{lock, stop};
@@ -73,39 +74,6 @@ pub(crate) fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
 pub(crate) enum Access {
     Read,
     Write,
-}
-
-/// Values found by the bytes that they use. An entry lasts for as long as its value.
-pub(crate) struct BySpan<T: ?Sized> {
-    entries: Mutex<Vec<(Span, Weak<T>)>>,
-    /// Spares a process that uses no device the lock.
-    was_used: AtomicBool,
-}
-
-impl<T: ?Sized> Default for BySpan<T> {
-    fn default() -> Self {
-        Self { entries: Mutex::default(), was_used: AtomicBool::new(false) }
-    }
-}
-
-impl<T: ?Sized> BySpan<T> {
-    pub(crate) fn insert(&self, span: Span, value: Weak<T>) {
-        self.was_used.store(true, Ordering::Release);
-        let mut entries = lock(&self.entries);
-        entries.retain(|(_, value)| value.strong_count() > 0);
-        entries.push((span, value));
-    }
-
-    /// The values that use any byte of `span`.
-    #[inline]
-    pub(crate) fn find(&self, span: &Span) -> SmallVec<[Arc<T>; 2]> {
-        if !self.was_used.load(Ordering::Acquire) {
-            return SmallVec::new();
-        }
-        let entries = lock(&self.entries);
-        let found = entries.iter().filter(|(used, _)| used.shares_bytes_with(span));
-        found.filter_map(|(_, value)| value.upgrade()).collect()
-    }
 }
 
 /// A device's queued work on a span.
