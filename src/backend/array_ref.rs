@@ -129,7 +129,7 @@ impl<'a> View<'a> {
             true => Place::Host(start),
             false => Place::Device(DevicePlace { device, address, owner: None }),
         };
-        Ok(Self::contiguous(place, shape.into(), dtype, extent))
+        Ok(Self::contiguous(place, Shape::from_slice(shape), dtype, extent))
     }
 
     #[inline]

@@ -98,8 +98,9 @@ impl Strided {
             let why = format!("DLPack cannot describe this array of {dtype}");
             return Err(Refusal::Description(why));
         }
-        let strides = strides.iter().map(|stride| (stride / size) as i64);
-        let axes = shape.iter().map(|&length| length as i64).chain(strides).collect();
+        let mut axes = SmallVec::new();
+        shape.iter().for_each(|&length| axes.push(length as i64));
+        strides.iter().for_each(|stride| axes.push((stride / size) as i64));
         let tensor = Tensor {
             data: *start,
             device_type,

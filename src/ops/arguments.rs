@@ -9,8 +9,9 @@ use crate::tensor::{DType, Layout, Shape};
 #[inline]
 pub(super) fn result_shape(table: &Layout, ids: &View<'_>) -> Result<Shape> {
     ids.check_ids()?;
-    let mut shape = ids.shape.clone();
-    shape.extend_from_slice(table.row_shape());
+    let mut shape = Shape::new();
+    // For so few axes, this is quicker than the calls of `memmove` that `extend_from_slice` makes.
+    ids.shape.iter().chain(table.row_shape()).for_each(|&axis| shape.push(axis));
     Ok(shape)
 }
 

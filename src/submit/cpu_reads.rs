@@ -11,7 +11,7 @@ use crate::backend::cpu::HostRows;
 use crate::backend::cpu_form::{self, HostOperands, RunReader};
 use crate::backend::{Array, Place};
 use crate::os::threads;
-use crate::tensor::HostIds;
+use crate::tensor::{HostIds, Shape};
 use crate::{Error, Result};
 
 /// A part this large keeps every thread busy, and its own loops know how best to write so much.
@@ -49,7 +49,7 @@ impl RowSlice {
 impl Submission<'_> {
     #[inline]
     pub(super) fn read_on_cpu(&self) -> Result<NewArrays> {
-        let is_on_a_device = self.parts.iter().any(|part| !part.table.states().is_empty());
+        let is_on_a_device = self.parts.iter().any(|part| part.table.is_on_a_device());
         // Looking for a device's bad id takes a lock that a launch may hold.
         if is_on_a_device && self.options.never_waits {
             return Err(Error::WouldWait);
@@ -59,7 +59,7 @@ impl Submission<'_> {
         for output in self.outputs {
             starts.push(match output {
                 Output::New { shape, dtype } => {
-                    new.push(Array::on_host(shape.clone(), *dtype)?);
+                    new.push(Array::on_host(Shape::from_slice(shape), *dtype)?);
                     new[new.len() - 1].as_ptr()
                 }
                 Output::Given(view) => {

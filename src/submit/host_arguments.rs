@@ -47,7 +47,8 @@ impl Submission<'_> {
         tables: impl IntoIterator<Item = Span>,
         read: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let mut spans: SmallVec<[_; 2]> = tables.into_iter().map(|s| (s, Access::Read)).collect();
+        let mut spans = SmallVec::<[_; 2]>::new();
+        tables.into_iter().for_each(|span| spans.push((span, Access::Read)));
         let first_output = spans.len();
         for output in self.outputs {
             if let Output::Given(out) = output

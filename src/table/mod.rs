@@ -15,7 +15,7 @@ mod stored;
 mod writes;
 
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 pub(crate) use id_maps::IdMaps;
@@ -34,6 +34,9 @@ use crate::memory::access::{self, Access};
 use crate::os::fork::PerProcess;
 use crate::os::lock;
 use crate::tensor::{DType, Encoding, HostTensor, Layout};
+
+/// Until one was, a call on the CPU need not lock a table's list of devices.
+static A_DEVICE_WAS_USED: AtomicBool = AtomicBool::new(false);
 
 /// A table in host memory whose rows can be gathered from the host and from any device.
 ///
@@ -315,6 +318,12 @@ impl UnifiedTensor {
         OnHost::new(array, stream)
     }
 
+    /// Whether any device has used the table.
+    #[inline]
+    pub(crate) fn is_on_a_device(&self) -> bool {
+        A_DEVICE_WAS_USED.load(Ordering::Acquire) && !lock(self.devices.get()).is_empty()
+    }
+
     pub(crate) fn states(&self) -> Vec<Arc<DeviceState>> {
         lock(self.devices.get()).clone()
     }
@@ -324,6 +333,7 @@ impl UnifiedTensor {
         if let Some(state) = states.iter().find(|state| state.device() == device) {
             return Ok(Arc::clone(state));
         }
+        A_DEVICE_WAS_USED.store(true, Ordering::Release);
         let state = Arc::new(DeviceState::open(self.stored.clone(), device)?);
         states.push(Arc::clone(&state));
         Ok(state)

@@ -129,7 +129,7 @@ impl Keeper for Latest {
             core.set_steps(old.steps()).map(|()| core)
         });
         if let Ok(core) = of_no_rows {
-            self.replace(py, Built::new(core, &[]));
+            self.replace(py, Built::new(core, &[], true));
         }
     }
 }
@@ -139,6 +139,8 @@ impl Keeper for Latest {
 struct Built {
     core: ManuallyDrop<hostgather::Optimizer>,
     tables: ForEachTable<Py<Table>>,
+    /// If not, it is current until a table is closed.
+    may_move: bool,
 }
 
 impl Drop for Built {
@@ -149,9 +151,9 @@ impl Drop for Built {
 }
 
 impl Built {
-    fn new(core: hostgather::Optimizer, tables: &[Open<'_>]) -> Arc<Self> {
+    fn new(core: hostgather::Optimizer, tables: &[Open<'_>], may_move: bool) -> Arc<Self> {
         let tables = tables.iter().map(|open| open.table.clone().unbind()).collect();
-        Arc::new(Self { core: ManuallyDrop::new(core), tables })
+        Arc::new(Self { core: ManuallyDrop::new(core), tables, may_move })
     }
 }
 
@@ -165,6 +167,10 @@ fn open_all<'py>(
         tables.push(Source::open(source.bind(py), device)?);
     }
     Ok(tables)
+}
+
+fn any_may_move(py: Python<'_>, sources: &[Py<Source>]) -> bool {
+    sources.iter().any(|source| source.get().may_move(py))
 }
 
 fn check_writable(tables: &[Open<'_>]) -> PyResult<()> {
@@ -191,6 +197,7 @@ fn with_state(
 /// An optimiser during one step.
 pub struct Stepping<'a, 'py> {
     sources: &'a [Py<Source>],
+    /// Empty for a step on the CPU of tables that cannot move.
     tables: ForEachTable<Open<'py>>,
     built: Arc<Built>,
 }
@@ -215,13 +222,18 @@ impl Optimizer {
 
     /// The optimiser, up to date, for a step on `device`.
     pub fn open<'py>(&self, py: Python<'py>, device: Device) -> PyResult<Stepping<'_, 'py>> {
+        if let Some(built) =
+            Some(self.latest(py)).filter(|built| device.is_cpu() && !built.may_move)
+        {
+            return Ok(Stepping { sources: &self.sources, tables: ForEachTable::new(), built });
+        }
         let (tables, mut built) = (open_all(py, &self.sources, device)?, self.latest(py));
         let is_same = |(old, now): (&Py<Table>, &Open<'_>)| old.is(&now.table);
         if built.tables.is_empty() || !built.tables.iter().zip(&tables).all(is_same) {
             let old = built;
             let core = with_state(py, &tables, old.core.algorithm(), old.core.hyperparameters())?;
             core.set_steps(old.core.steps()).map_err(exception)?;
-            built = Built::new(core, &tables);
+            built = Built::new(core, &tables, any_may_move(py, &self.sources));
             self.latest.replace(py, Arc::clone(&built));
             self.latest.follow_tables(py);
         }
@@ -243,7 +255,10 @@ impl Optimizer {
         let sources: ForEachTable<_> = [table].into_iter().chain(state).collect();
         let tables = open_all(py, &sources, Device::CPU)?;
         let core = with_state(py, &tables, parse(algorithm)?, settings.0)?;
-        Ok(Self { latest: Latest::new(py, Built::new(core, &tables)), sources })
+        Ok(Self {
+            latest: Latest::new(py, Built::new(core, &tables, any_may_move(py, &sources))),
+            sources,
+        })
     }
 
     /// An optimiser that makes its own state. `source_of` is called for each table of that.
@@ -265,7 +280,10 @@ impl Optimizer {
         }
         let mut tables = open_all(py, &sources[1..], Device::CPU)?;
         tables.insert_many(0, open);
-        Ok(Self { latest: Latest::new(py, Built::new(core, &tables)), sources })
+        Ok(Self {
+            latest: Latest::new(py, Built::new(core, &tables, any_may_move(py, &sources))),
+            sources,
+        })
     }
 
     fn state(&self, py: Python<'_>) -> Vec<Py<Source>> {
@@ -316,7 +334,7 @@ impl Optimizer {
             (options.to_write(stream.as_ref()), bags.arrays().chain([&gradients]));
         // SAFETY: they are all lent below.
         let (input, rows) = unsafe { (bags.as_input()?, gradients.as_input()?) };
-        let loans = &stepping.tables[0].table.get().loans;
+        let loans = &stepping.built.tables[0].get().loans;
         loans.lend(py, stream, lent, 0, || core.step_pooled(&input, rows, &options))?;
         stepping.finish(gradients.device)
     }
