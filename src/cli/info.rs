@@ -33,14 +33,14 @@ pub(super) fn run(Arguments { path, read }: &Arguments) -> Result<Report> {
     if picked || is_one_table && read.key.is_empty() {
         match describe(&*container, &options) {
             Ok(source) => tables.push((options.key.clone(), Ok(source))),
-            // Its columns are still worth describing.
+            // The columns make no single table, but can still be listed.
             Err(Error::Format { reason, .. }) if !picked && container.is_ambiguous(&options) => {
                 notes.push(reason);
             }
             Err(error) => return Err(error),
         }
     }
-    // Beside a table that was chosen unasked come the columns that it leaves out.
+    // If we chose the columns, also list those that were left out.
     let others = match tables.first() {
         Some((_, Ok(source))) => source.details.left_out.clone(),
         _ if read.key.is_empty() => keys

@@ -9,7 +9,7 @@ use crate::{OpenOptions, Progress};
 const BAR: &str = "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left";
 const COUNTER: &str = "{spinner} {bytes} read, {bytes_per_sec}";
 
-/// The bar goes from the screen when the last copy of the options is dropped.
+/// Adds a progress bar, which is cleared when the last copy of the options is dropped.
 pub(super) fn with_bar(options: OpenOptions) -> OpenOptions {
     let style = |template| ProgressStyle::with_template(template).expect("a valid template");
     let bar = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);

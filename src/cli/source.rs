@@ -69,7 +69,7 @@ fn number(text: &str) -> Result<Number, std::num::ParseFloatError> {
 }
 
 impl ReadArguments {
-    /// Of several keys it has none.
+    /// The options for opening. They have a key only if exactly one was given.
     pub(super) fn options(&self) -> OpenOptions {
         let mut options = OpenOptions::new();
         let read = &mut options.read;

@@ -2,8 +2,8 @@
 //!
 //! The policy is S3-FIFO (Yang and others, SOSP 2023). A new row is on probation in a small queue,
 //! and reaches the main one only if it is used again, there or soon after. A scan thus passes
-//! through without displacing the rows that matter. Rows that are announced have a third queue, and
-//! their first use is not counted as a second.
+//! through without displacing the rows that matter. Prefetched rows, here called announced, wait in
+//! a third queue, so that the prefetch does not count as a use.
 
 use std::io;
 
@@ -94,7 +94,8 @@ impl Cache {
         Ok(Self { capacity, row_bytes, rows, slots, buckets, ghosts, lengths: [0; 3], clock: 0 })
     }
 
-    /// Counts as a use. After a miss the caller is to read the row, and nobody reads it ahead.
+    /// Looks a row up, which counts as a use. After a miss the caller must read the row: any
+    /// read-ahead that has not begun is cancelled.
     pub(super) fn get(&mut self, row: u64) -> Lookup<'_> {
         let Some(index) = self.find(row) else { return Lookup::Miss };
         let slot = &mut self.slots[index];
@@ -136,7 +137,7 @@ impl Cache {
             Queue::Main => self.requeue(index, Queue::Main),
             Queue::Announced => self.requeue(index, Queue::Announced),
             Queue::Probation => {
-                // Its next use will be a second one.
+                // It has been used once, so its next use promotes it to the main queue.
                 slot.uses = 1;
                 self.requeue(index, Queue::Announced);
             }
@@ -248,7 +249,8 @@ impl Cache {
         }
     }
 
-    /// Moves an announced row, at its first use, to where it has earned a place.
+    /// Moves an announced row at its first use: to the main queue if it was used before, else to
+    /// probation.
     fn settle(&mut self, index: usize) {
         let known = std::mem::take(&mut self.slots[index].uses) > 0;
         self.requeue(index, if known { Queue::Main } else { Queue::Probation });

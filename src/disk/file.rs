@@ -1,4 +1,5 @@
-//! Reading rows from a table's files: deep and past the page cache, or as nearly so as the system allows.
+//! Reading rows from a table's files, with many reads in flight and O_DIRECT where the system
+//! allows.
 
 use std::fs::File;
 use std::io;
@@ -117,7 +118,7 @@ impl RowFile {
         let mut unfinished = Vec::new();
         let outcome = ring.run(|file| self.handle(file), || work.next(), &mut unfinished);
         outcome.unwrap_or_else(|error| self.give_up_ring(&error));
-        // A plain read finishes a short one, or else shows what is wrong.
+        // Retry short or failed reads one by one, which finishes them or reports the error.
         if !unfinished.is_empty() {
             let unfinished = unfinished.into_iter().chain(std::iter::from_fn(|| work.next()));
             work.note(self.read_one_by_one(unfinished));
@@ -128,7 +129,7 @@ impl RowFile {
         let run = || work.note(self.read_one_by_one(std::iter::from_fn(|| work.next())));
         thread::scope(|scope| {
             let spawn = || thread::Builder::new().name("hostgather-read".into());
-            // If the system gives fewer threads, they do all the work.
+            // If fewer threads can be started, those share all the work.
             let _ = (1..threads).try_for_each(|_| spawn().spawn_scoped(scope, run).map(drop));
             run();
         });

@@ -19,7 +19,7 @@ pub(crate) struct DiskFile {
     pub(super) path: PathBuf,
     /// The bytes that hold rows, in the table's order.
     pub(super) rows: Vec<Range<u64>>,
-    /// Of each read's offset and length.
+    /// What each read's offset and length must be a multiple of.
     pub(super) alignment: usize,
     pub(super) refusal_of_direct: Option<io::Error>,
     /// Direct, unless that was refused.
@@ -89,7 +89,8 @@ impl DiskFile {
     }
 }
 
-/// The name may be another file's by now, and a duplicate would share its flags with `file`.
+/// Opens `file` again with other flags. Its name may be another file's by now, and `dup` would
+/// share the flags.
 fn reopen(file: &File, flags: i32) -> io::Result<File> {
     File::options()
         .read(true)
@@ -101,7 +102,8 @@ fn reopen_buffered(file: &File) -> io::Result<File> {
     reopen(file, 0).inspect(|own| _ = rustix::fs::fadvise(own, 0, None, Advice::Random))
 }
 
-/// What O_DIRECT demands of offsets and lengths. Before Linux 6.1, which tells, a page will do.
+/// What O_DIRECT demands of offsets and lengths. Linux reports it from 6.1 on; otherwise assume a
+/// page.
 fn direct_alignment(file: &File) -> usize {
     let facts = rustix::fs::statx(file, c"", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN);
     let told = facts.map(|facts| facts.stx_dio_offset_align as usize).ok();

@@ -13,11 +13,12 @@ pub(super) struct Geometry {
     /// Which of the table's files.
     pub file: usize,
     pub first_row: u64,
-    /// Of that row.
+    /// Where the run's first row starts in the file.
     pub offset: u64,
     /// Not 0.
     pub row_bytes: usize,
-    /// Of each read's offset and length: a power of two, at most [`MOST_READ`].
+    /// What each read's offset and length must be a multiple of: a power of two, at most
+    /// [`MOST_READ`].
     pub alignment: usize,
 }
 

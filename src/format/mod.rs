@@ -151,7 +151,7 @@ pub(crate) fn choose(path: &Path, keys: &[String], key: Option<&str>) -> Result<
     Err(Error::Format { path: path.into(), reason })
 }
 
-/// A whole float fills a column of integers too, and leaves it one.
+/// A fill value. A whole float counts as an integer, so that an integer column keeps its type.
 pub(crate) fn fill_value(value: f64) -> Number {
     let is_whole = value.fract() == 0.0 && value.abs() < 2f64.powi(53);
     if is_whole { Number::Integer(value as i128) } else { Number::Float(value) }

@@ -85,7 +85,8 @@ pub(super) fn is_json(head: &[u8]) -> bool {
 }
 
 fn open_raw(input: Input, head: &[u8]) -> Result<Box<dyn Container>> {
-    // A repeated float can be all printable, as 0.7 is "333?", so it takes more than that.
+    // Being printable is not enough: the bytes of the float 0.7 are "333?". Look for separators
+    // too.
     let is_written_numbers = |text: &[u8]| {
         is_text(text)
             && text.iter().any(u8::is_ascii_digit)
@@ -132,7 +133,8 @@ pub(super) const TORCH_FILE: &str = "torch.save wrote this pickle, which is neve
     the tensor with safetensors.torch.save_file or numpy.save";
 const PICKLE: &str = "this is a pickle, which is never loaded; save the array as .npy";
 
-/// The remedy for a format whose signature is too long for raw numbers to show it by chance.
+/// If `head` has the signature of a format that we do not read, what to do about it. Only
+/// signatures that raw numbers would not match by chance are listed.
 fn refused(head: &[u8]) -> Option<&'static str> {
     // HDF5 may start after a block for the user, where MATLAB puts its own header.
     let is_hdf5 = |at| head.get(at..at + 8) == Some(b"\x89HDF\r\n\x1a\n");

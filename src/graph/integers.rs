@@ -16,7 +16,7 @@ use crate::{Error, Result};
 /// A 1-D array of integers that the CPU can read.
 pub(crate) struct Integers<'a> {
     array: ArrayRef<'a>,
-    /// Of an array that is on a device.
+    /// The host's copy, if the array is on a device.
     copy: Option<Array>,
 }
 

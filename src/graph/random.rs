@@ -13,13 +13,13 @@ impl Random {
         key.iter().fold(Self(0), |mut random, part| Self(random.next() ^ part)).restart()
     }
 
-    /// Neighbouring states would otherwise follow from neighbouring keys.
+    /// Scrambles the state, so that similar keys do not give similar sequences.
     #[inline]
     fn restart(mut self) -> Self {
         Self(self.next())
     }
 
-    /// One of many generators that this one stands for. It is the same whichever others are used.
+    /// An independent generator for `index`. It does not depend on which other branches are used.
     #[inline]
     pub(crate) fn branch(self, index: u64) -> Self {
         Self(self.0 ^ index.wrapping_mul(0xd134_2543_de82_ef95)).restart()

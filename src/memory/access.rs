@@ -139,7 +139,8 @@ impl Drop for Guard {
     }
 }
 
-/// Takes a place in line. The guard gives no right yet, and the lock must be dropped before it.
+/// Queues a request. The guard grants nothing yet, and the mutex must be unlocked before the guard
+/// is dropped.
 #[inline]
 fn join_line(wanted: &[(Span, Access)]) -> (Guard, MutexGuard<'static, Line>) {
     let locks = LOCKS.get();
@@ -172,7 +173,7 @@ fn wait_in_line(wanted: &[(Span, Access)]) -> Result<Guard> {
     Ok(guard)
 }
 
-/// Until one has, a reader need not look for device work to wait for.
+/// Whether any device has written a table. Until then, readers need not look for device work.
 #[inline]
 pub(crate) fn a_device_has_written() -> bool {
     LOCKS.get().a_device_has_written.load(Ordering::Acquire)
@@ -220,8 +221,8 @@ pub(crate) fn write(span: &Span) -> Result<Guard> {
     for_host(&[(span.clone(), Access::Write)])
 }
 
-/// Like [`for_host`], but gives `None` where that might wait. A write might wherever a device has the
-/// bytes, if only to update its cache.
+/// Like [`for_host`], but gives `None` where that might wait. A write might wait whenever a device
+/// maps the bytes, if only to update that device's cache.
 #[inline]
 pub(crate) fn try_for_host(wanted: &[(Span, Access)]) -> Option<Guard> {
     let (guard, line) = join_line(wanted);

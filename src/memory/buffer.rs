@@ -71,7 +71,7 @@ struct Bytes {
     checksums: OnceLock<Checksums>,
     /// Whether a view of it has been given out, through which it may be written unseen.
     is_viewed: AtomicBool,
-    /// For a copy of a file's rows: how to make writes last, which a flush cannot.
+    /// For a loaded copy of a file: what the error from `flush` tells the user to do instead.
     remedy_for_flush: OnceLock<&'static str>,
 }
 

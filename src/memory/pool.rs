@@ -16,7 +16,7 @@ use crate::{Error, Result};
 const CACHE_LINE: usize = 64;
 /// The system's allocator keeps smaller blocks at hand itself.
 const SMALLEST_POOLED: usize = 4096;
-/// Reading the limits takes too long to do it for less.
+/// For smaller blocks, skip the memory check: reading the limits is slow.
 const SMALLEST_CHECKED: usize = 64 << 20;
 
 static IDLE: PerProcess<Idle> = PerProcess::new();
@@ -46,7 +46,8 @@ impl Idle {
         // One of the wrong size is freed here, before another is allocated.
         let fits = |block: &Block| (len..=len.saturating_mul(2)).contains(&block.layout.size());
         let mut block = self.take_oversize().filter(fits)?;
-        // The kernel may have taken its pages, so they must be there to be had again.
+        // The kernel may have reclaimed its pages, so check that there is memory to fault them in
+        // again.
         MemoryLimits::now().check(len).ok()?;
         block.pages.as_mut()?.withdraw_offer(len);
         Some(block)
@@ -87,7 +88,7 @@ impl Pooled {
         let idle = (len >= SMALLEST_POOLED).then(|| IDLE.get().take(len));
         let block = match idle.flatten() {
             Some(block) => block,
-            // Idle blocks may be what is in the way.
+            // Free the idle blocks and try again.
             None => Block::allocate(len).or_else(|_| {
                 IDLE.get().clear();
                 Block::allocate(len)

@@ -34,7 +34,8 @@ pub(crate) struct Supply {
     pages: Pages,
     len: usize,
     nodes: usize,
-    /// For each huge page's worth that has been taken, whether it is one.
+    /// For each huge-page-sized range: `None` until it is committed, then whether it got a huge
+    /// page.
     taken: Vec<Mutex<Option<bool>>>,
 }
 
@@ -191,8 +192,8 @@ fn make_huge(file: &File, pages: &Pages, huge_page: usize, nodes: usize) -> io::
     pages.advise(start, HUGE_PAGE, Advice::Collapse)
 }
 
-/// Which small page to grow a huge page from. It lands on its seed's node, and small pages take the
-/// nodes in turn, so always choosing the first would put them all on one.
+/// Which small page to grow a huge page from. The huge page lands on that page's NUMA node, and
+/// small pages are interleaved, so always choosing the first would put all huge pages on one node.
 fn seed_page(huge_page: usize, small_per_huge: usize, nodes: usize) -> usize {
     let first = huge_page * small_per_huge % nodes;
     (huge_page % nodes + nodes - first) % nodes % small_per_huge

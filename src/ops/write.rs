@@ -16,7 +16,7 @@ use crate::tensor::{DType, Float};
 use crate::{Error, Result};
 
 impl UnifiedTensor {
-    /// Sets the rows that `ids` name. Of repeated ids the last wins, whole.
+    /// Sets the rows that `ids` name. If an id repeats, its last row is the one written, in full.
     ///
     /// `rows` has the table's type, and the shape that a gather of `ids` would give or as many
     /// elements in one axis. A single row, in a row's shape, is written to every id.

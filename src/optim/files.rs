@@ -66,7 +66,7 @@ pub(super) fn open_or_create(
     let (file, own_file) = (identity(path)?, identity(&steps_path)?);
     let header = table_file.header_hash()?;
     let is_anothers = recorded.filter(|_| is_complete).is_some_and(|recorded| {
-        // Where both identities have changed, the files were copied together.
+        // If both identities have changed, the files were copied together and still match.
         recorded.file != file && recorded.steps_file == own_file
             || recorded.header != 0 && recorded.header != header
     });

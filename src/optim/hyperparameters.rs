@@ -17,7 +17,7 @@ pub struct Hyperparameters {
     /// Each row that a step names has this multiple of itself added to its gradient, or under
     /// [`Algorithm::AdamW`] shrinks by `lr` times that.
     pub weight_decay: f64,
-    /// Decides how `float16` and `bfloat16` rows are rounded.
+    /// The seed for the stochastic rounding of `float16` and `bfloat16` rows.
     pub seed: u64,
 }
 

@@ -45,7 +45,7 @@ pub unsafe fn from_arrow(
     schema: *const c_void,
     options: &OpenOptions,
 ) -> Result<UnifiedTensor> {
-    // SAFETY: the caller makes the same promises.
+    // SAFETY: the caller gives a valid `ArrowArray` and its schema, as `of_array` requires.
     settle(&unsafe { InMemory::of_array(array, schema) }?, options)
 }
 
@@ -81,7 +81,7 @@ pub unsafe fn from_arrow_stream(
     stream: *mut c_void,
     options: &OpenOptions,
 ) -> Result<UnifiedTensor> {
-    // SAFETY: the caller makes the same promises.
+    // SAFETY: the caller gives a valid `ArrowArrayStream`, as `of_stream` requires.
     settle(&unsafe { InMemory::of_stream(stream) }?, options)
 }
 

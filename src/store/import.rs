@@ -288,7 +288,8 @@ impl<'a> Import<'a> {
     }
 }
 
-/// Shards that the caller listed. Only a name asks for splits to be joined.
+/// Joins shards that the caller listed. Those of several splits are joined only if a name was
+/// given.
 fn join(
     folder: &Path,
     shards: &[PathBuf],
@@ -330,7 +331,7 @@ fn offer_to_skip(names: &[String], cause: &str) -> String {
     )
 }
 
-/// One table among many, whose faults may show only as it is read.
+/// Puts a table's name in the errors from reading it, for an import of many tables.
 struct Named(String, Source);
 
 impl Named {

@@ -98,7 +98,7 @@ impl ServedTables {
             return Ok(());
         };
         let given = served.given.load(Relaxed);
-        // The store's own, and the one that is closing.
+        // Two handles are the store's own and the one that is closing. Any more are still in use.
         if closing.handles() > 2 {
             return Ok(());
         }

@@ -22,7 +22,7 @@ pub(crate) fn container_of(
     Ok(if paths.len() == 1 { first } else { Box::new(Shards { first, paths, partitions }) })
 }
 
-/// Sorts as people count: `part-2` before `part-10`.
+/// Sorts in natural order: `part-2` before `part-10`.
 pub(crate) fn sort_naturally(paths: &mut [PathBuf]) {
     paths.sort_by_cached_key(|path| {
         let bytes = path.as_os_str().as_encoded_bytes();

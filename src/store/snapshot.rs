@@ -57,7 +57,8 @@ impl Snapshot {
         }
     }
 
-    /// It looks for each file when that is first used, which is safe only during a writer's turn.
+    /// A snapshot that finds each file at its first use, which is safe only under the writer's
+    /// lock.
     pub(super) fn of(directory: &Path, manifest: Manifest) -> Self {
         Self { directory: directory.into(), manifest }
     }

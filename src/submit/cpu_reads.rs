@@ -83,7 +83,7 @@ impl Submission<'_> {
                 _ => self.read_parts(&arguments, &starts),
             }
         }?;
-        // The rows may lack a write that a device called off for a bad id.
+        // Raise a device's pending bad id: it cancelled a write, which these rows would then lack.
         if is_on_a_device {
             self.parts.iter().try_for_each(|part| part.table.raise_unseen())?;
         }

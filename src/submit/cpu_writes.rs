@@ -157,7 +157,7 @@ impl Submission<'_> {
 }
 
 impl Target<'_> {
-    /// Keeps the caches true.
+    /// Updates the devices' caches of the written rows.
     fn note_write(&self, write: &HostWrite<'_>) -> Result<()> {
         self.parts[0].tables().for_each(|table| table.count_write());
         let mut outcome = Ok(());

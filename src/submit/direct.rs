@@ -186,7 +186,7 @@ impl Submission<'_> {
         })
     }
 
-    /// Keeps the caches true after a launch that wrote, and returns a fence that covers both. It does
+    /// Updates the caches after a launch that wrote, and returns a fence that covers both. It does
     /// so even if the launch failed, since its kernels may have run all the same.
     fn note_write(
         &self,

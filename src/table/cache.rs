@@ -10,12 +10,12 @@ impl UnifiedTensor {
     /// Keeps the rows with the highest `scores` in `device`'s memory, in at most `nbytes`, and
     /// returns how many that is. Gathers then read only the other rows across the link.
     ///
-    /// `scores` has a number for each row, such as its degree or its count in a sample epoch; of
-    /// equals, and without scores, the first rows are kept. The cache's index takes a quarter of a
-    /// byte for each row of the table out of the budget. Calling this again replaces the cache, so
-    /// a budget of 0 removes it. The host's table is neither copied nor reordered.
+    /// `scores` has a number for each row, such as its degree or its count in a sample epoch. Ties
+    /// go to the lower row, and with no scores the first rows are kept. The cache's index takes a
+    /// quarter of a byte for each row of the table out of the budget. Calling this again replaces
+    /// the cache, so a budget of 0 removes it. The host's table is neither copied nor reordered.
     ///
-    /// Writes through this library keep every cache of the same bytes true. After any other write,
+    /// Writes through this library update every cache of the same bytes. After any other write,
     /// call [`refresh`](Self::refresh).
     ///
     /// The host has no cache, nor has a device that cannot read the table in place; for them this

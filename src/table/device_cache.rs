@@ -1,4 +1,4 @@
-//! A device's copy of a table's hot rows, kept true across writes.
+//! A device's copy of a table's hot rows, kept up to date across writes.
 //!
 //! Filling a cache reads the table. So every function here needs a guard on the table, and leaves
 //! its fence among the table's pending work.
@@ -105,7 +105,8 @@ impl Cache {
         DeviceCache { rows, index: rows.plus(self.allotment.index_offset) }
     }
 
-    /// Makes the cache true for the next work on `queue`, which already waits for the table's writes.
+    /// Brings the cache up to date for the next work on `queue`, which already waits for the
+    /// table's writes.
     pub(crate) fn ready_for(
         &mut self,
         queue: &Queue<'_>,

@@ -18,8 +18,8 @@ use crate::error::warn_of_fallback;
 use crate::os::messages;
 use crate::{HostTensor, Result};
 
-/// After a refusal that may pass, the next call tries to map again. Each failure then multiplies
-/// the number of calls before the next try, since a try can take seconds.
+/// After a refusal that may be temporary, the next call tries to map again. Each failure then
+/// multiplies the number of calls before the next try, since a try can take seconds.
 const RETRY_GROWTH: u32 = 4;
 const MOST_CALLS_BETWEEN_RETRIES: u32 = 1 << 16;
 
@@ -201,7 +201,8 @@ impl DeviceState {
         }
     }
 
-    /// Brings the next try to map closer. A call that demands the direct route tries at once.
+    /// Counts a call towards the next retry of a refused mapping. Demanding the direct route
+    /// retries at once.
     fn count_call(&self, demanded: Option<Route>) {
         if self.mapped().is_none()
             && let Some(refused) = &mut *self.refused.lock()

@@ -31,7 +31,7 @@ impl Allotment {
         table_rows.div_ceil(ROWS_PER_ENTRY) * size_of::<[u32; 2]>()
     }
 
-    /// The most of a budget that does not go to rows.
+    /// The most bytes that a cache takes besides its rows.
     pub(crate) fn overhead(table_rows: usize) -> usize {
         Self::index_bytes(table_rows) + WORD
     }
@@ -118,7 +118,7 @@ pub(crate) fn choose(
         if bit == 0 {
             *chosen_before = chosen;
         }
-        // The count is kept to even if another language's thread is changing the scores.
+        // Never choose more than `count`, even if another language's thread is changing the scores.
         let (key, has_room) = (key(row), (chosen as usize) < count);
         if has_room && (key > threshold || key == threshold && ties > 0) {
             ties -= usize::from(key == threshold);

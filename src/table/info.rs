@@ -1,4 +1,4 @@
-//! What a table got.
+//! Reporting where a table lives, and how each device reads it.
 
 use super::{Route, UnifiedTensor};
 use crate::backend::{Device, Operation, Pinning};

@@ -96,7 +96,7 @@ impl MappedTable {
         &self.pending
     }
 
-    /// It holds for as long as the caller's guard.
+    /// The table as a kernel sees it, which is valid only while the caller holds its guard.
     pub(crate) fn on_device(&self) -> Result<DeviceTable<'_>> {
         Ok(DeviceTable { address: self.mapping().address()?, host: &self.table })
     }
@@ -121,7 +121,7 @@ impl MappedTable {
                 "a graph has captured this table, so its cache cannot change; cache first"
             ));
         }
-        // The old one goes first, so that the device never holds more than the larger budget.
+        // Free the old cache first, so that the device never holds more than the larger budget.
         self.pending.all().wait()?;
         *cache = None;
         if let Some((allotment, index)) = choice {
@@ -157,7 +157,8 @@ impl MappedTable {
         }
     }
 
-    /// Waits, on the caller's word that no graph will read the table again.
+    /// Waits for queued work, and marks the table as not captured. No graph may be replayed after
+    /// this.
     pub(crate) fn end_replays(&self) -> Result<()> {
         self.wait().map(|()| self.pending.set_captured(false))
     }
@@ -185,7 +186,8 @@ impl Drop for MappedTable {
     fn drop(&mut self) {
         let mut resources = self.resources.take().expect("dropped once");
         let captured = self.pending.is_captured();
-        // Once the cache is out of their reach, other tables' writes queue no more work for this one.
+        // Take the cache first, so that writes through other tables queue no more work for this
+        // one.
         let cache = self.pending.cache().lock().take_if(|_| !captured);
         self.pending.all().settle();
         resources.faults.get_mut().log_unseen(self.pending.all());

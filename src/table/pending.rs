@@ -15,8 +15,8 @@ use crate::tensor::HostTensor;
 
 static EVERY_TABLES: PerProcess<BySpan<PendingWork>> = PerProcess::new();
 
-/// Other threads hold it under a guard, where no pin may be dropped. So its owner takes the cache,
-/// which holds a pin, out before letting go.
+/// Other threads hold this under a guard, where no pin may be dropped. The cache holds a pin, so
+/// the owner must take the cache out before it drops its own reference.
 pub(crate) struct PendingWork {
     device: Device,
     span: Span,

@@ -18,7 +18,7 @@ pub(crate) struct Demand {
     pub access: Access,
     /// The route that the caller insists on.
     pub route: Option<Route>,
-    /// The plan's wish, which `route` and a capture overrule.
+    /// The plan's preference, which `route` and a capture overrule.
     pub prefers_staged: bool,
     pub capture: Capture,
 }
@@ -40,7 +40,8 @@ pub(crate) enum Capture {
     Impossible(&'static str),
 }
 
-/// Whether a device can use a table in place. Of several tables, the greatest decides.
+/// Whether a device can use a table in place. For several tables, the latest variant among them
+/// decides.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum MappingStatus {
     Mapped,

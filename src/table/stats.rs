@@ -114,8 +114,8 @@ impl CpuReads {
 /// As [`DeviceOperands::counters`](crate::backend::interface::DeviceOperands) has them.
 type Counts = [u64; 3];
 
-/// One device's counts of direct gathers. The host counts a plain one, and the kernel one that is
-/// cached or ordered, in a graph's replays too.
+/// One device's counts of direct gathers. The host counts plain gathers. The kernel counts cached
+/// and ordered ones, in a graph's replays too.
 #[derive(Default)]
 pub(crate) struct Counters {
     rows: u64,
@@ -139,8 +139,9 @@ impl Counters {
         }
     }
 
-    /// Where the kernel of a read that is about to be queued should count, unless the host can and
-    /// has. `only_it_knows` is for a cached or ordered one.
+    /// The counters for the kernel of a read that is about to be queued, or `None` if the host has
+    /// counted it. `only_it_knows` is for a cached or ordered read, which only the kernel can
+    /// count.
     pub(crate) fn for_read(
         &mut self,
         queue: &Queue<'_>,
@@ -148,7 +149,8 @@ impl Counters {
         only_it_knows: bool,
     ) -> Result<Option<DeviceAddress>> {
         if queue.is_capturing() {
-            // Nothing can be allocated now, so replays are counted only if a cache has done that.
+            // Nothing can be allocated during capture, so replays count only if the counters exist
+            // already.
             return self
                 .on_device
                 .as_ref()

@@ -76,7 +76,8 @@ impl Stored {
         }
     }
 
-    /// Why no device can read the table in place, if that is how it was opened and no fall-back.
+    /// Why no device can read the table in place, if the user opened it that way. That is no
+    /// fallback.
     pub(crate) fn why_staged(&self) -> Option<&'static str> {
         match self {
             Self::Pieces(pieces) if matches!(pieces.joining, Joining::Never) => {

@@ -24,11 +24,11 @@
 
 struct DLManagedTensorVersioned;
 
-// The level of this header. It rises when something is added; nothing is ever taken away.
+// The ABI version of this header. It rises when something is added; nothing is ever taken away.
 #define HG_ABI_VERSION 3
 
 // A contiguous array on the host or on a device. The library orders its own uses of it across
-// streams. Several threads may read it at once; one that fills or frees it must be alone.
+// streams. Several threads may read it at once; no other may use it while one fills or frees it.
 typedef struct hg_array hg_array;
 
 // The arrays of one batch. Calls that take it as const may run on several threads at once.
@@ -38,18 +38,18 @@ typedef struct hg_batch hg_batch;
 // launches as for one table.
 //
 // A batch has its ids key by key. Each table serves the keys that it names as its features, and a
-// result has the tables' features in order. Any number of threads may make any calls on it at once,
-// but for hg_collection_free.
+// result has the tables' features in order. Any number of threads may make any calls on it at
+// once, except hg_collection_free.
 typedef struct hg_collection hg_collection;
 
 // An optimiser whose state grows with its table. A row that goes to another id starts afresh.
 //
-// Any number of threads may make any calls on it at once, but for hg_dynamic_optimizer_free.
+// Any number of threads may make any calls on it at once, except hg_dynamic_optimizer_free.
 typedef struct hg_dynamic_optimizer hg_dynamic_optimizer;
 
 // A table of float32 rows that are named by raw ids. It starts empty, and grows without a copy.
 //
-// Any number of threads may make any calls on it at once, but for hg_dynamic_table_free. A forked
+// Any number of threads may make any calls on it at once, except hg_dynamic_table_free. A forked
 // child cannot use it.
 typedef struct hg_dynamic_table hg_dynamic_table;
 
@@ -84,7 +84,7 @@ typedef struct hg_named_arrays hg_named_arrays;
 
 // Trains a table in place. A step reads and writes only the rows that it names, and their state.
 //
-// Any number of threads may make any calls on it at once, but for hg_optimizer_free.
+// Any number of threads may make any calls on it at once, except hg_optimizer_free.
 typedef struct hg_optimizer hg_optimizer;
 
 // Samples the neighbourhood of some seeds, hop by hop. Any number of threads may use it at once.
@@ -97,7 +97,7 @@ typedef struct hg_store hg_store;
 
 // A table in host memory, whose rows can be gathered from the host and from any device.
 //
-// Any number of threads may make any calls on it at once, but for hg_table_close. A gather sees
+// Any number of threads may make any calls on it at once, except hg_table_close. A gather sees
 // each write whole or not at all. A forked child can use it on the CPU.
 typedef struct hg_table hg_table;
 
@@ -202,9 +202,9 @@ typedef struct hg_write_options {
 // A device that is present. The strings are static.
 typedef struct hg_device_info {
     size_t size;
-    // What to call it in this library, such as "cuda:0".
+    // Its name in this library's calls, such as "cuda:0".
     const char *device;
-    // What its maker calls it.
+    // The vendor's name for it.
     const char *name;
     // Its own memory; for the host, as limited by the cgroup.
     size_t memory_bytes;
@@ -221,15 +221,15 @@ typedef struct hg_dynamic_options {
     size_t max_rows;
     // "lru" or "lfu" lets a full table drop old ids. With NULL, one more id is an error.
     const char *evict;
-    // How often training must have seen an id before it gets a row. 0 is 1.
+    // How often training must have seen an id before it gets a row. 0 means 1.
     uint64_t admit_after;
-    // The sightings of at least this many ids with no row are remembered. 0 is 1.8 million.
+    // The sightings of at least this many ids with no row are remembered. 0 means 1.8 million.
     size_t max_waiting;
     // The standard deviation of a new row's values. NULL is 1.
     const float *init_std;
     // If not NULL, two bounds between which those values are uniform instead.
     const float *init_bounds;
-    // With an id, decides its row's first values.
+    // The seed of new rows' values, which depend only on it and on the row's raw id.
     uint64_t seed;
 } hg_dynamic_options;
 
@@ -267,7 +267,7 @@ typedef struct hg_hyperparameters {
     const double *eps;
     // Adam's two rates. NULL is 0.9 and 0.999.
     const double *betas;
-    // Decides how float16 and bfloat16 rows are rounded.
+    // The seed for the stochastic rounding of float16 and bfloat16 rows.
     uint64_t seed;
 } hg_hyperparameters;
 
@@ -379,7 +379,7 @@ typedef struct hg_loader_table {
     uint64_t of_edges;
 } hg_loader_table;
 
-// How to draw wrong links.
+// How to draw negative links.
 typedef struct hg_negatives {
     size_t size;
     // "binary" for random pairs, or "triplet" for random targets of each link's source.
@@ -407,7 +407,7 @@ typedef struct hg_seeds {
     const struct hg_view *times;
     // A label for each link, or NULL.
     const struct hg_view *labels;
-    // How to draw wrong links for each batch, or NULL.
+    // How to draw negative links for each batch, or NULL.
     const struct hg_negatives *negatives;
     // The edges that a sample of links leaves out: "links", "links_and_reverses", or NULL for none.
     const char *exclude;
@@ -462,7 +462,7 @@ typedef struct hg_loader_stats {
     uint64_t cache_hits;
 } hg_loader_stats;
 
-// How much a message matters. Lower is graver.
+// How much a message matters. Lower is more severe.
 typedef uint32_t hg_log_level;
 
 // Takes one message, which lasts only for the call. It may run on any thread, on several at once,
@@ -483,7 +483,7 @@ typedef struct hg_wrap_options {
     void *context;
 } hg_wrap_options;
 
-// How far an optimiser has come.
+// An optimiser's progress.
 typedef struct hg_optimizer_info {
     size_t size;
     // The steps taken. A checkpoint needs it, beside the table and the state.
@@ -518,7 +518,7 @@ typedef struct hg_sampler_options {
     const char *method;
 } hg_sampler_options;
 
-// What a table is. The pointers are good until it is closed.
+// A table's description. The pointers are valid until it is closed.
 typedef struct hg_table_info {
     size_t size;
     hg_dtype dtype;
@@ -546,7 +546,7 @@ typedef struct hg_mapping_info {
     hg_route route;
     // What the device was asked for and could not do, although it reads the table in place.
     hg_operations declined;
-    // Why the route is HG_ROUTE_STAGED, or NULL. It is good until the table is closed.
+    // Why the route is HG_ROUTE_STAGED, or NULL. It is valid until the table is closed.
     const char *fallback_reason;
     // The rows in the device's cache.
     size_t cached_rows;
@@ -581,7 +581,8 @@ typedef struct hg_stats {
 // By node type, in a disjoint sample: the seed that each node was sampled for.
 #define HG_BATCH_SUBGRAPH_IDS 4
 
-// By edge type: sources above targets, as positions in the ids of those two node types.
+// By edge type: a row of sources and a row of targets, as positions in the ids of their node
+// types.
 #define HG_BATCH_EDGE_INDEX 5
 
 // By edge type: the id of each edge.
@@ -599,7 +600,8 @@ typedef struct hg_stats {
 // The times that the seeds were given.
 #define HG_BATCH_SEED_TIMES 10
 
-// Links' sources above their targets, as positions in the ids. Binary negatives follow the links.
+// A row of the links' sources and a row of their targets, as positions in the ids. Binary
+// negatives follow the links.
 #define HG_BATCH_LINK_INDEX 11
 
 // With triplet negatives, a row of wrong targets for each link, as positions in the ids.
@@ -655,7 +657,7 @@ typedef struct hg_stats {
 // An id outside 0 to N-1 is an error.
 #define HG_BOUNDS_STRICT 3
 
-// The best that there is.
+// The library chooses the route.
 #define HG_ROUTE_AUTO 0
 
 // The CPU gathers, for the host.
@@ -761,7 +763,7 @@ typedef struct hg_stats {
 extern "C" {
 #endif // __cplusplus
 
-// The level of the library. It serves programs whose HG_ABI_VERSION is at most this.
+// The ABI version of the library, which serves programs whose HG_ABI_VERSION is at most this.
 uint32_t hg_abi_version(void);
 
 // The release, such as "0.1.0". The text is static.
@@ -778,7 +780,7 @@ hg_status hg_array_empty(hg_dtype dtype,
 // for its contents. Free it with hg_array_free.
 hg_status hg_array_copy_of(const struct hg_view *data, const char *device, struct hg_array **array);
 
-// Fills in every field of a view of the whole array, which is good until the array is freed.
+// Fills in every field of a view of the whole array, which is valid until the array is freed.
 hg_status hg_array_view(struct hg_array *array, struct hg_view *view);
 
 // Prepares a device array for work that the caller queues on `stream`: the stream waits for the
@@ -788,9 +790,9 @@ hg_status hg_array_use_on(const struct hg_array *array, void *stream);
 // Frees an array, even one that queued work still uses. NULL is allowed.
 void hg_array_free(struct hg_array *array);
 
-// Fills in a view of one of a batch's arrays, which is good until that is taken or the batch is
-// freed. `type_index` is 0 and `name` is NULL where they do not apply. An array that the batch
-// lacks is HG_MISSING_KEY.
+// Fills in a view of one of a batch's arrays, which is valid until that array is taken or the
+// batch is freed. `type_index` is 0 and `name` is NULL where they do not apply. An array that the
+// batch lacks is HG_MISSING_KEY.
 hg_status hg_batch_view(const struct hg_batch *batch,
                         hg_batch_part part,
                         size_t type_index,
@@ -905,8 +907,9 @@ hg_status hg_dynamic_table_new(size_t dim,
 
 // Looks up a batch to train on. Free the lookup with hg_lookup_free.
 //
-// Unless `admits` is 0, each id counts as seen, and those that are due get a row. Ids on a device
-// are read after the work on `stream`. After an error, such as a full table, nothing has changed.
+// Unless `admits` is 0, each id counts as seen, and gets a row once it has been seen `admit_after`
+// times. Ids on a device are read after the work on `stream`. After an error, such as a full
+// table, nothing has changed.
 hg_status hg_dynamic_table_look_up(const struct hg_dynamic_table *table,
                                    const struct hg_raw_ids *raw,
                                    uint32_t admits,
@@ -938,7 +941,7 @@ hg_status hg_dynamic_table_get_info(const struct hg_dynamic_table *table,
 hg_status hg_dynamic_table_save(const struct hg_dynamic_table *table,
                                 struct hg_named_arrays **checkpoint);
 
-// Makes the table what it was at a checkpoint, given as `count` names and views.
+// Replaces the table's contents with a checkpoint, given as `count` names and views.
 hg_status hg_dynamic_table_load(const struct hg_dynamic_table *table,
                                 const char *const *names,
                                 const struct hg_view *views,
@@ -950,8 +953,8 @@ hg_status hg_dynamic_table_load(const struct hg_dynamic_table *table,
 hg_status hg_dynamic_table_take_changes(const struct hg_dynamic_table *table,
                                         struct hg_named_arrays **changes);
 
-// Makes the table agree with the one that gave the changes. A gather by raw id sees all of them or
-// none. If an earlier set was missed, it is an error.
+// Applies a set from another table's hg_dynamic_table_take_changes. A gather by raw id sees all of
+// them or none. If an earlier set was missed, it is an error.
 hg_status hg_dynamic_table_apply_changes(const struct hg_dynamic_table *table,
                                          const char *const *names,
                                          const struct hg_view *views,
@@ -985,7 +988,7 @@ hg_status hg_dynamic_optimizer_set_hyperparameters(const struct hg_dynamic_optim
 hg_status hg_dynamic_optimizer_save(const struct hg_dynamic_optimizer *optimizer,
                                     struct hg_named_arrays **state);
 
-// Makes the state what it was when it was saved. Load the table's checkpoint first.
+// Restores the state from hg_dynamic_optimizer_save. Load the table's checkpoint first.
 hg_status hg_dynamic_optimizer_load(const struct hg_dynamic_optimizer *optimizer,
                                     const char *const *names,
                                     const struct hg_view *views,
@@ -1019,10 +1022,10 @@ hg_status hg_graph_save(const struct hg_graph *graph, struct hg_store *store, co
 // Counts a graph's types.
 hg_status hg_graph_get_info(const struct hg_graph *graph, struct hg_graph_info *info);
 
-// Describes a node type. The name is good until the graph is freed.
+// Describes a node type. The name is valid until the graph is freed.
 hg_status hg_graph_node_type(const struct hg_graph *graph, size_t index, struct hg_node_type *info);
 
-// Describes an edge type. The relation is good until the graph is freed.
+// Describes an edge type. The relation is valid until the graph is freed.
 hg_status hg_graph_edge_type(const struct hg_graph *graph, size_t index, struct hg_edge_type *info);
 
 // Frees the handle. Its samplers keep the graph. NULL is allowed.
@@ -1035,7 +1038,7 @@ hg_status hg_id_map_new(const struct hg_raw_ids *raw, struct hg_id_map **map);
 // Like hg_id_map_new, with each distinct value once, in order of first appearance.
 hg_status hg_id_map_from_values(const struct hg_raw_ids *values, struct hg_id_map **map);
 
-// Maps, in place, what hg_id_map_save wrote, or the map of the table of that name.
+// Opens, without a copy, what hg_id_map_save wrote, or the id map of the table of that name.
 hg_status hg_id_map_load(const struct hg_store *store, const char *key, struct hg_id_map **map);
 
 // Saves a copy, atomically, in place of any entry of that name.
@@ -1132,7 +1135,7 @@ hg_status hg_table_with_id_map(const struct hg_table *table,
 // Gives the raw ids of the table's rows, or NULL if it has none. Free it with hg_id_map_free.
 hg_status hg_table_id_map(const struct hg_table *table, struct hg_id_map **map);
 
-// The same for the labels of a table of category codes, in which a code is a row of the map.
+// Like hg_table_id_map, for the labels of a table of category codes. A code is a row of the map.
 hg_status hg_table_categories(const struct hg_table *table, struct hg_id_map **map);
 
 // Like hg_table_gather, by raw id. An unknown id fails this call with HG_UNKNOWN_ID or, with
@@ -1145,7 +1148,7 @@ hg_status hg_table_lookup(const struct hg_table *table,
 // Gives the number of arrays.
 hg_status hg_named_arrays_count(const struct hg_named_arrays *arrays, size_t *count);
 
-// Gives one array's name, as static text, and a view that is good until the arrays are freed.
+// Gives one array's name, as static text, and a view that is valid until the arrays are freed.
 hg_status hg_named_arrays_get(struct hg_named_arrays *arrays,
                               size_t index,
                               const char **name,
@@ -1240,10 +1243,9 @@ hg_status hg_optimizer_flush(const struct hg_optimizer *optimizer);
 // Frees an optimiser. The table keeps its trained rows. NULL is allowed.
 void hg_optimizer_free(struct hg_optimizer *optimizer);
 
-// Gives the plan of the table's gathers to `device`, as text that is good until the table is closed.
-hg_status hg_table_plan(const struct hg_table *table,
-                        const char *device,
-                        const char **plan);
+// Gives the plan of the table's gathers to `device`, as text that is valid until the table is
+// closed.
+hg_status hg_table_plan(const struct hg_table *table, const char *device, const char **plan);
 
 // Uses a plan that hg_table_tune found earlier, or "auto". Every plan gives the same rows.
 hg_status hg_table_set_plan(const struct hg_table *table, const char *device, const char *plan);
@@ -1289,7 +1291,7 @@ hg_status hg_table_prefetch(const struct hg_table *table,
                             const struct hg_view *ids,
                             const struct hg_gather_options *options);
 
-// Sets the rows that `ids` name. Of repeated ids the last wins, whole.
+// Sets the rows that `ids` name. If an id repeats, its last row is the one written, in full.
 //
 // `rows` is shaped as a gather's output is, or is a single row, for every id. With `rows` on a
 // device, the call may return once the work is queued. A bad id changes no row at all, and is
@@ -1355,10 +1357,9 @@ hg_status hg_store_create(const char *path,
 // Counts the entries.
 hg_status hg_store_count(const struct hg_store *store, size_t *count);
 
-// Gives the name of one of them, which is good until the next call that takes the store as not const.
-hg_status hg_store_key(const struct hg_store *store,
-                       size_t index,
-                       const char **key);
+// Gives the name of one entry, which is valid until the next call that takes the store as
+// non-const.
+hg_status hg_store_key(const struct hg_store *store, size_t index, const char **key);
 
 // Gives a table, which stays valid whatever happens to the store. Close it with hg_table_close.
 hg_status hg_store_get(const struct hg_store *store, const char *key, struct hg_table **table);
@@ -1400,9 +1401,9 @@ hg_status hg_table_synchronize(const struct hg_table *table);
 // Synchronises, and then waits until the writes to a writable file are on disk.
 hg_status hg_table_flush(const struct hg_table *table);
 
-// Waits for queued work, and frees the table whatever the status, which reports a bad id that
-// nobody has seen. No other call on the table may be running, and no graph that captured it may be
-// replayed again. NULL is allowed.
+// Waits for queued work and frees the table, even if it returns an error for a bad id that has not
+// been reported yet. No other call on the table may be running, and no graph that captured it may
+// be replayed again. NULL is allowed.
 hg_status hg_table_close(struct hg_table *table);
 
 #ifdef __cplusplus

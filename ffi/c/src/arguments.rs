@@ -27,7 +27,7 @@ pub(crate) unsafe fn borrow<'a, T>(handle: *const T, name: &str) -> Outcome<&'a 
     present(handle, name).map(|handle| unsafe { handle.as_ref() })
 }
 
-/// Stores what `make` gives. It is not run if there is nowhere to put that.
+/// Writes the result of `make` to `out`. If `out` is null, it fails without running `make`.
 ///
 /// # Safety
 /// `out` must be null or writable.
@@ -124,7 +124,7 @@ pub(crate) unsafe fn read_required<T: Growing>(given: *const T, name: &str) -> O
     unsafe { read(present(given, name)?.as_ptr(), name) }
 }
 
-/// The caller's array of structs, which are as far apart as the first says that it is long.
+/// Reads the caller's array of structs, whose stride is the `size` of the first.
 ///
 /// # Safety
 /// `given` must be null or hold `count` of them.
@@ -147,7 +147,7 @@ pub(crate) unsafe fn read_all<T: Growing>(
     (0..count).map(read_one).collect()
 }
 
-/// Fills the caller's struct, of any version, but for its size. Fields that we lack become zero.
+/// Fills the caller's struct, of any version, except its `size`. Fields that we lack become zero.
 ///
 /// # Safety
 /// `out` must be null, or as long as it says.
@@ -225,7 +225,7 @@ pub(crate) fn c_string(text: &str) -> CString {
     CString::new(text.replace('\0', "\\0")).unwrap_or_default()
 }
 
-/// Strings that stay where they are for as long as this lives, each kept once.
+/// Interned C strings, whose addresses stay valid for as long as this lives.
 #[derive(Default)]
 pub(crate) struct Strings(Mutex<BTreeSet<CString>>);
 

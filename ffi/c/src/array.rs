@@ -10,7 +10,7 @@ use crate::status::{Outcome, call, hg_status};
 use crate::view::{self, hg_view};
 
 /// A contiguous array on the host or on a device. The library orders its own uses of it across
-/// streams. Several threads may read it at once; one that fills or frees it must be alone.
+/// streams. Several threads may read it at once; no other may use it while one fills or frees it.
 pub struct hg_array {
     pub(crate) array: Array,
 }
@@ -47,7 +47,7 @@ pub unsafe extern "C" fn hg_array_copy_of(
     })
 }
 
-/// Fills in every field of a view of the whole array, which is good until the array is freed.
+/// Fills in every field of a view of the whole array, which is valid until the array is freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hg_array_view(array: *mut hg_array, view: *mut hg_view) -> hg_status {
     // SAFETY: the caller keeps the header's terms.

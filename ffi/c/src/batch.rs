@@ -23,7 +23,8 @@ pub const HG_BATCH_NODE_ROWS: hg_batch_part = 2;
 pub const HG_BATCH_NUM_SAMPLED_NODES: hg_batch_part = 3;
 /// By node type, in a disjoint sample: the seed that each node was sampled for.
 pub const HG_BATCH_SUBGRAPH_IDS: hg_batch_part = 4;
-/// By edge type: sources above targets, as positions in the ids of those two node types.
+/// By edge type: a row of sources and a row of targets, as positions in the ids of their node
+/// types.
 pub const HG_BATCH_EDGE_INDEX: hg_batch_part = 5;
 /// By edge type: the id of each edge.
 pub const HG_BATCH_EDGE_IDS: hg_batch_part = 6;
@@ -35,7 +36,8 @@ pub const HG_BATCH_NUM_SAMPLED_EDGES: hg_batch_part = 8;
 pub const HG_BATCH_INPUT_IDS: hg_batch_part = 9;
 /// The times that the seeds were given.
 pub const HG_BATCH_SEED_TIMES: hg_batch_part = 10;
-/// Links' sources above their targets, as positions in the ids. Binary negatives follow the links.
+/// A row of the links' sources and a row of their targets, as positions in the ids. Binary
+/// negatives follow the links.
 pub const HG_BATCH_LINK_INDEX: hg_batch_part = 11;
 /// With triplet negatives, a row of wrong targets for each link, as positions in the ids.
 pub const HG_BATCH_NEGATIVE_INDEX: hg_batch_part = 12;
@@ -102,9 +104,9 @@ impl hg_batch {
     }
 }
 
-/// Fills in a view of one of a batch's arrays, which is good until that is taken or the batch is
-/// freed. `type_index` is 0 and `name` is NULL where they do not apply. An array that the batch
-/// lacks is HG_MISSING_KEY.
+/// Fills in a view of one of a batch's arrays, which is valid until that array is taken or the
+/// batch is freed. `type_index` is 0 and `name` is NULL where they do not apply. An array that the
+/// batch lacks is HG_MISSING_KEY.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hg_batch_view(
     batch: *const hg_batch,

@@ -65,7 +65,7 @@ const BOUNDS: &[(hg_bounds, Bounds)] = &[
 
 /// How rows travel. Every route gives the same bytes.
 pub type hg_route = u32;
-/// The best that there is.
+/// The library chooses the route.
 pub const HG_ROUTE_AUTO: hg_route = 0;
 /// The CPU gathers, for the host.
 pub const HG_ROUTE_CPU: hg_route = 1;

@@ -18,8 +18,8 @@ use crate::view::{self, hg_view};
 /// launches as for one table.
 ///
 /// A batch has its ids key by key. Each table serves the keys that it names as its features, and a
-/// result has the tables' features in order. Any number of threads may make any calls on it at once,
-/// but for hg_collection_free.
+/// result has the tables' features in order. Any number of threads may make any calls on it at
+/// once, except hg_collection_free.
 pub struct hg_collection(Collection);
 
 /// One of a collection's tables.

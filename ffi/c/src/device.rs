@@ -11,9 +11,9 @@ use crate::status::{Failure, call, hg_status};
 #[repr(C)]
 pub struct hg_device_info {
     pub size: usize,
-    /// What to call it in this library, such as "cuda:0".
+    /// Its name in this library's calls, such as "cuda:0".
     pub device: *const c_char,
-    /// What its maker calls it.
+    /// The vendor's name for it.
     pub name: *const c_char,
     /// Its own memory; for the host, as limited by the cgroup.
     pub memory_bytes: usize,

@@ -16,7 +16,7 @@ use crate::view::hg_view;
 
 /// A table of float32 rows that are named by raw ids. It starts empty, and grows without a copy.
 ///
-/// Any number of threads may make any calls on it at once, but for hg_dynamic_table_free. A forked
+/// Any number of threads may make any calls on it at once, except hg_dynamic_table_free. A forked
 /// child cannot use it.
 pub struct hg_dynamic_table(pub(crate) DynamicTable);
 
@@ -25,7 +25,7 @@ pub struct hg_dynamic_table(pub(crate) DynamicTable);
 /// Until its step none of its ids is evicted, and until it is freed none of its rows is reused.
 pub struct hg_lookup {
     pub(crate) lookup: Lookup,
-    /// Of the raw ids.
+    /// The device that the raw ids were on.
     pub(crate) device: Device,
 }
 
@@ -37,15 +37,15 @@ pub struct hg_dynamic_options {
     pub max_rows: usize,
     /// "lru" or "lfu" lets a full table drop old ids. With NULL, one more id is an error.
     pub evict: *const c_char,
-    /// How often training must have seen an id before it gets a row. 0 is 1.
+    /// How often training must have seen an id before it gets a row. 0 means 1.
     pub admit_after: u64,
-    /// The sightings of at least this many ids with no row are remembered. 0 is 1.8 million.
+    /// The sightings of at least this many ids with no row are remembered. 0 means 1.8 million.
     pub max_waiting: usize,
     /// The standard deviation of a new row's values. NULL is 1.
     pub init_std: *const f32,
     /// If not NULL, two bounds between which those values are uniform instead.
     pub init_bounds: *const f32,
-    /// With an id, decides its row's first values.
+    /// The seed of new rows' values, which depend only on it and on the row's raw id.
     pub seed: u64,
 }
 
@@ -111,8 +111,9 @@ pub unsafe extern "C" fn hg_dynamic_table_new(
 
 /// Looks up a batch to train on. Free the lookup with hg_lookup_free.
 ///
-/// Unless `admits` is 0, each id counts as seen, and those that are due get a row. Ids on a device
-/// are read after the work on `stream`. After an error, such as a full table, nothing has changed.
+/// Unless `admits` is 0, each id counts as seen, and gets a row once it has been seen `admit_after`
+/// times. Ids on a device are read after the work on `stream`. After an error, such as a full
+/// table, nothing has changed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hg_dynamic_table_look_up(
     table: *const hg_dynamic_table,
@@ -219,7 +220,7 @@ pub unsafe extern "C" fn hg_dynamic_table_save(
     call(|| unsafe { give_handle(checkpoint, || Ok(borrow(table, "table")?.0.save()?.into())) })
 }
 
-/// Makes the table what it was at a checkpoint, given as `count` names and views.
+/// Replaces the table's contents with a checkpoint, given as `count` names and views.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hg_dynamic_table_load(
     table: *const hg_dynamic_table,
@@ -247,8 +248,8 @@ pub unsafe extern "C" fn hg_dynamic_table_take_changes(
     })
 }
 
-/// Makes the table agree with the one that gave the changes. A gather by raw id sees all of them or
-/// none. If an earlier set was missed, it is an error.
+/// Applies a set from another table's hg_dynamic_table_take_changes. A gather by raw id sees all of
+/// them or none. If an earlier set was missed, it is an error.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hg_dynamic_table_apply_changes(
     table: *const hg_dynamic_table,

@@ -15,7 +15,7 @@ use crate::view::{self, hg_view};
 
 /// An optimiser whose state grows with its table. A row that goes to another id starts afresh.
 ///
-/// Any number of threads may make any calls on it at once, but for hg_dynamic_optimizer_free.
+/// Any number of threads may make any calls on it at once, except hg_dynamic_optimizer_free.
 pub struct hg_dynamic_optimizer(DynamicOptimizer);
 
 /// Like hg_optimizer_new, for a table that grows. Free it with hg_dynamic_optimizer_free.
@@ -83,7 +83,7 @@ pub unsafe extern "C" fn hg_dynamic_optimizer_save(
     call(|| unsafe { give_handle(state, || Ok(borrow(optimizer, "optimizer")?.0.save()?.into())) })
 }
 
-/// Makes the state what it was when it was saved. Load the table's checkpoint first.
+/// Restores the state from hg_dynamic_optimizer_save. Load the table's checkpoint first.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hg_dynamic_optimizer_load(
     optimizer: *const hg_dynamic_optimizer,

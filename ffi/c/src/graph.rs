@@ -185,7 +185,7 @@ pub unsafe extern "C" fn hg_graph_get_info(
     call(|| unsafe { fill(info, || Ok(describe(&borrow(graph, "graph")?.typed))) })
 }
 
-/// Describes a node type. The name is good until the graph is freed.
+/// Describes a node type. The name is valid until the graph is freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hg_graph_node_type(
     graph: *const hg_graph,
@@ -200,7 +200,7 @@ pub unsafe extern "C" fn hg_graph_node_type(
     call(|| unsafe { fill(info, || describe(borrow(graph, "graph")?)) })
 }
 
-/// Describes an edge type. The relation is good until the graph is freed.
+/// Describes an edge type. The relation is valid until the graph is freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hg_graph_edge_type(
     graph: *const hg_graph,

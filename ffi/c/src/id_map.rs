@@ -119,7 +119,7 @@ pub unsafe extern "C" fn hg_id_map_from_values(
     })
 }
 
-/// Maps, in place, what hg_id_map_save wrote, or the map of the table of that name.
+/// Opens, without a copy, what hg_id_map_save wrote, or the id map of the table of that name.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hg_id_map_load(
     store: *const hg_store,

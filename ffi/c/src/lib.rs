@@ -35,10 +35,10 @@ mod view;
 
 use std::ffi::c_char;
 
-/// The level of this header. It rises when something is added; nothing is ever taken away.
+/// The ABI version of this header. It rises when something is added; nothing is ever taken away.
 pub const HG_ABI_VERSION: u32 = 3;
 
-/// The level of the library. It serves programs whose HG_ABI_VERSION is at most this.
+/// The ABI version of the library, which serves programs whose HG_ABI_VERSION is at most this.
 #[unsafe(no_mangle)]
 pub extern "C" fn hg_abi_version() -> u32 {
     HG_ABI_VERSION

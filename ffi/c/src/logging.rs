@@ -9,7 +9,7 @@ use log::{Level, LevelFilter};
 
 use crate::arguments::c_string;
 
-/// How much a message matters. Lower is graver.
+/// How much a message matters. Lower is more severe.
 pub type hg_log_level = u32;
 pub const HG_LOG_ERROR: hg_log_level = 1;
 pub const HG_LOG_WARNING: hg_log_level = 2;

@@ -51,7 +51,7 @@ pub unsafe extern "C" fn hg_table_id_map(
     unsafe { give_map(table, map, UnifiedTensor::id_map) }
 }
 
-/// The same for the labels of a table of category codes, in which a code is a row of the map.
+/// Like hg_table_id_map, for the labels of a table of category codes. A code is a row of the map.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hg_table_categories(
     table: *const hg_table,

@@ -44,7 +44,7 @@ pub unsafe extern "C" fn hg_named_arrays_count(
     call(|| unsafe { give(count, || Ok(present(arrays, "arrays")?.as_ref().0.len())) })
 }
 
-/// Gives one array's name, as static text, and a view that is good until the arrays are freed.
+/// Gives one array's name, as static text, and a view that is valid until the arrays are freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hg_named_arrays_get(
     arrays: *mut hg_named_arrays,

@@ -15,7 +15,7 @@ use crate::view::{self, hg_view};
 
 /// Trains a table in place. A step reads and writes only the rows that it names, and their state.
 ///
-/// Any number of threads may make any calls on it at once, but for hg_optimizer_free.
+/// Any number of threads may make any calls on it at once, except hg_optimizer_free.
 pub struct hg_optimizer(pub(crate) Optimizer);
 
 /// An optimiser's settings.
@@ -30,11 +30,11 @@ pub struct hg_hyperparameters {
     pub eps: *const f64,
     /// Adam's two rates. NULL is 0.9 and 0.999.
     pub betas: *const f64,
-    /// Decides how float16 and bfloat16 rows are rounded.
+    /// The seed for the stochastic rounding of float16 and bfloat16 rows.
     pub seed: u64,
 }
 
-/// How far an optimiser has come.
+/// An optimiser's progress.
 #[repr(C)]
 pub struct hg_optimizer_info {
     pub size: usize,

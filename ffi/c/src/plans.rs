@@ -8,7 +8,8 @@ use crate::status::{call, hg_status};
 use crate::table::hg_table;
 use crate::view::{self, hg_view};
 
-/// Gives the plan of the table's gathers to `device`, as text that is good until the table is closed.
+/// Gives the plan of the table's gathers to `device`, as text that is valid until the table is
+/// closed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hg_table_plan(
     table: *const hg_table,

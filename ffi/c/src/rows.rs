@@ -107,7 +107,7 @@ unsafe fn update(
     })
 }
 
-/// Sets the rows that `ids` name. Of repeated ids the last wins, whole.
+/// Sets the rows that `ids` name. If an id repeats, its last row is the one written, in full.
 ///
 /// `rows` is shaped as a gather's output is, or is a single row, for every id. With `rows` on a
 /// device, the call may return once the work is queued. A bad id changes no row at all, and is

@@ -22,7 +22,7 @@ pub struct hg_seeds {
     pub times: *const hg_view,
     /// A label for each link, or NULL.
     pub labels: *const hg_view,
-    /// How to draw wrong links for each batch, or NULL.
+    /// How to draw negative links for each batch, or NULL.
     pub negatives: *const hg_negatives,
     /// The edges that a sample of links leaves out: "links", "links_and_reverses", or NULL for none.
     pub exclude: *const c_char,
@@ -30,7 +30,7 @@ pub struct hg_seeds {
     pub node_types: *const usize,
 }
 
-/// How to draw wrong links.
+/// How to draw negative links.
 #[repr(C)]
 pub struct hg_negatives {
     pub size: usize,

@@ -81,7 +81,8 @@ pub unsafe extern "C" fn hg_store_count(store: *const hg_store, count: *mut usiz
     call(|| unsafe { give(count, || Ok(borrow(store, "store")?.keys.len())) })
 }
 
-/// Gives the name of one of them, which is good until the next call that takes the store as not const.
+/// Gives the name of one entry, which is valid until the next call that takes the store as
+/// non-const.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hg_store_key(
     store: *const hg_store,

@@ -11,7 +11,7 @@ use crate::status::{Outcome, call, hg_status};
 
 /// A table in host memory, whose rows can be gathered from the host and from any device.
 ///
-/// Any number of threads may make any calls on it at once, but for hg_table_close. A gather sees
+/// Any number of threads may make any calls on it at once, except hg_table_close. A gather sees
 /// each write whole or not at all. A forked child can use it on the CPU.
 pub struct hg_table {
     pub(crate) tensor: UnifiedTensor,
@@ -37,7 +37,7 @@ pub(crate) unsafe fn tensors<'a>(
     }
 }
 
-/// What a table is. The pointers are good until it is closed.
+/// A table's description. The pointers are valid until it is closed.
 #[repr(C)]
 pub struct hg_table_info {
     pub size: usize,
@@ -64,7 +64,7 @@ pub struct hg_mapping_info {
     pub route: hg_route,
     /// What the device was asked for and could not do, although it reads the table in place.
     pub declined: hg_operations,
-    /// Why the route is HG_ROUTE_STAGED, or NULL. It is good until the table is closed.
+    /// Why the route is HG_ROUTE_STAGED, or NULL. It is valid until the table is closed.
     pub fallback_reason: *const c_char,
     /// The rows in the device's cache.
     pub cached_rows: usize,
@@ -178,9 +178,9 @@ pub unsafe extern "C" fn hg_table_flush(table: *const hg_table) -> hg_status {
     })
 }
 
-/// Waits for queued work, and frees the table whatever the status, which reports a bad id that
-/// nobody has seen. No other call on the table may be running, and no graph that captured it may be
-/// replayed again. NULL is allowed.
+/// Waits for queued work and frees the table, even if it returns an error for a bad id that has not
+/// been reported yet. No other call on the table may be running, and no graph that captured it may
+/// be replayed again. NULL is allowed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hg_table_close(table: *mut hg_table) -> hg_status {
     // SAFETY: the caller keeps the header's terms.

@@ -38,10 +38,10 @@ pub struct hg_view {
 // SAFETY: it starts with its size, has no padding, and holds only numbers and pointers.
 unsafe impl Growing for hg_view {}
 
-/// A view of the caller's own memory, checked to lie inside that.
+/// A view of the caller's memory, checked to fit within its `bytes`.
 pub(crate) struct Checked {
     pub device: Device,
-    /// A scalar's is that of one element.
+    /// For a scalar, the layout of one element.
     pub layout: Layout,
     is_scalar: bool,
 }
@@ -64,7 +64,7 @@ impl hg_view {
         }
     }
 
-    /// `implied` is the shape of a view that has none.
+    /// Checks that the view fits its memory. `implied` is the shape to use if the view gives none.
     pub(crate) unsafe fn check(&self, name: &str, implied: Option<Shape>) -> Outcome<Checked> {
         let dtype = codes::dtype(self.dtype)?;
         let room = self.bytes.saturating_sub(self.offset);

@@ -42,7 +42,8 @@ impl<'py> Argument<'py> {
             let exchange = framework.get().exchange()?;
             let elements =
                 if is_output { exchange.output(object) } else { exchange.input(object) }?;
-            // A complex tensor may be conjugated in name only.
+            // Not complex tensors: torch may conjugate one lazily, by a flag that its memory does
+            // not show.
             let is_plain = !matches!(elements.dtype, DType::Complex64 | DType::Complex128)
                 && (exchange.serves_host || !elements.device.is_cpu());
             is_plain.then_some((framework, elements))?

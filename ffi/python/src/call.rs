@@ -190,14 +190,14 @@ pub fn sized<T: Send>(
     }
 }
 
-/// For a forked child, in which the other threads' calls never end.
+/// Resets the count in a forked child, where the other threads' calls will never end.
 #[pyfunction]
 pub fn forget_long_calls() {
     LONG_CALLS.store(0, Relaxed);
 }
 
-/// Runs a finaliser's `work` with the GIL, hidden from an exception that is on its way up. Once the
-/// interpreter has gone it does nothing.
+/// Runs a finaliser's `work` with the GIL, and with any pending exception set aside meanwhile. Once
+/// the interpreter has gone it does nothing.
 pub fn undisturbed(work: impl FnOnce(Python<'_>)) {
     Python::try_attach(|py| {
         let raised = PyErr::take(py);

@@ -42,7 +42,7 @@ struct Functions {
 // SAFETY: DLPack has the table stay as it is for the life of the process.
 unsafe impl Sync for Functions {}
 
-/// One framework's exchange table, with what the table cannot say.
+/// One framework's exchange table, with the facts about the framework that the table lacks.
 #[pyclass(frozen, module = "hostgather._native")]
 pub struct Exchange {
     functions: &'static Functions,
@@ -52,9 +52,9 @@ pub struct Exchange {
     pub serves_host: bool,
     /// Replaces the table's allocator. It takes a shape and the names of a type and a device.
     empty: Option<Py<PyAny>>,
-    /// Each is true of an array whose memory does not hold its values.
+    /// Predicates that are true of an array whose memory does not hold its values.
     unreadable: Vec<Py<PyAny>>,
-    /// Each is true of an array that must not be filled.
+    /// Predicates that are true of an array that must not be filled.
     unwritable: Vec<Py<PyAny>>,
 }
 

@@ -49,7 +49,8 @@ pub struct IdMap {
     visits: AtomicU32,
 }
 
-/// Lets a forked child tell that the lock belongs to a thread that it does not have.
+/// Counts a thread that may hold the lock, so that a forked child can tell that it would wait for
+/// ever.
 struct Visit<'a>(&'a IdMap);
 
 impl Drop for Visit<'_> {
@@ -190,7 +191,7 @@ fn with_id_maps(
     Ok(Table::new(detached(py, attach)?, table.writable))
 }
 
-/// The ids with which a gather under `bounds` is a lookup of `raw`.
+/// Turns raw ids into row numbers, as a lookup under `bounds` would.
 #[pyfunction]
 fn rows_of(py: Python<'_>, table: &Table, raw: &Raw, bounds: &str) -> PyResult<Array> {
     let (tensor, raw) = (table.tensor(py)?, raw.ids()?);

@@ -56,7 +56,8 @@ struct Ledger {
     recent_bytes: usize,
     /// Time of the oldest unreviewed call that borrowed a non-integer array.
     rows_since: Option<Instant>,
-    /// A buffer that is passed again and again costs no memory to hold.
+    /// Recently lent addresses. A buffer that is passed again and again is not counted as more
+    /// memory.
     last_addresses: SmallVec<[usize; 4]>,
 }
 
@@ -94,7 +95,8 @@ impl Ledger {
     }
 }
 
-/// No loan ends under the lock, since a producer's deleter may run Python code that comes back here.
+/// Loans are dropped outside the lock, since a producer's deleter may run Python code that
+/// re-enters.
 #[derive(Default)]
 pub struct Loans(Mutex<Ledger>);
 
@@ -109,7 +111,8 @@ impl Loans {
         bytes: usize,
         work: impl FnOnce() -> hostgather::Result<T> + Send,
     ) -> PyResult<T> {
-        // A stream can be the calling thread's own, so its work must not move to another thread.
+        // A per-thread default stream belongs to the caller, so work on a stream stays on this
+        // thread.
         let Some(stream) = stream else { return sized(py, bytes, work) };
         let lent =
             arrays.into_iter().filter(|array| !array.device.is_cpu()).filter_map(Memory::borrowed);

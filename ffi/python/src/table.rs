@@ -23,7 +23,7 @@ const BYTES_WORTH_DETACHING: usize = 32 << 10;
 pub struct Table {
     /// `None` once closed.
     tensor: Mutex<Option<Arc<UnifiedTensor>>>,
-    /// A read-only array may lie in writable memory, which is the easier kind to pin.
+    /// Whether Python may write. A read-only array is still pinned as writable if its memory is.
     pub writable: bool,
     /// Whether the memory is an array's that the program has too.
     #[pyo3(get)]
@@ -43,7 +43,8 @@ pub trait Keeper: Send + Sync {
     fn let_go(&self, py: Python<'_>);
 }
 
-/// A table during one call. If another thread closes it meanwhile, this is what frees it.
+/// Keeps a table alive during one call. If another thread closes it meanwhile, dropping this frees
+/// it.
 pub struct InUse(Option<Arc<UnifiedTensor>>);
 
 impl Deref for InUse {
@@ -66,7 +67,8 @@ impl Drop for InUse {
 
 impl Table {
     pub fn new(tensor: UnifiedTensor, writable: bool) -> Self {
-        // This waits for another handle on the table that is mapping it for a device.
+        // Release the GIL: `info` may wait for another thread that is mapping the table for a
+        // device.
         let backing = Python::attach(|py| py.detach(|| tensor.info().backing));
         // Even the narrowest row takes a read, a page or a cache line.
         let least_cost = match backing {

@@ -26,7 +26,7 @@ pub(super) const LINES_AHEAD: usize = 32;
 /// How many entries follow those of a block's rows, so that looking ahead needs no bounds check.
 /// They are only prefetched, and may be anything.
 pub(super) const PADDING: usize = 64;
-/// A row's first line is asked for this much earlier than the rest, to have its page found by then.
+/// A row's first line is prefetched this much earlier than the rest, to start its page walk.
 const TRANSLATION_LEAD: usize = 4;
 const BURST_ROWS: usize = 16;
 const LEAST_BURST_ROW_BYTES: usize = 1024;

@@ -137,20 +137,20 @@ impl Arithmetic {
 
 #[inline(never)]
 unsafe fn portable<T: Real, const N: usize>(work: impl RowLoop, elements: usize) {
-    // SAFETY: the duties of `Arithmetic::run`.
+    // SAFETY: the caller meets the conditions of `Arithmetic::run`.
     unsafe { work.run(Lanes::<T, N, 0>::new(elements)) }
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,f16c")]
 unsafe fn avx2(work: impl RowLoop, elements: usize) {
-    // SAFETY: the duties of `Arithmetic::run`.
+    // SAFETY: the caller meets the conditions of `Arithmetic::run`.
     unsafe { work.run(Lanes::<f32, WIDE, 8>::new(elements)) }
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512bw,f16c")]
 unsafe fn avx512(work: impl RowLoop, elements: usize) {
-    // SAFETY: the duties of `Arithmetic::run`.
+    // SAFETY: the caller meets the conditions of `Arithmetic::run`.
     unsafe { work.run(Lanes::<f32, WIDE, 16>::new(elements)) }
 }

@@ -22,7 +22,7 @@ pub(super) struct Block<'a> {
 pub(super) unsafe fn convert_block(block: Block<'_>, instructions: InstructionSet) {
     let elements = block.conversion.elements;
     if elements > 0 {
-        // SAFETY: the same duties.
+        // SAFETY: `Block` as a `RowLoop` needs what this function requires of its caller.
         unsafe { Arithmetic { elements, double: false, instructions }.run_in_f32(block) }
     }
 }

@@ -13,7 +13,7 @@ pub(super) struct Block<'a> {
     pub row_bytes: usize,
     pub out: *mut u8,
     pub out_stride: usize,
-    /// Whether to write round the caches, where the rows allow it.
+    /// Whether to use streaming stores, which bypass the caches, where the rows allow it.
     pub stream: bool,
 }
 
@@ -65,14 +65,14 @@ unsafe fn copy_narrow<const N: usize>(block: &Block<'_>) {
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
 unsafe fn copy_wide_avx2(block: &Block<'_>) {
-    // SAFETY: the caller's promises, and AVX2 is enabled.
+    // SAFETY: the block is as `copy_block` requires, and AVX2 is enabled.
     unsafe { copy_wide::<x86::Avx2>(block) }
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512bw")]
 unsafe fn copy_wide_avx512(block: &Block<'_>) {
-    // SAFETY: the caller's promises, and AVX-512 is enabled.
+    // SAFETY: the block is as `copy_block` requires, and AVX-512 is enabled.
     unsafe { copy_wide::<x86::Avx512>(block) }
 }
 
@@ -80,7 +80,7 @@ unsafe fn copy_wide_avx512(block: &Block<'_>) {
 #[inline(always)]
 unsafe fn copy_wide<L: Line>(block: &Block<'_>) {
     let &Block { row_bytes, out, out_stride, stream, .. } = block;
-    // SAFETY: the caller's promises, and each loop gets the output that it needs.
+    // SAFETY: the block is as `copy_block` requires, and each loop gets the output that it needs.
     unsafe {
         match (stream && out_stride == row_bytes, (out.addr() | row_bytes) % LINE) {
             (false, _) => store_rows::<L>(block),

@@ -42,7 +42,8 @@ pub(super) fn from_f16(bits: u16) -> f32 {
 #[inline(always)]
 pub(super) fn to_f16(value: f32) -> u16 {
     let magnitude = value.to_bits() & MAGNITUDE;
-    // The last place of a half is the unit of a subnormal `f16`, so the addition does the rounding.
+    // The last bit of 0.5 is worth the last bit of a subnormal `f16`, so adding it does the
+    // rounding.
     let subnormal = (value.abs() + 0.5).to_bits().wrapping_sub(0.5f32.to_bits());
     let to_even = 0xFFF + (magnitude >> DROPPED_BITS & 1);
     let normal = (magnitude + to_even).wrapping_sub(REBIAS) >> DROPPED_BITS;
@@ -81,7 +82,7 @@ pub(super) fn to_bf16_stochastically(value: f32, noise: u32) -> u16 {
 /// As [`to_bf16_stochastically`].
 #[inline(always)]
 pub(super) fn to_f16_stochastically(value: f32, noise: u32) -> u16 {
-    // Lifted by the least normal number, a subnormal has its last place where a normal one has.
+    // Adding the least normal number lines a subnormal's bits up with those of a normal one.
     let lifted = value.abs() + F16_LEAST_NORMAL;
     let subnormal = lifted.to_bits().wrapping_sub(F16_LEAST_NORMAL.to_bits());
     let normal = (value.to_bits() & MAGNITUDE).wrapping_sub(REBIAS);

@@ -68,7 +68,8 @@ impl<'a> Gradients<'a> {
                 Shares::Equal(fallible::collect((0..count).map(|bag| 1.0 / members(bag) as f64))?)
             }
             (Pooling::Max, _) => {
-                // SAFETY: the same duty.
+                // SAFETY: `new` requires what `winners` does: `rows` are the table's, and nothing
+                // writes them.
                 Shares::Winners(unsafe { winners(bags, rows, table, arithmetic) }?)
             }
         };

@@ -62,8 +62,8 @@ pub(super) fn update<T: Copy, const N: usize>(chunk: &mut [T; N], value: impl Fn
         *number = value(lane, *number);
     }
     *chunk = lanes;
-    // Left alone, the compiler may fill its vectors with one lane of many chunks, which is slow. It
-    // does that to no loop that has assembly in it.
+    // The empty assembly keeps the compiler from vectorising across chunks, with one lane of each
+    // in a vector, which is slow.
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     // SAFETY: there is no instruction.
     unsafe {
@@ -99,7 +99,7 @@ impl<T: Real, const N: usize, const F16_LANES: usize> Lanes<T, N, F16_LANES> {
         &mut bytemuck::cast_slice_mut(buffer).as_chunks_mut().0[..self.elements.div_ceil(N)]
     }
 
-    /// For a chunk past the row's last, it is the last one's.
+    /// The column at which a chunk starts. The last chunk is moved back to end with the row.
     #[inline(always)]
     pub(super) fn first_column(self, chunk: usize) -> usize {
         (chunk * N).min(self.elements - N)
@@ -169,7 +169,7 @@ impl<T: Real, const N: usize, const F16_LANES: usize> Lanes<T, N, F16_LANES> {
     pub(super) unsafe fn read_chunk(self, from: Stored, row: *const u8, column: usize) -> [T; N] {
         #[inline(always)]
         unsafe fn get<E, const N: usize>(elements: *const u8, column: usize) -> [E; N] {
-            // SAFETY: the duty of `read_chunk`.
+            // SAFETY: the caller of `read_chunk` vouches for `N` elements from `column` on.
             unsafe { elements.cast::<E>().add(column).cast::<[E; N]>().read_unaligned() }
         }
         // SAFETY: each arm reads `N` elements of its own type, and a quantised row starts with its scale.
@@ -200,7 +200,7 @@ impl<T: Real, const N: usize, const F16_LANES: usize> Lanes<T, N, F16_LANES> {
     /// As for [`read`](Self::read).
     #[inline(always)]
     pub(super) unsafe fn load(self, from: Float, row: *const u8, chunks: &mut [[T; N]]) {
-        // SAFETY: the same duty.
+        // SAFETY: `load` requires of its caller what `read` does.
         unsafe { self.read(Stored::Float(from), row, chunks, |chunk, values, _| *chunk = values) }
     }
 
@@ -267,7 +267,7 @@ impl<T: Real, const N: usize, const F16_LANES: usize> Lanes<T, N, F16_LANES> {
     ) {
         #[inline(always)]
         unsafe fn put<E, const N: usize>(row: *mut u8, column: usize, elements: [E; N]) {
-            // SAFETY: the duty of `store_chunk`.
+            // SAFETY: the caller of `store_chunk` vouches for `N` elements from `column` on.
             unsafe { row.cast::<E>().add(column).cast::<[E; N]>().write_unaligned(elements) }
         }
         // SAFETY: each arm writes `N` elements of its own type.

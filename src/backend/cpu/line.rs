@@ -75,7 +75,7 @@ pub(super) trait Line: Copy {
     /// Stores to an aligned line without bringing it into the caches. [`end_streaming`] must follow.
     #[inline(always)]
     unsafe fn stream(self, to: *mut u8) {
-        // SAFETY: the same requirements, and more.
+        // SAFETY: `stream` requires of its caller all that `store` does.
         unsafe { self.store(to) }
     }
 
@@ -109,7 +109,7 @@ impl Line for Portable {
     }
 }
 
-/// Asks for lines ahead of their use, into the cache that lets this CPU have the most under way.
+/// Prefetches lines, into the cache level at which this CPU can have the most misses in flight.
 #[derive(Clone, Copy)]
 pub(super) struct Prefetcher {
     to_first_level: bool,
@@ -150,7 +150,8 @@ impl Prefetcher {
         }
     }
 
-    /// Asks for the lines of a row, or for the first of a long one, whose rest the hardware finds.
+    /// Prefetches a row's lines, or only the first ones of a long row, whose rest the hardware
+    /// prefetches.
     #[inline(always)]
     pub(super) fn ask_for_row(self, start: *const u8, bytes: usize) {
         let (mut line, end) =

@@ -1,8 +1,8 @@
 //! What the host's CPU does to a table: gathering, pooling, writing, and an optimiser's step.
 //!
-//! Random rows miss every cache, so the time goes in waiting for memory. Each loop therefore asks
-//! for rows well before it uses them. A gather writes large results round the caches where that is
-//! faster, and elsewhere asks for the output's lines ahead too.
+//! Random rows miss every cache, so the time goes in waiting for memory. Each loop therefore
+//! prefetches rows well before it uses them. A gather writes large results with streaming stores
+//! where that is faster, and elsewhere prefetches the output's lines too.
 
 mod ahead;
 mod arithmetic;

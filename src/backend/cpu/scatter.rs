@@ -14,8 +14,8 @@ const BLOCK_IDS: usize = 2048;
 
 /// Updates row `rows[i]` of `table` with row `i` of `values`, skipping [`NO_ROW`].
 ///
-/// Each table row belongs to one thread, which takes the ids in order. So of repeated ids the last
-/// wins, whole, and sums come out the same on any number of threads.
+/// Each table row belongs to one thread, which takes the ids in order. So a repeated id's last row
+/// is the one written, and sums come out the same on any number of threads.
 ///
 /// # Safety
 /// `rows` must be rows of `table`, which nothing else touches meanwhile. `values` must have a row of
@@ -44,7 +44,8 @@ pub(crate) unsafe fn scatter(table: HostRows, rows: &[u64], values: HostRows, up
     });
 }
 
-/// Spreads runs of 16 rows evenly whatever the ids' pattern; runs, so that threads share few lines.
+/// The thread that writes `row`. A hash spreads any pattern of ids evenly, and runs of 16 rows stay
+/// together so that threads share few cache lines.
 #[inline(always)]
 fn owner(row: u64, owners: usize) -> usize {
     const GOLDEN_RATIO: u64 = 0x9E37_79B9_7F4A_7C15;

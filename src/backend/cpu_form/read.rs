@@ -77,6 +77,6 @@ pub(crate) unsafe fn gather_piece(
 ) -> Result<()> {
     let source = Source { table, conversion, first_byte: columns.start, is_for_device: true };
     let chunk = HostRows { start: chunk, row_bytes: columns.len(), row_stride: columns.len() };
-    // SAFETY: those are this function's own conditions.
+    // SAFETY: the caller holds the table's guard, and `chunk` has room for the piece.
     unsafe { cpu::gather(source, ids, rows, chunk) }
 }

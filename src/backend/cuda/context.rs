@@ -96,7 +96,7 @@ impl PrimaryContext {
 
     /// Like [`call`](Self::call), for a call that releases something. Returns whether it is gone.
     ///
-    /// A failure is a leak for good, which is worth a second try.
+    /// It tries twice, since a failure is a permanent leak.
     pub(super) fn release(&self, call: impl Fn(&Driver) -> Outcome) -> bool {
         let outcome = self.call(&call).or_else(|_| self.call(&call));
         log_failure(outcome);

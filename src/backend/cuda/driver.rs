@@ -225,7 +225,7 @@ pub(super) fn handle<T>(raw: usize) -> *mut T {
     std::ptr::with_exposed_provenance_mut(raw)
 }
 
-/// For calls that release something, whose failure has nobody to go to.
+/// Logs the failure of a release, which has no caller to return an error to.
 pub(super) fn log_failure(outcome: Outcome) {
     if let Err(failure) = outcome
         && !failure.is_shutdown()

@@ -31,7 +31,7 @@ const PER_THREAD_STREAM: RawStream = 2;
 pub(super) struct Gpu {
     facts: Facts,
     context: PrimaryContext,
-    /// Loaded with the first table, so that a GPU that they do not suit can still be staged to.
+    /// Loaded when the first table is mapped, so that staging works even where they do not load.
     kernels: OnceLock<Kernels>,
     /// Held while they are loaded, which can take seconds.
     loading: Mutex<()>,

@@ -52,7 +52,8 @@ struct User {
 /// Lets one GPU read one table. It must not be dropped under queued work or a guard of `access`.
 pub(super) struct Pin {
     user: Arc<User>,
-    /// The kernel would not see that a GPU has changed a disk file's pages, and so not save them.
+    /// Such a pin is never writable: Linux would not see a GPU's writes to a file, and so not save
+    /// them.
     is_on_disk: bool,
     _storage: Buffer,
 }
@@ -268,7 +269,7 @@ fn pin_union(
     );
     pinned.map_err(|refusal| {
         touched.iter_mut().for_each(|pinned| pinned.restore(user.context));
-        // Each further try would put those working pins at risk again.
+        // Do not retry if other pins were touched: each try risks losing them.
         Refusal { may_pass: refusal.may_pass && touched.is_empty(), ..refusal }
     })
 }
@@ -302,8 +303,9 @@ unsafe fn register(
     // SAFETY: the bytes stay mapped, which is this function's own condition.
     let attempt = |read_only| unsafe { Registration::new(context, bytes.clone(), read_only) };
     match (writable, allows_read_pin) {
-        // A write pin comes first even for a table that refuses writes: a read pin on private memory
-        // may hold pages that a later write leaves behind. Linux refuses one on a disk file's pages.
+        // Try a write pin first, even for a table that refuses writes: under a read pin, a later
+        // write to private memory may move the page and leave the GPU the old one. Linux refuses a
+        // write pin on a disk file's pages.
         (true, true) => attempt(false).or_else(|failure| match failure.code {
             code::INVALID_VALUE => attempt(true),
             _ => Err(failure),

@@ -39,7 +39,7 @@ pub(super) fn reach(sources: &[Rows], align: u64) -> u64 {
 }
 
 impl Rows {
-    /// The most bytes from a multiple of `align` to the end of a row that starts in that stretch.
+    /// The most bytes from a row's start, rounded down to `align`, to its end.
     fn reach(self, align: u64) -> u64 {
         let step = 1 << (self.stride | align).trailing_zeros();
         align - step + self.start % step + self.bytes
@@ -79,7 +79,8 @@ impl Launch {
             }
         };
 
-        // A small batch is spread thin, so that it is all in flight at once.
+        // A small batch is spread over all the multiprocessors, so that it is all in flight at
+        // once.
         let work = ids.saturating_mul(windows * u64::from(lanes));
         let per_sm = work.div_ceil(sms.into());
         let threads = plan
@@ -96,7 +97,8 @@ impl Launch {
         }
     }
 
-    /// For ids in address order, whose gain shrinks as the reads in flight span more of the table.
+    /// Limits the reads in flight. Ordering the ids gains less as those reads span more of the
+    /// table.
     pub(super) fn keep_reads_close(&mut self) {
         /// 256 KiB, which is still twice what fills PCIe 5.
         const WORDS_IN_FLIGHT: u32 = 16_384;

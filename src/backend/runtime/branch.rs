@@ -184,7 +184,7 @@ impl<'a> Branch<'a> {
 impl Drop for Branch<'_> {
     fn drop(&mut self) {
         if self.is_open {
-            // A fence that cannot be made has waited already.
+            // If recording a fence fails, it has already waited for the work.
             self.queues().filter_map(|queue| queue.fence().ok()).for_each(|fence| fence.settle());
         }
         self.caller.context.side_streams.lock().extend(self.streams.take());

@@ -66,7 +66,7 @@ impl DeviceMemory {
         self.in_flight().wait()
     }
 
-    /// Makes `stream` wait for the contents, and reuse wait for whatever it does with them.
+    /// Makes `stream` wait for the contents, and delays the memory's reuse until its work has run.
     pub(crate) fn lend(&self, stream: &Stream) -> Result<()> {
         let queue = Queue::new(&self.context, Some(stream))?;
         queue.refuse_capture("handing over an array")?;
@@ -78,7 +78,8 @@ impl DeviceMemory {
         Ok(())
     }
 
-    /// Marks the end of a borrower's work. Returns whether that was possible.
+    /// Records a fence after the work of a stream that the memory was lent to. Returns whether it
+    /// could.
     fn recall(&self, stream: &Stream) -> bool {
         let mark = || {
             let queue = Queue::new(&self.context, Some(stream))?;

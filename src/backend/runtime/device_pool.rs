@@ -11,7 +11,7 @@ use crate::memory::{FreeList, size_class};
 use crate::{Error, Result};
 
 const SMALLEST_BLOCK: usize = 512;
-/// How much may gather in quarantine before its work is marked.
+/// How much may pile up in quarantine before a fence is recorded over all streams.
 const QUARANTINE_BLOCKS: usize = 32;
 const QUARANTINE_BYTES: usize = 256 << 20;
 /// For how many requests the pool keeps extra room after a large one.
@@ -91,7 +91,7 @@ struct Idle {
 struct LargeRequests {
     size: usize,
     is_repeated: bool,
-    /// How many more small requests it takes for them to be forgotten.
+    /// How many more small requests it takes for the large ones to be forgotten.
     remembered_for: usize,
 }
 

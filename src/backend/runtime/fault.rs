@@ -130,8 +130,8 @@ impl Faults {
         self.late[index].1.clone()
     }
 
-    /// Raises, once, the first fault that has shown on the streams that `wanted` picks.
-    /// Without one it does not wait.
+    /// Raises, once, the first fault recorded on the streams that `wanted` picks. If there is none,
+    /// it does not wait.
     pub(crate) fn raise(
         &mut self,
         wanted: impl Fn(StreamKey) -> bool,
@@ -140,7 +140,7 @@ impl Faults {
         let late = self.late.iter().find(|(user, late)| wanted(*user) && !late.0.is_empty());
         let set = self.first_set(&wanted).map(|index| self.users[index]);
         let Some(user) = set.or(late.map(|&(user, _)| user)) else { return Ok(()) };
-        // The kernel may still be finding lower positions.
+        // Wait first: the kernel may still record a lower position.
         match user.is_capture() {
             true => self.accelerator.synchronize()?,
             false => in_flight.wait_for(|stream| stream == user)?,
@@ -170,7 +170,8 @@ impl Faults {
 
     /// Logs the faults that nobody was told of. All work has run.
     pub(crate) fn log_unseen(&mut self, in_flight: &InFlight) {
-        // A finaliser must not drain the device, as raising a graph's fault would.
+        // Forget which records are a graph's: raising those synchronises the device, which a
+        // finaliser must not do.
         self.users.fill(StreamKey::Default);
         for _ in 0..self.users.len() + self.late.len() {
             if let Err(error) = self.raise(|_| true, in_flight) {

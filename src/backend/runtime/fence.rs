@@ -144,7 +144,7 @@ impl Fence {
         Ok(())
     }
 
-    /// Waits where there is nobody to give an error to.
+    /// Waits, and only logs an error. For callers that cannot return one, such as `drop`.
     pub(super) fn settle(&self) {
         if let Err(error) = self.wait() {
             detail!("while waiting for queued work: {error}");
@@ -223,7 +223,7 @@ impl InFlight {
         stream: (RawStream, StreamKey),
         wanted: impl Fn(StreamKey) -> bool,
     ) -> Result<()> {
-        // SAFETY: the same conditions.
+        // SAFETY: this function requires of its caller what `Fence::precede` does.
         self.fences(wanted).iter().try_for_each(|fence| unsafe { fence.precede(context, stream) })
     }
 }

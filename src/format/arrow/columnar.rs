@@ -70,8 +70,8 @@ pub(super) trait Batches: Send + Sync + 'static {
     }
 }
 
-/// For a table that seems to declare more values than its file has. Reading it through finds the
-/// row at fault, before memory is asked for them all.
+/// Reads through a table that seems to declare more values than its file has, to find the row at
+/// fault before memory is allocated for them all.
 pub(super) fn checked_by_reading(source: Source) -> Result<Source> {
     source.decode(&Monitor::new(None, 0)).map(|()| source)
 }

@@ -1,4 +1,4 @@
-//! What we make of each of Arrow's types.
+//! How each of Arrow's types is read.
 
 use arrow_schema::{DataType, Field, FieldRef, TimeUnit};
 

@@ -85,7 +85,7 @@ impl<'a> Lists<'a> {
         }
     }
 
-    /// The items of the lists in `runs`. A fault counts in lists.
+    /// The items of the lists in `runs`. An error gives the index of the bad list among those.
     fn descend(&self, runs: &[Run], length: usize) -> Result<Vec<Run>, Fault> {
         let (mut found, mut passed) = (Vec::<Run>::new(), 0);
         for &Run { ref items, is_null } in runs {

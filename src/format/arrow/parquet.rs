@@ -31,7 +31,8 @@ use crate::format::{Container, Decode, Input, ReadOptions, Sink, Source, for_eac
 use crate::os::threads;
 use crate::{Error, Result};
 
-/// Each part of a row group skips those before it, at about a third of the cost of reading them.
+/// The most tasks for one row group. Each must skip the rows before its own, at about a third of
+/// the cost of reading them.
 const MOST_PARTS: usize = 4;
 const LEAST_PART_BYTES: usize = 4 << 20;
 
@@ -183,7 +184,7 @@ impl Parquet {
     }
 
     /// Gives `take` the columns at `indices` of a row group, or of its `rows`, `step` rows at a
-    /// time, until it says no. Says whether it never did.
+    /// time, until it returns false. Returns whether it read to the end.
     fn read_group(
         &self,
         group: usize,

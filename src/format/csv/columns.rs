@@ -50,7 +50,8 @@ impl Column {
         let number = || if role == Role::Data { at.to_string() } else { String::new() };
         let name = name.cloned().unwrap_or_else(number);
         let has_numbers = cells().any(|(_, cell)| Notation::any_reads(cell));
-        // A note among the rows says nothing of a column, and is an error when its turn comes.
+        // Ignore rows that are only a note: they say nothing of a column, and parsing reports them
+        // later.
         let words = || {
             let words = rows.iter().filter_map(|row| Some((row, *row.cells.get(at)?)));
             let words =

@@ -1,4 +1,4 @@
-//! Working out from the first lines how a file was saved. A true doubt is an error, never a guess.
+//! Working out from the first lines how a file was saved. An ambiguous file is an error.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -14,7 +14,8 @@ use super::text::Blocks;
 use crate::Result;
 use crate::format::{Input, Names, ReadOptions};
 
-/// With fewer, a first row would too often hold their number by chance.
+/// The fewest rows for which a first line is taken for their count. With fewer it could match by
+/// chance.
 const FEWEST_COUNTED_ROWS: usize = 8;
 
 /// What the caller wants of the cells.

@@ -4,7 +4,7 @@
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Notation {
     pub decimal: u8,
-    /// Whether the other mark may part thousands.
+    /// Whether the mark that is not the decimal one may separate thousands.
     pub grouped: bool,
 }
 
@@ -60,7 +60,7 @@ impl Notation {
         let may_group = (1..=3).contains(&lead) && rest[0] != b'0';
         out.extend_from_slice(&rest[..lead]);
         rest = &rest[lead..];
-        // No separator can be taken for these marks, so they need no permission.
+        // These marks are never field separators, so they are accepted even without `grouped`.
         let marks =
             ["\u{a0}".as_bytes(), "\u{202f}".as_bytes(), "\u{2019}".as_bytes(), b"'", &[other]];
         let marks = &marks[..if may_group { 4 + usize::from(self.grouped) } else { 0 }];

@@ -8,7 +8,7 @@ use super::sample::{Line, Shape};
 use super::split::{Splitter, Syntax, has_comment_mark};
 use crate::format::ReadOptions;
 
-/// `0` and `0,1` start many a table of floats, but `0,1,2` hardly any.
+/// The fewest names `0,1,2,...` that count as a header. Rows of data often start with `0` or `0,1`.
 const FEWEST_COUNTED_NAMES: usize = 3;
 const MOST_TITLE_LINES: usize = 8;
 /// Where nodes are numbered as they come, so many first edges have no id above `MOST_EARLY_ID`.

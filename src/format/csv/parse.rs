@@ -41,7 +41,7 @@ impl Parser {
             .all(|(cell, slot)| slot.is_none() || !is_float(notation.read(cell)))
     }
 
-    /// The error goes on from "line N".
+    /// Parses one record into a row. The error is the rest of a message that starts "line N".
     pub(super) fn row(
         &self,
         record: &[u8],
@@ -129,7 +129,8 @@ impl Parser {
         fault.map_or(Ok(()), Err)
     }
 
-    /// The error goes on from the cell's text.
+    /// Parses one cell into `out`. The error is the rest of a message that starts with the cell's
+    /// text.
     fn store(&self, cell: &[u8], out: &mut [u8]) -> Result<(), &'static str> {
         let is_float = matches!(self.dtype, DType::F32 | DType::F64);
         let value = match self.dialect.notation.read(cell) {

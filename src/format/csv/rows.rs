@@ -185,7 +185,8 @@ impl Rows {
                 survey.first_float = Some(line);
             }
             if records.has_open_quote || records.line > line + 1 {
-                // In the last line, an open quote swallows no row.
+                // An unclosed quote is harmless on the last line, where it can swallow no other
+                // row.
                 let mut lines = record.trim_ascii_end().split(|byte| b"\r\n".contains(byte));
                 let fault = match records.has_open_quote {
                     true => lines.nth(1).map(|_| "a quote never closes"),

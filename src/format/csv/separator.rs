@@ -6,7 +6,7 @@ use super::split::{Syntax, has_comment_mark};
 use super::text::FEWEST_SAMPLED_LINES;
 use crate::format::ReadOptions;
 
-/// Each with its rank: a cell may well hold a space or `::`, and hardly a tab.
+/// Each with its rank for breaking ties: the less likely it is to occur inside a cell, the higher.
 const SEPARATORS: [(&str, u8); 6] = [("::", 0), (" ", 1), (",", 2), ("|", 2), (";", 2), ("\t", 3)];
 
 fn syntax(separator: &str, options: &ReadOptions) -> Result<Syntax, String> {

@@ -1,4 +1,4 @@
-//! Cutting text into records and cells. Where a quoted cell ends is for `csv-core` alone to say.
+//! Cutting text into records and cells. Only `csv-core` decides where a quoted cell ends.
 
 use std::borrow::Cow;
 use std::cell::RefCell;
@@ -75,7 +75,8 @@ impl Splitter {
         }
         let (mut reader, mut unused) = (self.reader.borrow_mut(), [0; 64]);
         loop {
-            // The reader knows one separator, so among blanks it is shown a space for a tab.
+            // The reader takes only one separator, so where any blank separates, give it a space
+            // for a tab.
             let input = match &bytes[at..bytes.len().min(at + unused.len())] {
                 [] => b"\n",
                 [b'\t', ..] if syntax.separator == b' ' => b" ",

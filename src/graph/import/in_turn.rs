@@ -14,7 +14,7 @@ pub(super) struct State<T> {
     pub value: T,
 }
 
-/// It passes to the next when it is dropped, so a thread that fails holds up no other.
+/// One thread's turn. Dropping it passes it on, so a thread that fails holds up no other.
 pub(super) struct Turn<'a, T> {
     of: &'a InTurn<T>,
     number: usize,

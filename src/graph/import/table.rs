@@ -41,7 +41,7 @@ pub(super) struct End {
     highest: Option<(u64, usize)>,
 }
 
-/// With two or three edges, only the name tells a row for each end from one for each edge.
+/// Whether a table is laid out `[2, edges]`. With two or three edges, only its name can tell.
 fn is_index(name: &str) -> bool {
     name.contains("edge_index")
 }

@@ -1,7 +1,7 @@
 //! Setting aside the copies of a point that cannot be anybody's neighbour.
 //!
-//! No box can tell identical points apart, so the tree would compare each with all the others. But of
-//! two rows as near the lower wins, so only the first `k + 1` copies of a point can be chosen. A later
+//! No box can tell identical points apart, so the tree would compare each with all the others. But
+//! ties go to the lower row, so only the first `k + 1` copies of a point can be chosen. A later
 //! copy has the same neighbours as the last of those.
 
 use std::collections::HashMap;
@@ -15,7 +15,7 @@ use crate::memory::fallible;
 use crate::os::stop;
 use crate::{Error, Result};
 
-/// Finite coordinates, of which the two zeros are the same.
+/// A point as a hash key. Its coordinates are finite, and 0 equals -0.
 #[derive(PartialEq)]
 struct Row<'a, T>(&'a [T]);
 
@@ -34,7 +34,7 @@ pub(super) fn set_aside<T: Real>(
     members: &mut [usize],
     k: usize,
 ) -> Result<Vec<[usize; 2]>> {
-    // For each place, how many copies have been kept there, and the last.
+    // For each distinct point, how many copies have been kept, and the last of them.
     let mut places = HashMap::<_, [usize; 2], _>::with_hasher(RandomState::default());
     places.try_reserve(members.len()).map_err(|_| Error::OutOfMemory {
         needed: members.len() * size_of::<(Row<'_, T>, [usize; 2])>(),

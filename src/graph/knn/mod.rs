@@ -84,11 +84,11 @@ impl<'a> KnnOptions<'a> {
 }
 
 /// The edges between each row of `x` and the `k` rows nearest to it: `int64` of shape `[2, edges]`,
-/// sources above targets, on the device where `x` is.
+/// sources and then targets, on the device where `x` is.
 ///
 /// The search is exact and runs on every thread of the CPU, in the precision of `x`, which is
-/// `float32` or `float64`. The edges come point by point, nearest first, and of two rows as near
-/// the lower wins. A point with fewer than `k` others gets them all.
+/// `float32` or `float64`. The edges come point by point, nearest first, and ties go to the lower
+/// row. A point with fewer than `k` others gets them all.
 ///
 /// ```
 /// use hostgather::{KnnOptions, knn_graph};

@@ -6,8 +6,8 @@ use crate::tensor::DType;
 
 /// The nodes and the edges that were sampled around some seeds, by type. Indices are `int64`.
 ///
-/// From a loader, every array is on the loader's device. On an accelerator its contents may still be
-/// on their way: the library's own calls wait for them, and [`use_on`](Self::use_on) makes the
+/// From a loader, every array is on the loader's device. On an accelerator its contents may still
+/// be in flight: the library's own calls wait for them, and [`use_on`](Self::use_on) makes the
 /// caller's work do so.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -22,8 +22,8 @@ pub struct TypedBatch {
     pub input_ids: Array,
     /// The times that the seeds were given: one for each node, or each column of `link_index`.
     pub seed_times: Option<Array>,
-    /// With links as seeds, their sources above their targets, as positions in the `ids` of those
-    /// two types. Binary negatives follow the real links.
+    /// With links as seeds, a row of their sources and a row of their targets, as positions in the
+    /// `ids` of those two types. Binary negatives follow the real links.
     pub link_index: Option<Array>,
     /// With triplet negatives, a row of wrong targets for each link, as positions in `ids`.
     pub negative_index: Option<Array>,
@@ -51,7 +51,7 @@ pub struct NodeBatch {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct EdgeBatch {
-    /// Sources above targets, as positions in the `ids` of those two types.
+    /// A row of sources and a row of targets, as positions in the `ids` of their node types.
     pub edge_index: Array,
     /// The id of each edge in the graph. A bidirectional sample has none for a type that gains the
     /// reverses of another.

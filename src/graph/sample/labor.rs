@@ -77,7 +77,8 @@ impl<'a> Labor<'a> {
             Edges::Narrow(edges) => self.collect(edges, column.start, cutoff, hidden, candidates),
             Edges::Wide(edges) => self.collect(edges, column.start, cutoff, hidden, candidates),
         };
-        // Few more than are wanted fall below this cutoff, and too few only once in about 50 times.
+        // A cutoff that lets through slightly more edges than are wanted. About once in 50 times it
+        // lets through too few.
         let wanted = out.len() as f64;
         let share = (wanted + 2.0 * wanted.sqrt() + 1.0) / column.len() as f64;
         if collect((share * u64::MAX as f64) as u64)? < out.len() {

@@ -14,7 +14,7 @@ use crate::memory::fallible;
 use crate::os::stop;
 use crate::tensor::DType;
 
-/// The hops have the branches from 0 up.
+/// The generator's branch for negatives. The hops use those from 0 up.
 const NEGATIVES_BRANCH: u64 = u64::MAX;
 
 /// Links that have been checked against a sampler.

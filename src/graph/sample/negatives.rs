@@ -1,4 +1,4 @@
-//! Drawing pairs of nodes that stand for wrong links.
+//! Drawing negatives: random pairs of nodes to train against.
 
 use std::cell::OnceCell;
 use std::sync::Arc;
@@ -126,7 +126,7 @@ fn running_totals(weights: &ArrayRef<'_>, what: &'static str) -> Result<Arc<Vec<
     if largest == 0.0 {
         return Err(invalid!("the {what} are all zero"));
     }
-    // Divided by the largest, no total overflows.
+    // Divide by the largest weight, so that no total overflows.
     let mut total = 0.0;
     for weight in &mut sums {
         total += *weight / largest;

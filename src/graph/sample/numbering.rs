@@ -6,8 +6,8 @@ use crate::backend::cpu::prefetch_near;
 use crate::error::invalid;
 
 const EMPTY: u32 = u32::MAX;
-/// A table with a slot for every key has no collisions, which is worth clearing this many times as
-/// many slots as a hash table would have.
+/// A direct table, with a slot for every key, has no collisions. It is used if it has at most this
+/// many times the slots of a hash table.
 const MOST_SLOTS_PER_HASHED: usize = 8;
 
 /// A node is known by a key: its id, with its subgraph in the bits above if the sample is disjoint.
@@ -36,7 +36,8 @@ impl Numbering {
         &self.keys
     }
 
-    /// Numbers the seeds by position, before any other call. A repeated seed is known by its first.
+    /// Numbers the seeds by position, before any other call. A repeated seed keeps its first number
+    /// for lookups.
     pub(super) fn add_seeds(&mut self, keys: impl ExactSizeIterator<Item = u64>) -> Result<()> {
         check_count(self.keys.len() + keys.len())?;
         self.keys.grow(keys.len())?.iter_mut().zip(keys).for_each(|(to, key)| *to = key);

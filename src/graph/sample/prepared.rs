@@ -187,7 +187,7 @@ fn read_node_times(
     Ok(all)
 }
 
-/// An edge counts from its own time or its source's, whichever is later.
+/// Sets each edge's time: its own or its source's, whichever is later.
 fn set_times(
     graph: &TypedGraph,
     options: &SamplerOptions<'_>,

@@ -26,7 +26,7 @@ const BLOCK: usize = 256;
 const COLUMNS_AHEAD: usize = 64;
 /// What a sampled edge can cost in all the lists of a sample together.
 const BYTES_AN_EDGE: usize = 96;
-/// Reading the memory limits takes too long to do it for fewer.
+/// For fewer edges, skip the memory check: reading the limits is slow.
 const FEWEST_CHECKED_EDGES: usize = 1 << 22;
 
 pub(super) struct Walk<'a> {
@@ -247,7 +247,7 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     /// Replaces a block of positions by their edges' ids, and numbers the edges' sources. In a
-    /// disjoint sample, each source joins the subgraph of its one of `targets`.
+    /// disjoint sample, each source joins the subgraph of its edge's entry in `targets`.
     fn read(&mut self, ids: &mut [usize], targets: Option<&[u32]>, sources: &mut [u32]) {
         let keys = &mut [0; BLOCK][..ids.len()];
         for (key, id) in keys.iter_mut().zip(ids) {

@@ -19,8 +19,8 @@ use crate::os::stop;
 /// A node of the tree sums this many, which fill a cache line.
 const WIDTH: usize = 8;
 const WIDTH_BITS: usize = WIDTH.ilog2() as usize;
-/// The least part of its column's largest that a weight above zero is kept as. A fraction of it is
-/// still a normal float.
+/// A positive weight is raised to at least this fraction of its column's largest, so that a draw
+/// never meets a subnormal float.
 const LIGHTEST: f64 = 1e-290;
 
 /// Adding up the weights of a column this short is quicker than copying its part of the tree.

@@ -20,7 +20,7 @@ use crate::{Error, Result};
 const STEP_BYTES: usize = 32 << 20;
 
 pub(super) struct Holes {
-    /// Of the mapping in its file.
+    /// Where the mapping starts in its file.
     offset: u64,
     writable: bool,
     /// On tmpfs, reading a hole takes space too.
@@ -80,7 +80,7 @@ impl Holes {
         let advice = if self.writable { Advice::PopulateWrite } else { Advice::PopulateRead };
         let Err(error) = map.advise_range(advice, bytes.start, bytes.len()) else { return Ok(()) };
         match (error.raw_os_error(), file.filter(|_| self.writable)) {
-            // It stands for the signal that an access would have got.
+            // A real access would have got `SIGBUS`, which here means a full disk.
             (Some(libc::EFAULT), _) => Err(io::Error::from_raw_os_error(libc::ENOSPC)),
             // Before Linux 5.14, the file system has to be asked directly.
             (Some(libc::EINVAL), Some(file)) => {

@@ -154,7 +154,7 @@ impl Collection {
         let tables = || self.tables();
         let whole_cost = |table: &UnifiedTensor| table.whole_cache_bytes().unwrap_or(0);
         let budgets = share_budget(tables().map(whole_cost).collect(), nbytes);
-        // The old caches go first, so that the device never holds more than the larger budget.
+        // Free the old caches first, so that the device never holds more than the larger budget.
         tables().try_for_each(|table| table.cache(device, 0, None).map(drop))?;
         tables().zip(budgets).map(|(table, budget)| table.cache(device, budget, None)).collect()
     }
@@ -186,7 +186,7 @@ impl Collection {
     }
 }
 
-/// Each table's share of `nbytes`, given what it would take whole.
+/// Each table's share of `nbytes`, given the bytes that caching all of it would take.
 fn share_budget(mut budgets: Vec<usize>, mut nbytes: usize) -> Vec<usize> {
     let mut by_size: Vec<_> = budgets.iter_mut().collect();
     by_size.sort();

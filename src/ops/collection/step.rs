@@ -28,7 +28,8 @@ pub(crate) struct TableStep<'a> {
 }
 
 impl Collection {
-    /// `steps` has an entry for each table: `None` if it is frozen. The others hold floats and take writes.
+    /// Takes one step on every table. `steps` has an entry for each: `None` if it is frozen. The
+    /// others must hold floats and take writes.
     pub(crate) fn step_tables(
         &self,
         steps: &[Option<TableStep<'_>>],

@@ -157,7 +157,8 @@ impl StepsFile {
     pub(super) fn has_unfinished_step(&self) -> Result<bool> {
         let is_under_way = || self.word(Word::StepsUnderWay).load(SeqCst) > 0;
         let (file, count) = (self.reopen()?, self.count());
-        // Processes that train together may never all be between steps, but their count moves.
+        // Processes that train together may never all be between steps, so a rising count ends the
+        // wait too.
         while is_under_way() && self.count() == count {
             if !matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
                 let is_unfinished = is_under_way();

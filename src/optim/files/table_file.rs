@@ -78,7 +78,8 @@ impl<'a> TableFile<'a> {
 
 impl Drop for TableFile<'_> {
     fn drop(&mut self) {
-        // Closing is not enough: a program that is being spawned has the descriptor for a moment.
+        // Unlock explicitly: a child that is being spawned briefly shares the descriptor, and so
+        // the lock.
         let _ = self.file.unlock();
     }
 }

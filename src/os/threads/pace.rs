@@ -14,9 +14,9 @@ use super::team::Team;
 const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 /// By this age a run keeps its workers awake through a caller's usual pauses.
 const ESTABLISHED: Duration = Duration::from_micros(150);
-/// Less than this is done before a worker that is awake has joined in.
+/// Less work than this is over before even a spinning worker has joined in.
 const BYTES_PER_AWAKE_THREAD: usize = 32 << 10;
-/// Less than this costs less than waking a worker does.
+/// Less work than this takes less time than waking a worker does.
 const BYTES_PER_SLEEPING_THREAD: usize = 512 << 10;
 
 thread_local! {
@@ -65,7 +65,7 @@ fn threads_beside(team: Team, bytes: usize) -> usize {
 /// Calls `work` with the number of threads that are worth using to read or write `bytes` of memory.
 #[inline]
 pub(crate) fn for_bytes<T>(bytes: usize, work: impl FnOnce(usize) -> T) -> T {
-    // The smallest calls are spared the clock.
+    // The smallest calls skip reading the clock.
     let may_share = bytes >= 2 * BYTES_PER_AWAKE_THREAD && Helpers::allowed() != Helpers::Nobody;
     let (threads, _call) = if may_share { begin(bytes) } else { (1, None) };
     work(threads)

@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use super::count;
 
-/// Shares that shrink. In each round every thread gets one, and together they are half of what is
-/// left. So there are few, each of which starts with nothing prefetched, and threads still end together.
+/// Task sizes that shrink. In each round every thread gets one share, and together they are half of
+/// what is left. So there are few tasks, each of which starts with nothing prefetched, and the
+/// threads still end together.
 #[derive(Clone, Copy)]
 pub(crate) struct Shares {
     items: usize,

@@ -65,7 +65,7 @@ impl Tasks {
         if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(work)) {
             match &mut *lock(&self.panic) {
                 first @ None => *first = Some(payload),
-                // Dropping it could panic in turn.
+                // Leak a later panic's payload, since dropping it could panic in turn.
                 Some(_) => std::mem::forget(payload),
             }
         }

@@ -78,7 +78,7 @@ unsafe extern "C" fn join(region: *mut c_void) {
 ///
 /// A region waits for every thread, even one that is asleep or has no core, and on a busy host that
 /// takes milliseconds. A call that would have been faster on the caller alone is a *loss*. After
-/// losses in a row the team rests, for ever more times what was lost, and the pool serves.
+/// losses in a row the pool is used instead, for a time that grows with each further loss.
 #[derive(Clone, Copy)]
 struct Record {
     losses: u32,

@@ -44,7 +44,7 @@ pub(super) struct Archives(Arc<Mutex<HashMap<PathBuf, Arc<dyn Container>>>>);
 
 impl Archives {
     pub(super) fn open(&self, path: &Path, options: &ReadOptions) -> Result<Arc<dyn Container>> {
-        // How a file is opened depends on these two alone.
+        // Only these two options change how a file is opened, so without them a cached one will do.
         let is_usual = !options.writable && options.offset.is_none();
         if let Some(archive) = lock(&self.0).get(path).filter(|_| is_usual) {
             return Ok(Arc::clone(archive));

@@ -15,7 +15,7 @@ const SPARK_LOG: &str = "_spark_metadata";
 
 /// The root of the Delta table that `folder` is, or is a partition of. Other logs are refused.
 pub(super) fn delta_root(folder: &Path) -> Result<Option<PathBuf>> {
-    // The record of a partition is at the root of its table.
+    // A partition's log is at the root of its table.
     let whole = folder.canonicalize().map_err(|error| Error::at("open", folder, error))?;
     let is_root = |above: &&Path| has_record(above) || !is_partition(&file_name(above));
     let root = whole.ancestors().find(is_root).unwrap_or(&whole);
@@ -62,7 +62,7 @@ pub(super) fn cannot_follow(folder: &Path, what: &str) -> Error {
 /// What the `datasets` library saves. Its `cache-*.arrow` files lie beside the listed ones.
 pub(super) fn saved_data_set(folder: &Path) -> Result<Option<Vec<PathBuf>>> {
     let path = folder.join("state.json");
-    // The name is too common for a file that is not JSON to be damage.
+    // Other tools write a `state.json` too, so one that is not JSON is no error by itself.
     let state = read_json::<Value>(&path).unwrap_or_default();
     let Some(listed) = state["_data_files"].as_array() else {
         return match path.exists() && folder.join("dataset_info.json").exists() {

@@ -44,7 +44,7 @@ pub(super) fn members(root: &Path) -> Result<Vec<Member>> {
     Ok(members)
 }
 
-/// The type, one of `dtypes`, shows only in the file's size. So does a width that is not set.
+/// Opens a raw file. Its type, one of `dtypes`, and any unset width are inferred from its size.
 fn read(path: &Path, shape: &[i64], dtypes: &[DType], options: &ReadOptions) -> Result<Source> {
     let input = Input::open(path, options.writable)?;
     // A type meant for the features must not turn the bits of the labels into floats.

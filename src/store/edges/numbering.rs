@@ -3,7 +3,7 @@
 use crate::error::invalid;
 use crate::{FeatureStore, IdMap, OwnedIds, RawIds, Result, TextIds};
 
-/// Ids that become text at a time, when a map of integers meets its first text.
+/// How many ids are converted to text at a time, when a map of integers meets its first text.
 const CONVERTED_AT_ONCE: usize = 1 << 16;
 
 pub(super) struct Numbering {
@@ -76,8 +76,8 @@ impl Numbering {
         Ok(rows.iter().position(|&row| row < 0).map_or(Ok(rows), Err))
     }
 
-    /// Among ids that are mostly numbers, the first like "5.0", "1,007" or "n/a". It more likely
-    /// shows how the file was saved than that its ids are text.
+    /// Among ids that are mostly numbers, the position of the first like "5.0", "1,007" or "n/a".
+    /// Such an id is more likely a fault of the export than a sign that the ids are text.
     fn stray_among_numbers(&self) -> Option<usize> {
         let is_number = |id: &&str| id.replace([',', ' '], "").parse::<f64>().is_ok();
         let numbers = self.waiting.iter().filter(is_number).count();

@@ -207,7 +207,8 @@ impl<'a> Reader<'a> {
         let distinct =
             |column| uses(column).iter().filter(|&&used| used >> column & 1 == 1).count();
         let counts: Vec<_> = (0..self.width()).map(distinct).collect();
-        // Where edges share their ids, one that shares none with any other is odd.
+        // If ids recur across edges, a first line whose ids appear nowhere else is probably a
+        // header.
         let nodes = uses(0).iter().filter(|&&used| used != 0).count();
         let ids_recur = self.edges >= ENOUGH_TO_JUDGE
             && (counts.iter().any(|count| 2 * count <= self.edges)

@@ -11,7 +11,7 @@ pub(super) fn of(source: &Source, options: &ReadOptions) -> Option<String> {
     let files: Vec<_> = source.stamps.iter().map(ToString::to_string).collect();
     let rows = match source.as_plain() {
         Ok(plain) => format!("{} bytes from {}", plain.len, plain.offset),
-        // Anything that could steer a decoder tells two tables apart.
+        // Include everything that could change what a decoder produces.
         Err(_) => {
             let (version, layout) = (env!("CARGO_PKG_VERSION"), &source.layout);
             format!("{version} {layout:?} {:?} {options:?}", source.columns)

@@ -25,7 +25,8 @@ pub(super) enum Meeting {
     Failed(String),
 }
 
-/// Waits for as long as a loader shows signs of life. Only `monitor` can make it an error.
+/// Joins the process that has the table, or becomes it. It waits for as long as a loading process
+/// sends heartbeats. The only error is a request to stop, from `monitor`.
 pub(super) fn meet(name: &str, monitor: &Monitor<'_>) -> Result<Meeting> {
     let timeout = number_from_env(TIMEOUT).unwrap_or(DEFAULT_TIMEOUT_MS);
     let mut visit = Visit { name, host: None, last_heard: Instant::now() };

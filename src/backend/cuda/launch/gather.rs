@@ -65,7 +65,7 @@ fn describe(on: &Launcher<'_>, operands: &DeviceOperands<'_>) -> (RowParams, Lau
     let ([table, cached], brought) = (table.with_cached(cache), brought.map(Rows::from));
     let mut launch =
         Launch::new(&[table, cached, brought.unwrap_or(table)], out.count, on.sms(plan), plan);
-    // Hits in a cache want every read in flight that they can get.
+    // Not with a cache, whose hits are faster with more reads in flight.
     if grouping.is_some() && cache.is_none() && plan.loads.is_none() && on.facts.is_behind_pcie() {
         launch.keep_reads_close();
     }

@@ -130,7 +130,7 @@ impl<'a> Launcher<'a> {
     /// # Safety
     /// The memory must be that long, and stay valid until it has been cleared.
     unsafe fn clear(&self, start: u64, bytes: usize) -> Outcome {
-        // SAFETY: the same conditions.
+        // SAFETY: `clear` requires of its caller what `fill` does.
         unsafe { self.fill(start, 0, bytes) }
     }
 

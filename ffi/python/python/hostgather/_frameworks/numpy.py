@@ -38,7 +38,7 @@ def name_of(dtype: np.dtype[Any]) -> str:
 
 
 def as_array(value: Any) -> NDArray[Any]:
-    """`value` as an array, without a copy where it is one in all but name."""
+    """`value` as an array, without a copy if it exposes its memory."""
     if isinstance(value, range):
         return np.arange(value.start, value.stop, value.step)
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):

@@ -15,7 +15,8 @@ from .numpy import as_bits, from_bits
 # Older releases hold these types but cannot pass them by DLPack, so they cross as bytes.
 _FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 _ID_TYPES = (torch.int64, torch.int32)
-# What `from_dlpack` calls for a capsule, after checks that take as long as a small gather.
+# What `from_dlpack` calls for a capsule. Calling it directly skips checks as slow as a small
+# gather.
 _from_capsule = getattr(torch._C, "_from_dlpack", from_dlpack)
 
 
@@ -33,7 +34,7 @@ def _by_capsule(tensor: Any) -> Array:
 
 
 def _has_no_memory(tensor: Any) -> bool:
-    """DLPack would give such a subclass's elements at an address that is null, or just past it."""
+    """Whether `tensor` is a wrapper subclass, for which DLPack would give an invalid address."""
     return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
 
 
@@ -44,8 +45,8 @@ class Torch(Framework):
         self.exchange = Exchange.of(
             torch.Tensor,
             serves_host=True,
-            # What the table's allocator gives is foreign memory to torch, so `record_stream` would
-            # do nothing for it, and it would be reused under a side stream's work.
+            # Allocate through torch. It treats the exchange table's memory as foreign, so
+            # `record_stream` would not keep that from being reused under a side stream's work.
             empty=self.empty,
             unreadable=[torch.Tensor.is_neg],
             unwritable=[operator.attrgetter("requires_grad")],
@@ -84,7 +85,7 @@ class Torch(Framework):
 
     def contiguous(self, array: Any) -> Any:
         if type(array) is not torch.Tensor:
-            # A subclass that only wraps a tensor, such as PyG's `Index`, gives that up for this.
+            # Unwrap a subclass that only wraps a tensor, such as PyG's `Index`.
             array = array._in_memory() if hasattr(array, "_in_memory") else array.detach()
         if array.is_conj() or array.is_neg():
             array = array.resolve_conj().resolve_neg()

@@ -219,8 +219,8 @@ class _Collection(nn.Module):
         """Keeps rows in a GPU's memory, within `nbytes` for all the tables together.
 
         Tables are cached whole from the smallest up, while they fit. The others share the rest
-        equally, for their first rows. Training keeps the caches true. To choose a table's rows by
-        their scores, call `cache` on its own module's `.table`.
+        equally, for their first rows. Training keeps the caches up to date. To choose a table's
+        rows by their scores, call `cache` on its own module's `.table`.
 
         Args:
             nbytes: The budget. 0 removes the caches.

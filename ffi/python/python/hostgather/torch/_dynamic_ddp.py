@@ -58,7 +58,10 @@ def _divided(old: DynamicTable, ranks: Ranks) -> ShardedDynamicTable:
 
 
 def _check_wrapped(parent: nn.Module, _: str, model: nn.Module | None) -> None:
-    """Called as any module is put in another. An anchor has no rows, so DDP would see no fault."""
+    """A registration hook that keeps DDP from wrapping an unsharded, trainable growing table.
+
+    DDP itself would not object, since it sees only the anchor, which has no rows.
+    """
     if model is None or not isinstance(parent, nn.parallel.DistributedDataParallel):
         return
     ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", ())

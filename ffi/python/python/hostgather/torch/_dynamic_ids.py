@@ -59,7 +59,7 @@ def kinds_of(ids: Array) -> set[str]:
 
 
 def check_kinds(kinds: set[str], are_kept: bool) -> None:
-    """One rank's part might take ids that the table as a whole could not hold."""
+    """Refuses kinds of id that cannot be in one table, even if they are on different ranks."""
     if {"text", "integers"} <= kinds:
         raise TypeError("a table's ids must be all text or all integers, on every rank")
     if are_kept and {"negative", "huge"} <= kinds:

@@ -114,7 +114,10 @@ def _bookkeeping(of_each: list[Arrays], order: Array) -> Arrays:
 
 
 def _on_clock(part: Arrays, clock: int) -> Array:
-    """A part's time is the number of ids that it has served. Unscaled, a quiet part would seem old."""
+    """A part's scores with their times scaled to `clock`.
+
+    Each part counts only the ids that it served, so a quiet part's rows would otherwise seem old.
+    """
     scores: Array = part["scores"].copy()
     times = scores[:, 1] * (clock / max(part["counters"][0], 1))
     scores[:, 1] = np.minimum(times, clock)

@@ -19,7 +19,7 @@ Step = tuple[RowState, Contribution]
 
 
 def pending(optimizer: BaseOptimizer, group: Group) -> Iterator[Step]:
-    """For each of the group's tables that has a gradient, its state, ready for the step, and that."""
+    """The state, ready for a step, and the gradient of each growing table that has one."""
     for anchor in group["params"]:
         if type(anchor) is not Anchor or anchor.grad is None:
             continue

@@ -21,7 +21,7 @@ _aten = torch.ops.aten
 _DETACH = _aten.detach.default
 # An id that `bounds="zero"` skips.
 _NO_ROW = -1
-# What `foreach=True` does to a list of gradients.
+# The operations of `foreach=True`, each with its form for one gradient.
 _ONE_BY_ONE = {
     _aten._foreach_zero_: _aten.zero_,
     _aten._foreach_mul_: _aten.mul_,
@@ -51,7 +51,8 @@ class Contribution(NamedTuple):
         device, dtype = result_gradient.device, _sum_type(table)
 
         def own(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-            # After a copy by torch its threads would spin, on the cores that the step needs next.
+            # Copy with NumPy: after torch's copy, its threads would spin on the cores that the step
+            # needs.
             if device.type == "cpu" and tensor.is_cpu and tensor.dtype == dtype:
                 return torch.from_numpy(tensor.numpy(force=True).copy())
             return tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
@@ -112,7 +113,7 @@ class Contribution(NamedTuple):
 
 
 def join(pending: Sequence[Pending], table: Table) -> Contribution:
-    """All of them as one, since an optimiser must see the whole sum for each row at once."""
+    """Joins the contributions, since an optimiser must see each row's whole sum at once."""
     contributions = [part.plain() for part in pending]
     if not contributions:
         rows = torch.empty(0, table.shape[1], dtype=_sum_type(table), device="cpu")
@@ -221,7 +222,8 @@ class Gradient(torch.Tensor):
             and (result := this._apply(operation, args[1:], options)) is not None
         ):
             return result
-        # A write to the sparse copy would be lost. Collectives write without saying so.
+        # Refuse writes, which would change only a sparse copy. Collectives write without marking
+        # their schema as mutable.
         if func._schema.is_mutable or func.is_view or func.namespace == "c10d":
             raise RuntimeError(
                 f"{operation.__name__} is not supported with the gradient of a hostgather table, "

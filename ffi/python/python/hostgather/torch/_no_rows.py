@@ -15,7 +15,7 @@ _KEEP_VALUES = "requires_grad_", "share_memory_", "detach_"
 
 
 class NoRows(torch.Tensor):
-    """A write to it would miss the table, and so leave an average of models without those rows."""
+    """Refuses writes: they would miss the table, so that model averaging would skip its rows."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

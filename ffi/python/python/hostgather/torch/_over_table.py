@@ -117,7 +117,7 @@ class OverTable(nn.Module):
 
     @contextlib.contextmanager
     def _without_weight(self) -> Iterator[None]:
-        """Lets torch deal with whatever else a subclass holds."""
+        """Hides the weight, so that torch's own method handles only a subclass's other state."""
         weight, self._parameters["weight"] = self.weight, None
         try:
             yield
@@ -125,7 +125,7 @@ class OverTable(nn.Module):
             self._parameters["weight"] = weight
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """`to`, `cuda`, `half` and the like. They show what they want on a small tensor."""
+        """Serves `to`, `cuda`, `half` and the like, by seeing what `fn` does to a tiny tensor."""
         weight = self.weight
         sample = fn(torch.zeros(1, dtype=weight.dtype, device=weight.device))
         if sample.is_meta:

@@ -72,7 +72,7 @@ class OwnRows:
         return other.take(self.own)
 
     def writer(self, func: Any, args: Any, options: dict[str, Any]) -> Write | None:
-        """What does this rank's part of an operation in place, if it has one."""
+        """A function that does this rank's part of an in-place operation, or None."""
         operation = func.overloadpacket
         if operation is _aten.copy_:
             return self._copier(args[0])
@@ -119,7 +119,11 @@ class OwnRows:
         return functools.partial(self.local.index_put_, (places,), values, accumulate)
 
     def _drawer(self, draw: Callable[[torch.Tensor], torch.Tensor], generator: Any) -> Write:
-        """Ranks with one seed would draw equal shards, so they go through the numbers of the whole."""
+        """A writer of random rows.
+
+        Ranks with the same seed would draw equal shards, so then each draws the whole and keeps its
+        own rows.
+        """
         state = (generator or torch.default_generator).get_state().numpy().tobytes()
         ranks = self.ranks
         if ranks is None or len(set(ranks.from_each(Call.CHANGE, lambda: state))) == ranks.count:

@@ -246,10 +246,10 @@ class Copied(torch.Tensor):
 
 
 def has_other_subclass(types: Any) -> bool:
-    """Whether an argument, such as a weight, must have its own way with a call.
+    """Whether an argument of another subclass, such as a weight, should handle a call.
 
-    The classes that only watch calls give way to it. They do not give way to each other, since
-    torch refuses a call that all decline.
+    The classes that only watch calls defer to it. They do not defer to each other, since torch
+    refuses a call that all decline.
     """
     return not all(kind is torch.Tensor or hasattr(kind, "_only_watches") for kind in types)
 

@@ -142,7 +142,7 @@ def _put(model: nn.Module, place: _Place, table: Table, is_blank: bool) -> None:
 
 
 def _compare_with_other_ranks(places: list[_Place], ranks: Ranks) -> list[bool]:
-    """Raises unless all can shard the same tables. Returns which have no values on the first."""
+    """Raises unless all ranks have the same tables. Returns which are blank on the first rank."""
 
     def describe() -> tuple[list[Any], list[bool]]:
         for place in places:

@@ -123,7 +123,7 @@ class ShardedView(torch.Tensor):
         )
 
     def _write(self, func: Any, args: Any, options: dict[str, Any]) -> bool:
-        """Returns whether each rank can do its part of the operation."""
+        """Does an in-place operation if each rank can do its own part, and returns whether so."""
 
         def operand(other: ShardedView) -> torch.Tensor | OwnRows:
             return (

@@ -206,7 +206,7 @@ class Weight(StandIn):
 
     @property
     def grad(self) -> Any:
-        """A sharded table's is never None, or one rank could skip a collective that clips it."""
+        """The gradient. If sharded it is never None, or a rank could skip a collective clip."""
         with torch._C.DisableTorchFunctionSubclass():
             if deferred := self._handle.deferred:
                 more = Gradient(self._table, list(deferred), self.device, self.dtype)
