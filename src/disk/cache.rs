@@ -17,13 +17,13 @@ const INDEX_BYTES_PER_ROW: usize = size_of::<Slot>() + 2 * size_of::<u32>();
 
 /// Each is a ring of slots through the sentinel with its number.
 #[derive(Clone, Copy, PartialEq)]
-enum Queue {
+enum Fifo {
     Probation,
     Main,
     Announced,
 }
 
-const QUEUES: [Queue; 3] = [Queue::Probation, Queue::Main, Queue::Announced];
+const FIFOS: [Fifo; 3] = [Fifo::Probation, Fifo::Main, Fifo::Announced];
 /// Ends a bucket's chain. Slot 0 is a sentinel, so no row has it.
 const END: u32 = 0;
 
@@ -45,7 +45,7 @@ struct Slot {
     newer: u32,
     /// The clock when it joined its queue.
     joined: u32,
-    queue: Queue,
+    queue: Fifo,
     state: State,
     uses: u8,
 }
@@ -65,7 +65,7 @@ pub(super) struct Cache {
     buckets: Vec<u32>,
     /// Fingerprints of rows that lately failed their probation.
     ghosts: Vec<u32>,
-    lengths: [usize; QUEUES.len()],
+    lengths: [usize; FIFOS.len()],
     /// Counts the rows admitted.
     clock: u32,
 }
@@ -86,8 +86,8 @@ impl Cache {
         // Best effort: a kernel without huge pages refuses it.
         let _ = rows.advise(memmap2::Advice::HugePage);
         let mut slots = Vec::new();
-        slots.try_reserve_exact(QUEUES.len() + capacity)?;
-        slots.extend(QUEUES.map(|queue| Slot::alone(queue as u32, queue)));
+        slots.try_reserve_exact(FIFOS.len() + capacity)?;
+        slots.extend(FIFOS.map(|queue| Slot::alone(queue as u32, queue)));
         let zeros =
             || bytemuck::try_zeroed_vec(capacity.max(1)).or(Err(io::ErrorKind::OutOfMemory));
         let (buckets, ghosts) = (zeros()?, zeros()?);
@@ -105,7 +105,7 @@ impl Cache {
                 slot.state = State::Empty;
                 return Lookup::Miss;
             }
-            (State::Filled, Queue::Announced) => self.settle(index),
+            (State::Filled, Fifo::Announced) => self.settle(index),
             (State::Filled, _) => slot.uses = MOST_USES.min(slot.uses + 1),
         }
         Lookup::Hit(self.bytes(index))
@@ -115,7 +115,7 @@ impl Cache {
     pub(super) fn put(&mut self, row: u64, bytes: &[u8]) {
         let Some(index) = self.find(row).or_else(|| self.admit(row)) else { return };
         self.fill(index, bytes);
-        if self.slots[index].queue == Queue::Announced {
+        if self.slots[index].queue == Fifo::Announced {
             self.settle(index);
         }
     }
@@ -134,12 +134,12 @@ impl Cache {
         }
         let wanted = slot.state == State::Wanted;
         match slot.queue {
-            Queue::Main => self.requeue(index, Queue::Main),
-            Queue::Announced => self.requeue(index, Queue::Announced),
-            Queue::Probation => {
+            Fifo::Main => self.requeue(index, Fifo::Main),
+            Fifo::Announced => self.requeue(index, Fifo::Announced),
+            Fifo::Probation => {
                 // It has been used once, so its next use promotes it to the main queue.
                 slot.uses = 1;
-                self.requeue(index, Queue::Announced);
+                self.requeue(index, Fifo::Announced);
             }
         }
         wanted
@@ -164,7 +164,7 @@ impl Cache {
     }
 
     fn bytes(&mut self, index: usize) -> &mut [u8] {
-        &mut self.rows[(index - QUEUES.len()) * self.row_bytes..][..self.row_bytes]
+        &mut self.rows[(index - FIFOS.len()) * self.row_bytes..][..self.row_bytes]
     }
 
     fn fill(&mut self, index: usize, bytes: &[u8]) {
@@ -194,8 +194,8 @@ impl Cache {
         let mut index = self.slots.len();
         if self.capacity == 0 {
             return None;
-        } else if index < QUEUES.len() + self.capacity {
-            self.slots.push(Slot::alone(index as u32, Queue::Announced));
+        } else if index < FIFOS.len() + self.capacity {
+            self.slots.push(Slot::alone(index as u32, Fifo::Announced));
         } else {
             index = self.evict();
         }
@@ -203,7 +203,7 @@ impl Cache {
         self.slots[index] =
             Slot { row, same_bucket, uses, state: State::Empty, ..self.slots[index] };
         self.clock = self.clock.wrapping_add(1);
-        self.link(index, Queue::Announced);
+        self.link(index, Fifo::Announced);
         Some(index)
     }
 
@@ -213,14 +213,14 @@ impl Cache {
             let queue = self.queue_to_shorten();
             let index = self.oldest(queue);
             let Slot { row, uses, same_bucket, .. } = self.slots[index];
-            if uses > 0 && queue != Queue::Announced {
-                self.slots[index].uses = if queue == Queue::Main { uses - 1 } else { 0 };
-                self.requeue(index, Queue::Main);
+            if uses > 0 && queue != Fifo::Announced {
+                self.slots[index].uses = if queue == Fifo::Main { uses - 1 } else { 0 };
+                self.requeue(index, Fifo::Main);
                 continue;
             }
             self.unlink(index);
             let (bucket, fingerprint) = self.hash(row);
-            if queue == Queue::Probation {
+            if queue == Fifo::Probation {
                 self.ghosts[bucket] = fingerprint;
             }
             let mut before = self.buckets[bucket] as usize;
@@ -236,16 +236,16 @@ impl Cache {
         }
     }
 
-    fn queue_to_shorten(&self) -> Queue {
+    fn queue_to_shorten(&self) -> Fifo {
         let [probation, main, announced] = self.lengths;
         // A row that has waited while the whole cache could turn over is not going to be used.
-        let waited = self.clock.wrapping_sub(self.slots[self.oldest(Queue::Announced)].joined);
+        let waited = self.clock.wrapping_sub(self.slots[self.oldest(Fifo::Announced)].joined);
         if announced > self.most_announced() || announced > 0 && waited as usize > self.capacity {
-            Queue::Announced
+            Fifo::Announced
         } else if probation > self.capacity / 10 || main == 0 {
-            Queue::Probation
+            Fifo::Probation
         } else {
-            Queue::Main
+            Fifo::Main
         }
     }
 
@@ -253,19 +253,19 @@ impl Cache {
     /// probation.
     fn settle(&mut self, index: usize) {
         let known = std::mem::take(&mut self.slots[index].uses) > 0;
-        self.requeue(index, if known { Queue::Main } else { Queue::Probation });
+        self.requeue(index, if known { Fifo::Main } else { Fifo::Probation });
     }
 
-    fn oldest(&self, queue: Queue) -> usize {
+    fn oldest(&self, queue: Fifo) -> usize {
         self.slots[queue as usize].newer as usize
     }
 
-    fn requeue(&mut self, index: usize, queue: Queue) {
+    fn requeue(&mut self, index: usize, queue: Fifo) {
         self.unlink(index);
         self.link(index, queue);
     }
 
-    fn link(&mut self, index: usize, queue: Queue) {
+    fn link(&mut self, index: usize, queue: Fifo) {
         let older = std::mem::replace(&mut self.slots[queue as usize].older, index as u32);
         self.slots[older as usize].newer = index as u32;
         let slot = &mut self.slots[index];
@@ -283,7 +283,7 @@ impl Cache {
 }
 
 impl Slot {
-    fn alone(index: u32, queue: Queue) -> Self {
+    fn alone(index: u32, queue: Fifo) -> Self {
         let (older, newer, state) = (index, index, State::Empty);
         Self { row: 0, same_bucket: END, older, newer, joined: 0, queue, state, uses: 0 }
     }

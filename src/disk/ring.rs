@@ -18,16 +18,16 @@ use crate::os::lock;
 const DEPTH: usize = 256;
 const MOST_IDLE: usize = 4;
 
-static IDLE: PerProcess<Mutex<Vec<Queues>>> = PerProcess::new();
+static IDLE: PerProcess<Mutex<Vec<BufferedRing>>> = PerProcess::new();
 
-struct Queues {
+struct BufferedRing {
     uring: IoUring,
     /// [`MOST_READ`] bytes for each read in flight. Only the pages that are used take memory.
     buffers: MmapRaw,
 }
 
 /// A ring with nothing in flight, for one thread. Back in the pool on drop.
-pub(super) struct Ring(Option<Queues>);
+pub(super) struct Ring(Option<BufferedRing>);
 
 impl Ring {
     pub(super) fn take() -> io::Result<Self> {
@@ -40,7 +40,7 @@ impl Ring {
         if !probe.is_supported(opcode::Read::CODE) {
             return Err(io::ErrorKind::Unsupported.into());
         }
-        Ok(Self(Some(Queues { uring, buffers: unforked_pages(DEPTH * MOST_READ)?.into() })))
+        Ok(Self(Some(BufferedRing { uring, buffers: unforked_pages(DEPTH * MOST_READ)?.into() })))
     }
 
     /// Carries out the reads that `next` gives, until one fails or falls short. Each read that it
@@ -52,8 +52,8 @@ impl Ring {
         unfinished: &mut Vec<Read<'a>>,
     ) -> io::Result<()> {
         // Leaked on an early exit, since the kernel may then still write to the buffers.
-        let mut queues = ManuallyDrop::new(self.0.take().expect("taken only here and on drop"));
-        let Queues { uring, buffers } = &mut *queues;
+        let mut ring = ManuallyDrop::new(self.0.take().expect("taken only here and on drop"));
+        let BufferedRing { uring, buffers } = &mut *ring;
         let buffer = |slot: usize| buffers.as_mut_ptr().wrapping_add(slot * MOST_READ);
         let (mut slots, mut free) = (Vec::<Option<Read<'a>>>::new(), Vec::new());
         loop {
@@ -98,7 +98,7 @@ impl Ring {
                 }
             }
         }
-        self.0 = Some(ManuallyDrop::into_inner(queues));
+        self.0 = Some(ManuallyDrop::into_inner(ring));
         Ok(())
     }
 }

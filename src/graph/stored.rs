@@ -128,8 +128,8 @@ pub(super) fn new_entry(
     entry.meaning.kind = KIND.into();
     entry.meaning.encoding = if has_types { TYPED } else { HOMOGENEOUS }.into();
     entry.meaning.shape = vec![counts.fold(0, usize::saturating_add); 2];
-    entry.arrays[0].0 = EDGES;
-    entry.arrays.push((OFFSETS, offsets));
+    let (_, edges) = entry.arrays.pop().expect("a table has its rows");
+    entry.arrays = vec![(EDGES, edges), (OFFSETS, offsets)];
     if has_types {
         let edges = schema.edge_types.iter().cloned().zip(&schema.places);
         let edges = edges.map(|(EdgeType { source, relation, target }, place)| {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::maker::Draft;
-use super::orders::{Delivery, Order, Recipe};
+use super::requests::{Delivery, Recipe, Request};
 use super::workers::Workers;
 use super::writes::WatchedTables;
 use super::{Batch, IntoTables, Loader, LoaderStats};
@@ -30,11 +30,11 @@ pub struct Epoch<B = Batch> {
     /// The seed positions of the batches that came from `push`, which are the last in `left`.
     pushed: VecDeque<Arc<Vec<i64>>>,
     workers: Option<ProcessBound<Mutex<Workers>>>,
-    /// Whether the consumer fills the orders itself, since the epoch is too brief for threads.
+    /// Whether the consumer fills the requests itself, since the epoch is too brief for threads.
     is_brief: bool,
     /// The first batch that the workers have not been asked for.
-    unordered: usize,
-    /// The order that the next batch belongs to, if it has been received already.
+    unrequested: usize,
+    /// The request that the next batch belongs to, if it has been received already.
     received: Option<Received>,
     present: fn(TypedBatch) -> B,
 }
@@ -44,7 +44,7 @@ pub type TypedEpoch = Epoch<TypedBatch>;
 
 struct Received {
     batches: Range<usize>,
-    /// `None` if an order of several batches failed. Each is then made, or fails, by itself.
+    /// `None` if a request of several batches failed. Each is then made, or fails, by itself.
     delivery: Option<Delivery>,
 }
 
@@ -69,7 +69,7 @@ impl<B> Epoch<B> {
         let mut epoch = Self {
             workers: (depth > 0 && !is_brief).then(start).transpose()?,
             is_brief,
-            unordered: 0,
+            unrequested: 0,
             received: None,
             recipe,
             watched: WatchedTables::new(Arc::clone(&loader.tables)).into(),
@@ -77,7 +77,7 @@ impl<B> Epoch<B> {
             pushed: VecDeque::new(),
             present: loader.present,
         };
-        epoch.order_ahead();
+        epoch.request_ahead();
         Ok(epoch)
     }
 
@@ -92,7 +92,7 @@ impl<B> Epoch<B> {
     pub fn push<'a>(&mut self, positions: impl Into<ArrayRef<'a>>) -> Result<()> {
         self.pushed.push_back(Integers::new(positions.into(), "positions")?.to_vec()?.into());
         self.left.end += 1;
-        self.order_ahead();
+        self.request_ahead();
         Ok(())
     }
 
@@ -136,32 +136,32 @@ impl<B> Epoch<B> {
         self.left.end - self.pushed.len()
     }
 
-    /// An order for up to `most` batches, from `first` on.
-    fn order(&self, first: usize, most: usize) -> Order {
+    /// A request for up to `most` batches, from `first` on.
+    fn request(&self, first: usize, most: usize) -> Request {
         let pushed = first.checked_sub(self.first_pushed());
         let positions = pushed.map(|at| Arc::clone(&self.pushed[at]));
         let end = if pushed.is_some() { first + 1 } else { self.first_pushed().min(first + most) };
-        Order { batches: first..end, positions, watched: Arc::clone(&self.watched) }
+        Request { batches: first..end, positions, watched: Arc::clone(&self.watched) }
     }
 
-    /// Orders start small and double, so that the first batch does not wait for many others.
-    fn order_from(&self, first: usize) -> Order {
-        self.order(
+    /// Requests start small and double, so that the first batch does not wait for many others.
+    fn request_from(&self, first: usize) -> Request {
+        self.request(
             first,
-            self.recipe.maker.batches_an_order(&self.watched.tables).min(first.max(4)),
+            self.recipe.maker.batches_a_request(&self.watched.tables).min(first.max(4)),
         )
     }
 
-    fn order_ahead(&mut self) {
+    fn request_ahead(&mut self) {
         let Some(mut workers) = self.workers().map(lock) else { return };
-        let (maker, mut unordered) = (&self.recipe.maker, self.unordered);
-        while unordered < self.left.end && workers.on_order() < maker.options.prefetch {
-            let order = self.order_from(unordered);
-            unordered = order.batches.end;
-            workers.order(order);
+        let (maker, mut unrequested) = (&self.recipe.maker, self.unrequested);
+        while unrequested < self.left.end && workers.outstanding() < maker.options.prefetch {
+            let request = self.request_from(unrequested);
+            unrequested = request.batches.end;
+            workers.request(request);
         }
         drop(workers);
-        self.unordered = unordered;
+        self.unrequested = unrequested;
     }
 
     fn receive(&self, workers: &Mutex<Workers>) -> Result<Received> {
@@ -179,15 +179,15 @@ impl<B> Epoch<B> {
         self.received = match (self.received.take(), self.workers()) {
             (None, Some(workers)) => Some(self.receive(workers)?),
             (None, None) if self.is_brief => {
-                let order = self.order_from(batch);
-                let batches = order.batches.clone();
-                Some(Received { batches, delivery: self.recipe.make_ahead(order).ok() })
+                let request = self.request_from(batch);
+                let batches = request.batches.clone();
+                Some(Received { batches, delivery: self.recipe.make_ahead(request).ok() })
             }
             (received, workers) => received.filter(|_| workers.is_some() || self.is_brief),
         };
         let (maker, tables) = (&self.recipe.maker, &self.watched.tables);
         let Some(Received { delivery: Some(delivery), .. }) = &mut self.received else {
-            let mut draft = self.recipe.draft(&self.order(batch, 1))?;
+            let mut draft = self.recipe.draft(&self.request(batch, 1))?;
             return maker.gather(&mut draft, tables, |_| true).map(|()| draft);
         };
         delivery.drop_stale_rows(&self.watched);
@@ -215,7 +215,7 @@ impl<B> Iterator for Epoch<B> {
             }
             self.left.start += 1;
             self.received.take_if(|received| received.batches.end == self.left.start);
-            self.order_ahead();
+            self.request_ahead();
         }
         let batch = draft.map(|draft| self.recipe.maker.finish(draft, &self.watched.tables));
         self.count_wait(started);

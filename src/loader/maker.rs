@@ -18,8 +18,8 @@ use crate::{
 
 /// Handing a batch of up to this size from one thread to another takes longer than gathering it.
 const LARGEST_SMALL_BATCH: usize = 64 << 10;
-const BYTES_AN_ORDER: usize = 1 << 20;
-const MOST_BATCHES_AN_ORDER: usize = 64;
+const BYTES_A_REQUEST: usize = 1 << 20;
+const MOST_BATCHES_A_REQUEST: usize = 64;
 /// This much takes under a millisecond, and on busy cores a new thread waits longer than that to run.
 const LARGEST_BRIEF_EPOCH: usize = 4 << 20;
 
@@ -97,9 +97,9 @@ impl Maker {
     }
 
     /// How many batches a thread makes at once: several, if they are small.
-    pub(super) fn batches_an_order(&self, tables: &Tables) -> usize {
+    pub(super) fn batches_a_request(&self, tables: &Tables) -> usize {
         let bytes = self.small_batch_bytes(tables);
-        bytes.map_or(1, |bytes| (BYTES_AN_ORDER / bytes).min(MOST_BATCHES_AN_ORDER))
+        bytes.map_or(1, |bytes| (BYTES_A_REQUEST / bytes).min(MOST_BATCHES_A_REQUEST))
     }
 
     /// Whether gathering all of `batches` takes less time than starting and ending threads for them.

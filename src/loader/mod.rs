@@ -6,7 +6,7 @@ mod cache;
 mod epoch;
 mod maker;
 mod options;
-mod orders;
+mod requests;
 mod schedule;
 mod stats;
 mod tables;

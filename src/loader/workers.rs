@@ -1,7 +1,7 @@
 //! Running ahead of the consumer.
 //!
-//! The consumer orders a batch each time that it takes one, so the number under way is bounded, and
-//! no thread ever blocks on handing one over. Each order has its own channel, which keeps the
+//! The consumer requests a batch each time that it takes one, so the number under way is bounded,
+//! and no thread ever blocks on handing one over. Each request has its own channel, which keeps the
 //! batches in sequence however the threads finish.
 
 use std::collections::VecDeque;
@@ -13,25 +13,25 @@ use std::time::Duration;
 
 use crossbeam::channel::{self, Receiver, Select, Sender};
 
-use super::orders::{Delivery, Order, Recipe};
+use super::requests::{Delivery, Recipe, Request};
 use crate::backend::runtime::run_in_background;
 use crate::memory::fallible;
 use crate::os::limits::MemoryLimits;
 use crate::os::stop;
 use crate::{Error, Result};
 
-/// What an order's channels and an empty batch take, rounded up.
-const BYTES_AN_ORDER: usize = 2048;
-/// For fewer orders, skip the memory check: reading the limits is slow.
-const FEWEST_CHECKED_ORDERS: usize = 1 << 12;
+/// What a request's channels and an empty batch take, rounded up.
+const BYTES_A_REQUEST: usize = 2048;
+/// For fewer requests, skip the memory check: reading the limits is slow.
+const FEWEST_CHECKED_REQUESTS: usize = 1 << 12;
 
 /// A batch, its error, or the panic that it caused.
 type Outcome = thread::Result<Result<Delivery>>;
 
 pub(super) struct Workers {
     /// `None` only while dropping.
-    orders: Option<Sender<(Order, Sender<Outcome>)>>,
-    unclaimed: Receiver<(Order, Sender<Outcome>)>,
+    requests: Option<Sender<(Request, Sender<Outcome>)>>,
+    unclaimed: Receiver<(Request, Sender<Outcome>)>,
     /// Oldest first, each with the batches that it is for.
     deliveries: VecDeque<(Range<usize>, Receiver<Outcome>)>,
     stop: stop::Flag,
@@ -39,29 +39,29 @@ pub(super) struct Workers {
 }
 
 impl Workers {
-    /// Threads for up to `depth` orders at a time.
+    /// Threads for up to `depth` requests at a time.
     pub(super) fn start(recipe: &Arc<Recipe>, threads: usize, depth: usize) -> Result<Self> {
-        if depth >= FEWEST_CHECKED_ORDERS {
+        if depth >= FEWEST_CHECKED_REQUESTS {
             // Channels abort when they cannot allocate, so check first that the memory is there.
-            let bytes = depth.saturating_mul(BYTES_AN_ORDER);
+            let bytes = depth.saturating_mul(BYTES_A_REQUEST);
             MemoryLimits::now().check(bytes)?;
             std::hint::black_box(fallible::with_capacity::<u8>(bytes)?);
         }
-        let (orders, unclaimed) = channel::unbounded();
+        let (requests, unclaimed) = channel::unbounded();
         let mut workers = Self {
-            orders: Some(orders),
+            requests: Some(requests),
             unclaimed,
             deliveries: VecDeque::new(),
             stop: stop::Flag::default(),
             threads: Vec::new(),
         };
         for number in 0..threads {
-            let (recipe, orders) = (Arc::clone(recipe), workers.unclaimed.clone());
+            let (recipe, requests) = (Arc::clone(recipe), workers.unclaimed.clone());
             let stop = Some(workers.stop.clone());
             let work = move || {
                 run_in_background();
-                for (order, delivery) in orders {
-                    let make = || stop::obeying(stop.clone(), || recipe.make_ahead(order));
+                for (request, delivery) in requests {
+                    let make = || stop::obeying(stop.clone(), || recipe.make_ahead(request));
                     // If the consumer has left, the batch is dropped here.
                     let _ = delivery.send(panic::catch_unwind(AssertUnwindSafe(make)));
                 }
@@ -74,19 +74,19 @@ impl Workers {
         Ok(workers)
     }
 
-    /// The number of orders that have not been taken.
-    pub(super) fn on_order(&self) -> usize {
+    /// The number of requests that have not been taken.
+    pub(super) fn outstanding(&self) -> usize {
         self.deliveries.len()
     }
 
-    pub(super) fn order(&mut self, order: Order) {
+    pub(super) fn request(&mut self, request: Request) {
         let (delivery, awaited) = channel::bounded(1);
-        let orders = self.orders.as_ref().expect("taken only while dropping");
-        self.deliveries.push_back((order.batches.clone(), awaited));
-        orders.send((order, delivery)).expect("`unclaimed` keeps the channel open");
+        let requests = self.requests.as_ref().expect("taken only while dropping");
+        self.deliveries.push_back((request.batches.clone(), awaited));
+        requests.send((request, delivery)).expect("`unclaimed` keeps the channel open");
     }
 
-    /// Whether the oldest order, if there is one, is ready within `timeout`.
+    /// Whether the oldest request, if there is one, is ready within `timeout`.
     pub(super) fn wait(&self, timeout: Duration) -> bool {
         self.deliveries.front().is_none_or(|(_, delivery)| {
             let mut select = Select::new();
@@ -95,17 +95,18 @@ impl Workers {
         })
     }
 
-    /// Waits for the oldest order.
+    /// Waits for the oldest request.
     pub(super) fn take(&mut self) -> (Range<usize>, Result<Delivery>) {
-        let (batches, delivery) = self.deliveries.pop_front().expect("the next batch is on order");
-        let outcome = delivery.recv().expect("a thread answers every order");
+        let (batches, delivery) =
+            self.deliveries.pop_front().expect("the next batch was requested");
+        let outcome = delivery.recv().expect("a thread answers every request");
         (batches, outcome.unwrap_or_else(|payload| panic::resume_unwind(payload)))
     }
 }
 
 impl Drop for Workers {
     fn drop(&mut self) {
-        self.orders = None;
+        self.requests = None;
         self.unclaimed.try_iter().for_each(drop);
         self.stop.raise();
         // A panic while making a batch was caught, and any other has already been printed.

@@ -53,7 +53,7 @@ struct Refused {
 
 impl Refused {
     fn is_due_for_retry(&self) -> bool {
-        self.refusal.may_pass && self.calls_since >= self.calls_between_retries
+        self.refusal.is_temporary && self.calls_since >= self.calls_between_retries
     }
 }
 
@@ -219,7 +219,7 @@ impl DeviceState {
             return;
         }
         let table = match self.table.why_staged() {
-            Some(reason) => Err(Refusal::lasting(reason)),
+            Some(reason) => Err(Refusal::permanent(reason)),
             None => self.table.whole().map_err(Refusal::from),
         };
         // Pinning reads every byte. If they are damaged, the staged route then raises that.

@@ -16,12 +16,12 @@ use crate::tensor::{Conversion, HostIds};
 
 /// Pools bags whose rows arrive in one or more runs, as those of a table on disk do.
 pub(crate) struct Pooler<'a> {
-    job: Job<'a>,
+    adder: BagAdder<'a>,
     /// A bag may go on in the next run.
     open: OpenBag,
 }
 
-struct Job<'a> {
+struct BagAdder<'a> {
     bags: &'a HostBags<'a>,
     conversion: Conversion,
     arithmetic: Arithmetic,
@@ -45,7 +45,7 @@ impl<'a> Pooler<'a> {
         out: HostRows,
     ) -> Self {
         let arithmetic = Arithmetic::new(conversion.from, conversion.elements);
-        Self { open: OpenBag::new(0), job: Job { bags, conversion, arithmetic, out } }
+        Self { open: OpenBag::new(0), adder: BagAdder { bags, conversion, arithmetic, out } }
     }
 
     /// Takes the next `ids` of the bags, which start at position `first`.
@@ -61,8 +61,8 @@ impl<'a> Pooler<'a> {
         ids: &HostIds<'_>,
         first: usize,
     ) -> Result<()> {
-        let Self { job, open } = self;
-        let (run, offsets) = (Run { table, ids, first }, &job.bags.offsets);
+        let Self { adder, open } = self;
+        let (run, offsets) = (Run { table, ids, first }, &adder.bags.offsets);
         let end = first + ids.len();
         let ended = offsets.ended_by(end);
         // SAFETY: the caller answers for the table, and `new`'s for the output. The bags go to
@@ -70,27 +70,27 @@ impl<'a> Pooler<'a> {
         unsafe {
             if open.place.bag < ended && offsets.start(open.place.bag) < first {
                 let bag = open.place.bag;
-                job.add(open, &run, first..offsets.start(bag + 1), bag + 1)?;
+                adder.add(open, &run, first..offsets.start(bag + 1), bag + 1)?;
             }
-            job.add_whole_bags(&run, open.place.bag..ended)?;
+            adder.add_whole_bags(&run, open.place.bag..ended)?;
             open.place.bag = ended;
             match offsets.start(ended).max(first)..end {
                 rest if rest.is_empty() => Ok(()),
-                rest => job.add(open, &run, rest, ended),
+                rest => adder.add(open, &run, rest, ended),
             }
         }
     }
 
     /// Zeroes the bags that no run has written, which happens only if there were no ids.
     pub(crate) fn finish(self) {
-        for bag in self.open.place.bag..self.job.bags.offsets.bags() {
+        for bag in self.open.place.bag..self.adder.bags.offsets.bags() {
             // SAFETY: `new` was promised an output row for each bag.
-            unsafe { self.job.out.row(bag).write_bytes(0, self.job.out.row_bytes) };
+            unsafe { self.adder.out.row(bag).write_bytes(0, self.adder.out.row_bytes) };
         }
     }
 }
 
-impl Job<'_> {
+impl BagAdder<'_> {
     /// # Safety
     /// As for [`Pooler::add_run`], and the ids of `bags` must lie within the run.
     unsafe fn add_whole_bags(&self, run: &Run<'_>, bags: Range<usize>) -> Result<()> {

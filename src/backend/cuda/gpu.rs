@@ -261,10 +261,10 @@ impl Accelerator for Gpu {
 
     fn map(&self, table: &HostTensor) -> Result<Box<dyn Mapping>, Refusal> {
         if let Some(obstacle) = self.facts.obstacle() {
-            return Err(Refusal::lasting(obstacle));
+            return Err(Refusal::permanent(obstacle));
         }
         if table.layout().row_bytes() > WIDEST_ROW {
-            return Err(Refusal::lasting(format!(
+            return Err(Refusal::permanent(format!(
                 "the kernel takes rows of at most {WIDEST_ROW} bytes"
             )));
         }

@@ -142,7 +142,7 @@ impl User {
         let scattered =
             "the driver pins it only in chunks, which the GPU does not see side by side";
         self.set(
-            address.ok_or_else(|| Refusal::lasting(scattered))?,
+            address.ok_or_else(|| Refusal::permanent(scattered))?,
             registration.pinning(),
             !registration.read_only,
         );
@@ -191,7 +191,7 @@ fn pin_or_share(table: &HostTensor, facts: &Facts, user: &Arc<User>) -> Result<(
         return Ok(());
     }
     if !facts.registers {
-        return Err(Refusal::lasting("this platform's driver does not pin existing memory"));
+        return Err(Refusal::permanent("this platform's driver does not pin existing memory"));
     }
     let mut touched: Vec<_> =
         all.extract_if(.., |pinned| overlap(&pinned.registration.bytes, &bytes)).collect();
@@ -240,7 +240,7 @@ fn pin_union(
     let drain = || access::write(&Span::new(union.clone(), None));
     let _drained = (!touched.is_empty()).then(drain).transpose()?;
     if users.iter().any(|user| user.frozen.load(Ordering::Acquire)) {
-        return Err(Refusal::passing(
+        return Err(Refusal::temporary(
             "a part of it is pinned for a table that a graph has captured; close that table, \
              or wrap the wider one first",
         ));
@@ -270,7 +270,7 @@ fn pin_union(
     pinned.map_err(|refusal| {
         touched.iter_mut().for_each(|pinned| pinned.restore(user.context));
         // Do not retry if other pins were touched: each try risks losing them.
-        Refusal { may_pass: refusal.may_pass && touched.is_empty(), ..refusal }
+        Refusal { is_temporary: refusal.is_temporary && touched.is_empty(), ..refusal }
     })
 }
 
@@ -332,7 +332,7 @@ fn explain(failure: Failure, storage: &Buffer, no_read_pin: Option<&str>) -> Ref
     let words = Error::from(failure);
     Refusal {
         reason: format!("pinning {len} bytes of {backing} memory was refused: {cause} [{words}]"),
-        may_pass: !matches!(failure.code, code::INVALID_VALUE | code::NOT_SUPPORTED),
+        is_temporary: !matches!(failure.code, code::INVALID_VALUE | code::NOT_SUPPORTED),
     }
 }
 

@@ -274,24 +274,24 @@ pub(crate) struct Refusal {
     /// The cause and its remedy, for the user.
     pub reason: String,
     /// Whether a later try may succeed, as after a shortage of memory.
-    pub may_pass: bool,
+    pub is_temporary: bool,
 }
 
 impl Refusal {
-    pub(crate) fn lasting(reason: impl Into<String>) -> Self {
-        Self { reason: reason.into(), may_pass: false }
+    pub(crate) fn permanent(reason: impl Into<String>) -> Self {
+        Self { reason: reason.into(), is_temporary: false }
     }
 
-    pub(crate) fn passing(reason: impl Into<String>) -> Self {
-        Self { reason: reason.into(), may_pass: true }
+    pub(crate) fn temporary(reason: impl Into<String>) -> Self {
+        Self { reason: reason.into(), is_temporary: true }
     }
 }
 
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
         match error {
-            Error::NoDirectRoute { reason, .. } => Self::lasting(reason),
-            error => Self::passing(error.to_string()),
+            Error::NoDirectRoute { reason, .. } => Self::permanent(reason),
+            error => Self::temporary(error.to_string()),
         }
     }
 }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::api::Buffer;
 use super::kernels::{self, Argument, Gather};
 use super::processor::Shared;
-use super::queues::Queue;
+use super::queues::CommandQueue;
 use crate::backend::interface::{DeviceOperands, Mapping, Pinning, RawStream, Refusal};
 use crate::memory::page_size;
 use crate::tensor::{Bounds, DType, HostTensor};
@@ -36,7 +36,7 @@ struct Segment {
 
 impl MappedTable {
     pub(super) fn new(device: &Arc<Shared>, table: &HostTensor) -> Result<Self, Refusal> {
-        let flags = device.facts.in_place.map_err(Refusal::lasting)?;
+        let flags = device.facts.in_place.map_err(Refusal::permanent)?;
         let writable = table.is_writable();
         let trial = || match stays_in_place(device, flags, writable) {
             Ok(true) => Ok(()),
@@ -46,7 +46,7 @@ impl MappedTable {
         device.trials[usize::from(writable)]
             .get_or_init(trial)
             .clone()
-            .map_err(Refusal::lasting)?;
+            .map_err(Refusal::permanent)?;
         let checked = || -> Result<Self> {
             let mapped = Self::wrap(device, flags, table)?;
             // A runtime may pin a buffer only at its first use. Use each now, while a failure can
@@ -83,7 +83,7 @@ impl MappedTable {
     }
 
     /// Has a kernel copy the segment's first byte of the table to the start of `to`, and waits.
-    fn peek(&self, queue: &Queue, segment: &Segment, to: &Buffer) -> Result<()> {
+    fn peek(&self, queue: &CommandQueue, segment: &Segment, to: &Buffer) -> Result<()> {
         use Argument::{Buffer, Number};
         let arguments = [Buffer(segment.buffer.0), Number(segment.offset), Buffer(to.0)];
         // SAFETY: those are the kernel's arguments, and each buffer has that byte.

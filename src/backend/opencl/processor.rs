@@ -13,7 +13,7 @@ use super::api::{Buffer, Handle, Named, discard, number};
 use super::facts::Facts;
 use super::kernels::Kernels;
 use super::mapping::{MappedTable, Tables};
-use super::queues::{self, Queues};
+use super::queues::{self, CommandQueues};
 use crate::backend::interface::{
     Accelerator, DeviceAddress, DeviceOperands, DeviceRows, Mapping, RawEvent, RawStream, Refusal,
     StreamKey,
@@ -32,7 +32,7 @@ pub(super) struct Shared {
     pub device: Device,
     pub facts: Facts,
     pub context: Handle,
-    pub queues: Queues,
+    pub queues: CommandQueues,
     pub tables: Tables,
     /// Whether read-only tables, and writable ones, stay in place, or why not. Each is tested once.
     pub trials: [OnceLock<Result<(), String>>; 2],
@@ -59,7 +59,7 @@ impl Processor {
         let context = context.map_or_else(create, Ok)?;
         Ok(Self(Arc::new(Shared {
             device,
-            queues: Queues::new(context, facts.id)?,
+            queues: CommandQueues::new(context, facts.id)?,
             facts,
             context,
             tables: Tables::default(),

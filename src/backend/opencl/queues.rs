@@ -19,7 +19,7 @@ use crate::Result;
 use crate::backend::interface::RawStream;
 use crate::error::invalid;
 
-pub(super) struct Queue {
+pub(super) struct CommandQueue {
     pub handle: Handle,
     /// Unique to this queue, whereas a handle may be reused.
     pub number: u64,
@@ -27,24 +27,24 @@ pub(super) struct Queue {
     pub saw_bad_id: Buffer,
 }
 
-pub(super) struct Queues {
+pub(super) struct CommandQueues {
     context: Handle,
     device: Handle,
-    default: Arc<Queue>,
+    default: Arc<CommandQueue>,
     others: Mutex<Others>,
 }
 
 #[derive(Default)]
 struct Others {
-    live: HashMap<RawStream, Arc<Queue>>,
+    live: HashMap<RawStream, Arc<CommandQueue>>,
     /// Dropped streams that may still have work, each with an event after that work if one could be
     /// recorded.
-    draining: Vec<(Arc<Queue>, Option<Marker>)>,
+    draining: Vec<(Arc<CommandQueue>, Option<Marker>)>,
 }
 
 struct Marker(Handle);
 
-impl Queue {
+impl CommandQueue {
     /// Takes over one reference to `handle`.
     fn new(context: Handle, handle: Handle) -> Result<Arc<Self>> {
         static MADE: AtomicU64 = AtomicU64::new(0);
@@ -70,7 +70,7 @@ impl Queue {
     }
 }
 
-impl Drop for Queue {
+impl Drop for CommandQueue {
     fn drop(&mut self) {
         release(self.handle);
     }
@@ -107,9 +107,9 @@ fn create(context: Handle, device: Handle) -> Result<Handle> {
     queue.of("clCreateCommandQueue").map(Handle)
 }
 
-impl Queues {
+impl CommandQueues {
     pub(super) fn new(context: Handle, device: Handle) -> Result<Self> {
-        let default = Queue::new(context, create(context, device)?)?;
+        let default = CommandQueue::new(context, create(context, device)?)?;
         Ok(Self { context, device, default, others: Mutex::default() })
     }
 
@@ -130,13 +130,13 @@ impl Queues {
     }
 
     /// A temporary queue that is not listed with the others.
-    pub(super) fn private(&self) -> Result<Arc<Queue>> {
-        Queue::new(self.context, self.create()?)
+    pub(super) fn private(&self) -> Result<Arc<CommandQueue>> {
+        CommandQueue::new(self.context, self.create()?)
     }
 
     /// # Safety
     /// `stream` must be 0 or a live `cl_command_queue`.
-    pub(super) unsafe fn get(&self, stream: RawStream) -> Result<Arc<Queue>> {
+    pub(super) unsafe fn get(&self, stream: RawStream) -> Result<Arc<CommandQueue>> {
         if stream == 0 {
             return Ok(Arc::clone(&self.default));
         }
@@ -147,7 +147,7 @@ impl Queues {
         self.check(handle)?;
         // SAFETY: the queue is live, which is this function's own condition.
         unsafe { command_queue::retain_command_queue(handle.0) }.of("clRetainCommandQueue")?;
-        let queue = Queue::new(self.context, handle)?;
+        let queue = CommandQueue::new(self.context, handle)?;
         others.live.insert(stream, Arc::clone(&queue));
         Ok(queue)
     }

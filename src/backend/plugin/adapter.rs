@@ -179,7 +179,7 @@ impl Accelerator for Opened {
     fn map(&self, table: &HostTensor) -> Result<Box<dyn Mapping>, Refusal> {
         let (backend, device) = (self.backend, self.index);
         if self.operations.is_empty() {
-            return Err(Refusal::lasting("its back end has no gather operation"));
+            return Err(Refusal::permanent("its back end has no gather operation"));
         }
         let mapping = backend.map(device, table)?;
         Ok(Box::new(Mapped { backend, device, mapping, table: table.clone() }))

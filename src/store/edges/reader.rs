@@ -24,10 +24,16 @@ const ENOUGH_TO_JUDGE: usize = 8;
 /// Marks of how an id has been used: bit 0, 1 or 2 for its column, leaving out possible headers.
 type Uses = Vec<u8>;
 
+/// An id map, and how each of its ids has been used.
+struct Map {
+    numbering: Numbering,
+    uses: Uses,
+}
+
 pub(super) struct Reader<'a> {
     store: &'a FeatureStore,
     options: &'a EdgeOptions,
-    maps: Vec<(Numbering, Uses)>,
+    maps: Vec<Map>,
     /// For each column of an edge, its place in `maps`. The first file settles them.
     map_of: Vec<usize>,
     /// The line of each edge whose ids are waiting.
@@ -105,11 +111,11 @@ impl<'a> Reader<'a> {
             let targets = self.options.targets.as_deref().unwrap_or(sources);
             let relations = (width == 3).then_some(RELATIONS);
             for name in [sources].into_iter().chain(relations).chain([targets]) {
-                let place = self.maps.iter().position(|(map, _)| map.name == name);
+                let place = self.maps.iter().position(|map| map.numbering.name == name);
                 self.map_of.push(place.unwrap_or(self.maps.len()));
                 if place.is_none() {
                     let map = Numbering::open(self.store, name, self.options.text_ids)?;
-                    self.maps.push((map, Uses::new()));
+                    self.maps.push(Map { numbering: map, uses: Uses::new() });
                 }
             }
         }
@@ -144,7 +150,7 @@ impl<'a> Reader<'a> {
                 Err(_) => Err("it is not UTF-8; save the file as that"),
             };
             let id = id.map_err(|cause| Error::format(path, format!("line {line}: {cause}")))?;
-            self.maps[map].0.waiting.push(id)?;
+            self.maps[map].numbering.waiting.push(id)?;
             bytes += id.len();
         }
         self.lines.push(line);
@@ -155,7 +161,7 @@ impl<'a> Reader<'a> {
     fn flush(&mut self, path: &Path, spool: &Spool) -> Result<()> {
         let (width, lines) = (self.width(), std::mem::take(&mut self.lines));
         let mut edges = vec![0; lines.len() * width];
-        for (place, (map, uses)) in self.maps.iter_mut().enumerate() {
+        for (place, Map { numbering: map, uses }) in self.maps.iter_mut().enumerate() {
             let columns: Vec<_> = (0..width).filter(|&at| self.map_of[at] == place).collect();
             let rows = map.number()?.map_err(|position| {
                 let line = lines[position / columns.len()];
@@ -178,7 +184,7 @@ impl<'a> Reader<'a> {
         // Joined files repeat their header.
         for edge in edges.chunks(width).filter(|&edge| Some(edge) != first) {
             for (column, (&row, &map)) in edge.iter().zip(&self.map_of).enumerate() {
-                self.maps[map].1[row as usize] |= 1 << column;
+                self.maps[map].uses[row as usize] |= 1 << column;
             }
         }
         self.edges += lines.len();
@@ -187,7 +193,8 @@ impl<'a> Reader<'a> {
 
     /// The number of relations that are also the source of an edge.
     fn relations_among_sources(&self) -> Result<usize> {
-        let [(nodes, uses), (relations, _)] = [0, 1].map(|column| &self.maps[self.map_of[column]]);
+        let [Map { numbering: nodes, uses }, Map { numbering: relations, .. }] =
+            [0, 1].map(|column| &self.maps[self.map_of[column]]);
         if nodes.map.is_text() != relations.map.is_text() {
             return Ok(0);
         }
@@ -203,7 +210,7 @@ impl<'a> Reader<'a> {
         if self.edges == 0 {
             return Err(invalid!("the files hold no edges"));
         }
-        let uses = |column: usize| &self.maps[self.map_of[column]].1;
+        let uses = |column: usize| &self.maps[self.map_of[column]].uses;
         let distinct =
             |column| uses(column).iter().filter(|&&used| used >> column & 1 == 1).count();
         let counts: Vec<_> = (0..self.width()).map(distinct).collect();
@@ -232,7 +239,7 @@ impl<'a> Reader<'a> {
             );
             return Err(Error::format(path, reason));
         }
-        Ok(self.maps.into_iter().map(|(map, _)| map).collect())
+        Ok(self.maps.into_iter().map(|map| map.numbering).collect())
     }
 }
 

@@ -1,20 +1,20 @@
 //! One copy of a table for all of a user's processes on a host.
 //!
 //! They meet at an abstract Unix socket that is named after the file's contents. Whoever binds it
-//! loads the table, and then hands each visitor the memory and the listening socket itself. Both
+//! loads the table, and then hands each client the memory and the listening socket itself. Both
 //! are thus held by every user and by nothing else, and the kernel frees them with the last.
 
-mod door;
 mod name;
 mod rendezvous;
+mod server;
 mod socket;
 
 use std::cell::Cell;
 use std::fs::File;
 use std::io;
 
-use self::door::Door;
 use self::rendezvous::{Meeting, meet};
+use self::server::Server;
 use self::socket::Socket;
 use super::{OpenOptions, residency};
 use crate::error::{shown, warn_of_fallback};
@@ -37,8 +37,8 @@ pub(super) fn open(source: &Source, options: &OpenOptions) -> Result<HostTensor>
         memory.try_clone_to_owned().map(File::from).map_err(failed(source))
     };
     match find_others(source, options)? {
-        Meeting::Joined(memory, listener) => enter(source, listener, || Ok(memory)),
-        Meeting::First(listener) => enter(source, listener, || {
+        Meeting::Joined(memory, listener) => serve(source, listener, || Ok(memory)),
+        Meeting::First(listener) => serve(source, listener, || {
             source.stamps.iter().for_each(Stamp::wait_until_distinct);
             let _loading = Loading::begin();
             load()
@@ -54,7 +54,7 @@ pub(super) fn open(source: &Source, options: &OpenOptions) -> Result<HostTensor>
 /// The table, if another process has it or is loading it.
 pub(super) fn join(source: &Source, options: &OpenOptions) -> Result<Option<HostTensor>> {
     match find_others(source, options)? {
-        Meeting::Joined(memory, listener) => enter(source, listener, || Ok(memory)).map(Some),
+        Meeting::Joined(memory, listener) => serve(source, listener, || Ok(memory)).map(Some),
         Meeting::First(_) | Meeting::Failed(_) => Ok(None),
     }
 }
@@ -75,16 +75,16 @@ fn find_others(source: &Source, options: &OpenOptions) -> Result<Meeting> {
     }
 }
 
-/// Keeps visitors waiting while `get_memory` runs, and admits them for as long as the table lives.
-fn enter(
+/// Keeps clients waiting while `get_memory` runs, and admits them for as long as the table lives.
+fn serve(
     source: &Source,
     listener: Socket,
     get_memory: impl FnOnce() -> Result<File>,
 ) -> Result<HostTensor> {
-    let door = Door::open(listener).map_err(failed(source))?;
+    let server = Server::start(listener).map_err(failed(source))?;
     let memory = get_memory()?;
-    door.publish(memory.try_clone().map_err(failed(source))?);
-    HostTensor::attach(memory, source.layout.clone(), Some(Box::new(ProcessBound::new(door))))
+    server.publish(memory.try_clone().map_err(failed(source))?);
+    HostTensor::attach(memory, source.layout.clone(), Some(Box::new(ProcessBound::new(server))))
 }
 
 struct Loading;

@@ -29,34 +29,34 @@ pub(super) enum Meeting {
 /// sends heartbeats. The only error is a request to stop, from `monitor`.
 pub(super) fn meet(name: &str, monitor: &Monitor<'_>) -> Result<Meeting> {
     let timeout = number_from_env(TIMEOUT).unwrap_or(DEFAULT_TIMEOUT_MS);
-    let mut visit = Visit { name, host: None, last_heard: Instant::now() };
+    let mut client = Client { name, server: None, last_heard: Instant::now() };
     loop {
         monitor.advance(0)?;
-        match visit.step() {
+        match client.step() {
             Ok(Some(meeting)) => return Ok(meeting),
             Ok(None) => {}
             Err(error) => return Ok(Meeting::Failed(format!("the rendezvous failed: {error}"))),
         }
-        if visit.last_heard.elapsed() > Duration::from_millis(timeout as u64) {
-            let state = if visit.host.is_some() { "silent" } else { "taken" };
+        if client.last_heard.elapsed() > Duration::from_millis(timeout as u64) {
+            let state = if client.server.is_some() { "silent" } else { "taken" };
             let reason = format!("its rendezvous has been {state} for {timeout} ms ({TIMEOUT})");
             return Ok(Meeting::Failed(reason));
         }
     }
 }
 
-struct Visit<'a> {
+struct Client<'a> {
     name: &'a str,
-    host: Option<Socket>,
+    server: Option<Socket>,
     last_heard: Instant,
 }
 
-impl Visit<'_> {
+impl Client<'_> {
     /// Takes at most [`PAUSE`].
     fn step(&mut self) -> io::Result<Option<Meeting>> {
-        let Some(host) = &self.host else { return self.knock() };
-        wait_for([host.as_fd()], Some(PAUSE));
-        match host.receive() {
+        let Some(server) = &self.server else { return self.listen_or_connect() };
+        wait_for([server.as_fd()], Some(PAUSE));
+        match server.receive() {
             Ok(Some(Message::Table(memory, listener))) => {
                 return Ok(Some(Meeting::Joined(memory.into(), listener)));
             }
@@ -64,7 +64,7 @@ impl Visit<'_> {
             Ok(None) => {}
             // It has died or given up, so the name may be free.
             Err(error) if error.kind() == ErrorKind::ConnectionReset => {
-                self.host = None;
+                self.server = None;
                 thread::sleep(PAUSE);
             }
             Err(error) => return Err(error),
@@ -72,13 +72,13 @@ impl Visit<'_> {
         Ok(None)
     }
 
-    fn knock(&mut self) -> io::Result<Option<Meeting>> {
+    fn listen_or_connect(&mut self) -> io::Result<Option<Meeting>> {
         match Socket::listen(self.name) {
             Err(error) if error.kind() == ErrorKind::AddrInUse => {}
             outcome => return outcome.map(|listener| Some(Meeting::First(listener))),
         }
         match Socket::connect(self.name) {
-            Ok(host) if host.peer_is_this_user() => self.host = Some(host),
+            Ok(server) if server.peer_is_this_user() => self.server = Some(server),
             Ok(_) => return Ok(Some(Meeting::Failed("another user has its rendezvous".into()))),
             // Its owner is not listening yet, or any more, or has a full queue.
             Err(e) if matches!(e.kind(), ErrorKind::ConnectionRefused | ErrorKind::WouldBlock) => {

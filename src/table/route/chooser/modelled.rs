@@ -76,14 +76,14 @@ impl Machine {
     }
 }
 
-/// A job whose times come four calls late, are off by up to 5%, and now and then by far more.
-struct Job {
+/// A run whose times come four calls late, and are off by up to 5% or now and then by far more.
+struct Training {
     chooser: Chooser,
     late: VecDeque<Option<(Trial, Times)>>,
     random: fastrand::Rng,
 }
 
-impl Job {
+impl Training {
     fn new(seed: u64) -> Self {
         let (late, random) = (vec![None; 4].into(), fastrand::Rng::with_seed(seed));
         Self { chooser: Chooser::new(None, CpuShare::IfFaster), late, random }
@@ -125,9 +125,9 @@ fn with_seeds(machines: impl Iterator<Item = Machine>) -> impl Iterator<Item = (
 
 fn assert_settles(machines: impl Iterator<Item = Machine>) {
     for (machine, seed) in with_seeds(machines) {
-        let mut job = Job::new(seed);
-        job.run(machine, SETTLING_CALLS);
-        job.assert_near_the_best(machine);
+        let mut training = Training::new(seed);
+        training.run(machine, SETTLING_CALLS);
+        training.assert_near_the_best(machine);
     }
 }
 
@@ -168,12 +168,12 @@ fn it_settles_near_the_best_share_on_two_busy_cores() {
 #[test]
 fn it_follows_when_the_cores_are_taken_and_given_back() {
     for (idle, seed) in with_seeds([8.0, 64.0].into_iter().flat_map(h100)) {
-        let mut job = Job::new(seed);
-        job.run(idle, 100);
+        let mut training = Training::new(seed);
+        training.run(idle, 100);
         // A loss shows in the calls themselves. A gain may have to wait for a retry.
         for (machine, calls) in [(with_busy_cores(idle), SETTLING_CALLS), (idle, 100)] {
-            job.run(machine, calls);
-            job.assert_near_the_best(machine);
+            training.run(machine, calls);
+            training.assert_near_the_best(machine);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Orders, which are an epoch's requests to its threads for batches, and the threads' deliveries.
+//! An epoch's requests to its threads for batches, and the threads' deliveries.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -19,15 +19,15 @@ pub(super) struct Recipe {
 }
 
 #[derive(Clone)]
-pub(super) struct Order {
-    /// One batch, or several [small](Maker::batches_an_order) ones that are gathered together.
+pub(super) struct Request {
+    /// One batch, or several [small](Maker::batches_a_request) ones that are gathered together.
     pub batches: Range<usize>,
     /// `None` for batches of the loader's own schedule.
     pub positions: Option<Arc<Vec<i64>>>,
     pub watched: Arc<WatchedTables>,
 }
 
-/// The finished batches of an order, with the tables and versions that their rows came from.
+/// The finished batches of a request, with the tables and versions that their rows came from.
 pub(super) struct Delivery {
     /// Those that have yet to be handed over.
     pub drafts: VecDeque<Draft>,
@@ -36,7 +36,7 @@ pub(super) struct Delivery {
 }
 
 impl Recipe {
-    pub(super) fn draft(&self, Order { batches, positions, watched }: &Order) -> Result<Draft> {
+    pub(super) fn draft(&self, Request { batches, positions, watched }: &Request) -> Result<Draft> {
         let (maker, tables) = (&self.maker, &watched.tables);
         let seed = maker.seed_of(self.epoch, batches.start);
         match positions {
@@ -49,28 +49,28 @@ impl Recipe {
         }
     }
 
-    pub(super) fn make_ahead(&self, order: Order) -> Result<Delivery> {
-        let (mut whole, watched) = (self.draft(&order)?, Arc::clone(&order.watched));
+    pub(super) fn make_ahead(&self, request: Request) -> Result<Delivery> {
+        let (mut whole, watched) = (self.draft(&request)?, Arc::clone(&request.watched));
         let versions = watched.versions();
         let mut gather =
             || self.maker.gather(&mut whole, &watched.tables, |at| !watched.is_changing(at));
-        let drafts = if order.batches.len() == 1 {
+        let drafts = if request.batches.len() == 1 {
             gather()?;
             [whole].into()
         } else {
             // With small batches the consumer is the bottleneck, and more threads would take its
             // core.
             threads::alone(gather)?;
-            self.split(whole, &order)?
+            self.split(whole, &request)?
         };
         Ok(Delivery { drafts, watched, versions })
     }
 
-    /// A draft for each batch of `order`, with its share of the rows of `whole`.
-    fn split(&self, whole: Draft, order: &Order) -> Result<VecDeque<Draft>> {
-        let each = order.batches.clone().map(|batch| batch..batch + 1);
+    /// A draft for each batch of `request`, with its share of the rows of `whole`.
+    fn split(&self, whole: Draft, request: &Request) -> Result<VecDeque<Draft>> {
+        let each = request.batches.clone().map(|batch| batch..batch + 1);
         let lens: Vec<_> = each.clone().map(|one| self.maker.schedule.part(one).len()).collect();
-        let draft = |batches| self.draft(&Order { batches, ..order.clone() });
+        let draft = |batches| self.draft(&Request { batches, ..request.clone() });
         let mut drafts = each.map(draft).collect::<Result<VecDeque<_>>>()?;
         for (table, rows) in whole.rows.into_iter().enumerate() {
             let parts = rows.into_iter().flat_map(|rows| rows.array.split_rows(&lens));

@@ -17,81 +17,81 @@ const HEARTBEAT: Duration = Duration::from_millis(100);
 
 /// Answers on a listening socket until dropped. All users of a table accept on the same socket, so
 /// any one that is running is enough.
-pub(super) struct Door {
+pub(super) struct Server {
     state: Arc<State>,
-    keeper: Option<JoinHandle<()>>,
+    thread: Option<JoinHandle<()>>,
 }
 
 struct State {
     table: OnceLock<File>,
     closing: AtomicBool,
-    /// Rung after either of the above has changed.
-    bell: OwnedFd,
+    /// An eventfd that wakes the thread after either of the above has changed.
+    wakeup: OwnedFd,
 }
 
-impl Door {
+impl Server {
     /// Clients are told to wait until [`publish`](Self::publish).
-    pub(super) fn open(listener: Socket) -> io::Result<Self> {
+    pub(super) fn start(listener: Socket) -> io::Result<Self> {
         let state = Arc::new(State {
             table: OnceLock::new(),
             closing: AtomicBool::new(false),
-            bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            wakeup: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
         });
-        let keepers = Arc::clone(&state);
-        let keeper = thread::Builder::new().name("hostgather-share".into());
-        Ok(Self { state, keeper: Some(keeper.spawn(move || keepers.keep(&listener))?) })
+        let shared = Arc::clone(&state);
+        let thread = thread::Builder::new().name("hostgather-share".into());
+        Ok(Self { state, thread: Some(thread.spawn(move || shared.run(&listener))?) })
     }
 
     /// Sends `table`, which must be complete, to waiting and later processes.
     pub(super) fn publish(&self, table: File) {
         self.state.table.get_or_init(|| table);
-        self.state.ring();
+        self.state.wake();
     }
 }
 
-impl Drop for Door {
+impl Drop for Server {
     fn drop(&mut self) {
         self.state.closing.store(true, Ordering::Release);
-        self.state.ring();
-        let _ = self.keeper.take().map(JoinHandle::join);
+        self.state.wake();
+        let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
 impl State {
-    fn ring(&self) {
-        // It fails only when the count is full, and then it is ringing already.
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    fn wake(&self) {
+        // It fails only when the count is full, and then the thread is woken already.
+        let _ = rustix::io::write(&self.wakeup, &1u64.to_ne_bytes());
     }
 
-    fn keep(&self, listener: &Socket) {
+    fn run(&self, listener: &Socket) {
         let mut waiting = Vec::new();
         loop {
-            let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+            let _ = rustix::io::read(&self.wakeup, &mut [0; 8]);
             // Read first, so that a loader that leaves at once still serves those who waited.
             let closing = self.closing.load(Ordering::Acquire);
             match listener.accept() {
-                Ok(visitor) => waiting.extend(visitor.peer_is_this_user().then_some(visitor)),
+                Ok(client) => waiting.extend(client.peer_is_this_user().then_some(client)),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 // Out of descriptors, most likely. Another process may have some.
                 Err(_) => thread::sleep(HEARTBEAT),
             }
-            waiting.retain(|visitor| self.answer(visitor, listener));
+            waiting.retain(|client| self.answer(client, listener));
             if closing {
                 return;
             }
             let most = (!waiting.is_empty()).then_some(HEARTBEAT);
-            wait_for([listener.as_fd(), self.bell.as_fd()], most);
+            wait_for([listener.as_fd(), self.wakeup.as_fd()], most);
         }
     }
 
-    /// Returns whether the visitor is still waiting. One that is cut off comes again.
-    fn answer(&self, visitor: &Socket, listener: &Socket) -> bool {
+    /// Returns whether the client is still waiting. One that is cut off connects again.
+    fn answer(&self, client: &Socket, listener: &Socket) -> bool {
         match self.table.get() {
             Some(table) => {
-                let _ = visitor.send(Message::Table(table.as_fd(), listener));
+                let _ = client.send(Message::Table(table.as_fd(), listener));
                 false
             }
-            None => visitor.send(Message::StillLoading).is_ok(),
+            None => client.send(Message::StillLoading).is_ok(),
         }
     }
 }
