@@ -15,7 +15,7 @@ use super::plan::{self, Geometry, MOST_READ, Read};
 use super::ring::Ring;
 use super::unforked_pages;
 use crate::error::{shown, warn_of_fallback};
-use crate::memory::page_size;
+use crate::memory::{RecordedSum, page_size};
 use crate::os::fork::PerProcess;
 use crate::os::{lock, stop, threads};
 use crate::{Error, Result};
@@ -103,6 +103,11 @@ impl RowFile {
         work.failure.into_inner().map_or(Ok(()), Err)?;
         // A file that has been saved over gives bytes, but not these rows.
         self.files.iter().try_for_each(|file| file.watch.check_files())
+    }
+
+    pub(super) fn only_checksum(&self) -> Option<&OnceLock<RecordedSum>> {
+        let [file] = &self.files[..] else { return None };
+        Some(&file.checksum)
     }
 
     pub(super) fn verify_checksums(&self) -> Result<()> {

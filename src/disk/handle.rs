@@ -27,7 +27,7 @@ pub(crate) struct DiskFile {
     buffered: OnceLock<File>,
     pub(super) watch: Watch,
     /// Of the first range of `rows`.
-    checksum: Option<RecordedSum>,
+    pub(super) checksum: OnceLock<RecordedSum>,
 }
 
 impl DiskFile {
@@ -49,13 +49,14 @@ impl DiskFile {
                 (buffered.map_err(|error| Error::at("open", path, error))?, 1, Some(refusal))
             }
         };
+        let checksum = checksum.map(OnceLock::from).unwrap_or_default();
         let (path, buffered) = (path.into(), OnceLock::new());
         Ok(Self { path, rows, alignment, refusal_of_direct, first, buffered, watch, checksum })
     }
 
     /// Reads the rows and checks them against their checksum, if they have one, once.
     pub(super) fn verify_checksum(&self) -> Result<()> {
-        let (Some(checksum), Some(rows)) = (&self.checksum, self.rows.first()) else {
+        let (Some(checksum), Some(rows)) = (self.checksum.get(), self.rows.first()) else {
             return Ok(());
         };
         if let Some(outcome) = checksum.outcome() {

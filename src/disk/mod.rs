@@ -15,7 +15,7 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use memmap2::MmapMut;
 
@@ -23,7 +23,7 @@ use self::cache::Cache;
 use self::file::RowFile;
 pub(crate) use self::handle::DiskFile;
 use self::rows::CachedRows;
-use crate::memory::{Pooled, fallible};
+use crate::memory::{Pooled, RecordedSum, fallible};
 use crate::os::fork::PerProcess;
 use crate::os::limits::MemoryLimits;
 use crate::os::lock;
@@ -142,6 +142,11 @@ impl DiskTable {
         rows.sort_unstable();
         rows.dedup();
         cached.announce(rows)
+    }
+
+    /// The place of the checksum, if the table is in one file.
+    pub(crate) fn only_checksum(&self) -> Option<&OnceLock<RecordedSum>> {
+        self.file.only_checksum()
     }
 
     pub(crate) fn verify_checksums(&self) -> Result<()> {

@@ -1,12 +1,13 @@
 //! NumPy's .npy, versions 1 to 3.
 
-use std::io::Read;
+use std::io::{BufReader, Read};
 
 use super::fortran::ColumnMajor;
 use super::{Container, Decode, Input, ReadOptions, Sink, Source, Typing, Writer, expect_no_key};
 use crate::{DType, Layout, Result};
 
 pub(crate) const MAGIC: &[u8] = b"\x93NUMPY";
+const USUAL_HEADER_BYTES: usize = 4096;
 const MOST_HEADER_BYTES: usize = 1 << 20;
 /// As in NumPy.
 const MOST_AXES: usize = 64;
@@ -40,6 +41,13 @@ pub(crate) fn header(shape: &[usize], dtype: DType, alignment: usize) -> Result<
     Ok(bytes)
 }
 
+/// A store's headers are mostly spaces, so those go a word at a time.
+fn without_padding(text: &[u8]) -> &[u8] {
+    let text = text.strip_suffix(b"\n").unwrap_or(text);
+    let words = text.rchunks_exact(8).take_while(|word| *word == b"        ").count();
+    &text[..text.len() - 8 * words]
+}
+
 pub(crate) struct Npy(pub Input);
 
 impl Container for Npy {
@@ -50,7 +58,8 @@ impl Container for Npy {
     fn table(&self, options: &ReadOptions) -> Result<Source> {
         let Self(input) = self;
         expect_no_key(input, options)?;
-        let header = Header::read(input, &mut input.reader(0..input.len()))?;
+        let mut reader = BufReader::with_capacity(USUAL_HEADER_BYTES, input.reader(0..input.len()));
+        let header = Header::read(input, &mut reader)?;
         Ok(header.source(Source::plain(input, header.len, header.layout.clone())?))
     }
 }
@@ -85,7 +94,7 @@ impl Header {
             return Err(input.damaged(reason));
         }
         let text = take(len)?;
-        Self::parse(&String::from_utf8_lossy(&text), (8 + width + len) as u64)
+        Self::parse(&String::from_utf8_lossy(without_padding(&text)), (8 + width + len) as u64)
             .map_err(|reason| input.damaged(format!("in the .npy header: {reason}")))
     }
 

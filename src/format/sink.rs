@@ -116,8 +116,13 @@ impl Checksums {
         if !bytes.is_empty() {
             let mut hasher = Hasher::new();
             hasher.update(bytes);
-            lock(&self.0).insert(at, (bytes.len(), hasher));
+            self.add_summed(at, bytes.len(), hasher);
         }
+    }
+
+    /// Adds `len` bytes that `hasher` has taken.
+    pub(crate) fn add_summed(&self, at: u64, len: usize, hasher: Hasher) {
+        lock(&self.0).insert(at, (len, hasher));
     }
 
     /// The checksum, if the pieces cover exactly `0..len`.

@@ -4,13 +4,17 @@ use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use super::{Checksums, Details, Input, Piece, Sink, Stamp};
+use crc32fast::Hasher;
+
+use super::{Checksums, Details, Input, Monitor, Piece, Sink, Stamp};
 use crate::memory::HUGE_PAGE;
 use crate::os::{lock, stop, threads};
 use crate::{DType, Encoding, Error, HostTensor, Layout, Result};
 
 /// Bytes that one thread decodes at a time.
 pub(crate) const BATCH_BYTES: usize = 1 << 20;
+/// Bytes that are read and then summed, while they are still in the core's cache.
+const SUM_BYTES: usize = 256 << 10;
 
 pub(super) const CHANGED: &str = "it does not hold the rows that it declared when it was opened";
 
@@ -204,6 +208,17 @@ impl Source {
 }
 
 impl Plain {
+    /// Checks the rows against their checksum, if they have one.
+    pub(crate) fn verify(&self) -> Result<()> {
+        let Some(Checksum { from, crc32 }) = self.checksum else { return Ok(()) };
+        match (self.offset - from) as usize + self.len {
+            len @ ..=SUM_BYTES => {
+                check_crc(&self.input, Some(crc32fast::hash(&self.input.bytes(from, len)?)), crc32)
+            }
+            _ => self.decode(&Monitor::new(None, 0)),
+        }
+    }
+
     /// Gives `None` where the file system cannot map files.
     pub(crate) fn map(&self, layout: &Layout, writable: bool) -> Result<Option<HostTensor>> {
         let failed = |error| Error::at("map", self.input.path(), error);
@@ -227,8 +242,13 @@ impl Decode for Plain {
             let at = batch * HUGE_PAGE;
             let offset = self.offset + at as u64;
             sink.fill(at, HUGE_PAGE.min(self.len - at), &mut |out| {
-                self.input.read_at(offset, out)?;
-                self.checksum.inspect(|checksum| sums.add(offset - checksum.from, out));
+                let Some(checksum) = self.checksum else { return self.input.read_at(offset, out) };
+                let (len, mut hasher) = (out.len(), Hasher::new());
+                for (offset, part) in (offset..).step_by(SUM_BYTES).zip(out.chunks_mut(SUM_BYTES)) {
+                    self.input.read_at(offset, part)?;
+                    hasher.update(part);
+                }
+                sums.add_summed(offset - checksum.from, len, hasher);
                 Ok(())
             })
         })?;
@@ -283,7 +303,7 @@ mod tests {
     use std::time::{Duration, Instant};
 
     use super::*;
-    use crate::format::{Monitor, ProgressFn};
+    use crate::format::ProgressFn;
 
     /// The caller's part is over at once, and a worker's goes on until it is stopped.
     struct Lopsided(Arc<AtomicBool>);

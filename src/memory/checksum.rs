@@ -19,6 +19,9 @@ const UNCHECKED: u8 = 0;
 const SOUND: u8 = 1;
 const DAMAGED: u8 = 2;
 
+/// A [`RecordedSum`] as plain values, which can be sent to another process.
+pub(crate) type SumParts = (PathBuf, u32, u32);
+
 /// What a file's rows should sum to.
 pub(crate) struct RecordedSum {
     path: PathBuf,
@@ -30,8 +33,16 @@ pub(crate) struct RecordedSum {
 
 impl RecordedSum {
     pub(crate) fn new(path: &Path, header: &[u8], expected: u32) -> Self {
-        let header = crc32fast::hash(header);
-        Self { path: path.into(), header, expected, state: UNCHECKED.into() }
+        Self::from_parts((path.into(), crc32fast::hash(header), expected))
+    }
+
+    /// What [`from_parts`](Self::from_parts) takes, unless the rows are known to be sound.
+    pub(crate) fn to_parts(&self) -> Option<SumParts> {
+        (self.state.load(Relaxed) != SOUND).then(|| (self.path.clone(), self.header, self.expected))
+    }
+
+    pub(crate) fn from_parts((path, header, expected): SumParts) -> Self {
+        Self { path, header, expected, state: UNCHECKED.into() }
     }
 
     /// What the check found, if it has been made.

@@ -56,6 +56,11 @@ pub(crate) fn spare_descriptors() -> usize {
     most_open().saturating_sub(lock(OPEN.get()).len())
 }
 
+fn has_room_for_table() -> bool {
+    let most = most_open() / 2;
+    lock(OPEN.get()).len() < most
+}
+
 fn most_open() -> usize {
     getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize) / 2
 }
@@ -68,9 +73,10 @@ impl KeptFile {
 
     /// Keeps `file`, which was opened as `path`, for a table. A process may have any number of
     /// tables, so they stop holding descriptors early enough to leave some for stores.
-    pub(crate) fn for_table(path: &Path, file: File) -> io::Result<Self> {
-        let kept = Self::new(std::path::absolute(path)?, &file.metadata()?);
-        if !kept.is_held() && spare_descriptors() > most_open() / 2 {
+    pub(crate) fn for_table(path: &Path, file: File, metadata: &Metadata) -> io::Result<Self> {
+        let path = if path.is_absolute() { path.into() } else { std::path::absolute(path)? };
+        let kept = Self::new(path, metadata);
+        if !kept.is_held() && has_room_for_table() {
             kept.keep_open(file);
         }
         Ok(kept)

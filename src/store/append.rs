@@ -11,6 +11,8 @@ use crate::{Device, Error, IdMap, Layout, Result, UnifiedTensor};
 
 /// Small appended files are merged until they reach about this size.
 const MOST_MERGED_BYTES: usize = 64 << 20;
+/// How many files of like size are merged at a time. With more, rows are copied less often.
+const MERGED_FILES: usize = 4;
 
 impl FeatureStore {
     /// Adds `rows` to the end of a stored table, atomically and without rewriting it.
@@ -66,10 +68,11 @@ fn append(draft: &mut Draft<'_>, name: &str, rows: &UnifiedTensor) -> Result<()>
         return Ok(());
     }
 
-    let earlier = entry.row_arrays().into_iter().map(|record| store.source_of(name, record));
-    let mut kept = earlier.collect::<Result<Vec<_>>>()?;
-    let sizes: Vec<_> = kept.iter().map(|array| array.layout.nbytes()).collect();
-    let merged = kept.split_off(files_to_keep(&sizes, stored.layout().nbytes()));
+    let earlier = entry.row_arrays();
+    let sizes: Vec<_> = earlier.iter().map(|own| own.shape[0] * table.layout.row_bytes()).collect();
+    let kept = files_to_keep(&sizes, stored.layout().nbytes());
+    let merged = earlier[kept..].iter().map(|record| store.source_of(name, record));
+    let merged = merged.collect::<Result<Vec<_>>>()?;
     let count = merged.iter().map(|array| array.layout.rows()).sum::<usize>() + rows.len();
     let with_rows =
         |count| Layout::new(&[&[count], table.layout.row_shape()].concat(), stored.dtype());
@@ -83,9 +86,9 @@ fn append(draft: &mut Draft<'_>, name: &str, rows: &UnifiedTensor) -> Result<()>
         read_together(std::slice::from_ref(&stored), |_, stream| stream(&Shifted { sink, by }))
     })?;
 
-    (kept.len()..sizes.len()).for_each(|index| _ = entry.arrays.remove(&rows_role(index)));
-    entry.arrays.insert(rows_role(kept.len()), array);
-    entry.kind = if kept.is_empty() { TABLE } else { APPENDED_TABLE }.into();
+    (kept..sizes.len()).for_each(|index| _ = entry.arrays.remove(&rows_role(index)));
+    entry.arrays.insert(rows_role(kept), array);
+    entry.kind = if kept == 0 { TABLE } else { APPENDED_TABLE }.into();
     entry.shape[0] = whole.rows();
     // A table that has none takes them from these rows, so that later appends must agree.
     entry.take_unit_and_columns(rows.id_maps());
@@ -167,17 +170,45 @@ fn extended_id_map(
 /// How many of a table's files, whose `sizes` are in order, stay as they are when `added` bytes
 /// come. The rest are copied into the new file, so that many small appends leave few files.
 ///
-/// The sizes that stay, after the first, have falling powers of two, so they are few. A file is
-/// copied only into one at least half as large again, and the first never is.
+/// Files fall into classes by size, each [`MERGED_FILES`] times the last. The new file takes in the
+/// files before it that are of its class or a lower one, once they are that many together. So each
+/// class keeps few files, and a row is copied a few times in all. The first file never is.
 fn files_to_keep(sizes: &[usize], mut added: usize) -> usize {
-    let mut kept = sizes.len();
-    while let Some(&last) = sizes[..kept].last()
-        && (last == 0
-            || kept > 1
-                && last.ilog2() <= added.max(1).ilog2()
-                && last + added <= MOST_MERGED_BYTES)
-    {
-        (kept, added) = (kept - 1, added + last);
+    let class = |size: usize| size.max(1).ilog(MERGED_FILES);
+    let mut kept = sizes.iter().rposition(|&size| size > 0).map_or(0, |last| last + 1);
+    loop {
+        let (mut count, mut total) = (0, added);
+        for &size in sizes[..kept].iter().skip(1).rev() {
+            if class(size) > class(added) || total + size > MOST_MERGED_BYTES {
+                break;
+            }
+            (count, total) = (count + 1, total + size);
+        }
+        if count + 1 < MERGED_FILES {
+            return kept;
+        }
+        (kept, added) = (kept - count, total);
     }
-    kept
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn appends_of_any_sizes_leave_few_files_and_copy_little() {
+        let mut random = fastrand::Rng::with_seed(7);
+        let scattered: Vec<_> = (0..3000).map(|_| 1 << random.u32(..15)).collect();
+        for appends in [vec![1000; 3000], (1..3000).collect(), (1..3000).rev().collect(), scattered]
+        {
+            let (mut sizes, mut copied) = (vec![10], 0);
+            for &added in &appends {
+                let merged: usize = sizes.split_off(files_to_keep(&sizes, added)).iter().sum();
+                sizes.push(merged + added);
+                copied += merged;
+                assert!(sizes.len() <= 24 && sizes[0] == 10, "{sizes:?}");
+            }
+            assert!(copied < 8 * appends.iter().sum::<usize>());
+        }
+    }
 }

@@ -12,7 +12,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 
 use super::folder::ROWS_OFFSET;
 use crate::format::{BATCH_BYTES, Checksums, Monitor, Sink, Writer, for_each_part, npy};
-use crate::memory::Pooled;
+use crate::memory::{HUGE_PAGE, Pooled};
 use crate::os::stop;
 use crate::tensor::{Frozen, FrozenTable};
 use crate::{Error, HostTensor, Layout, Result};
@@ -100,11 +100,16 @@ fn header(layout: &Layout) -> Result<Vec<u8>> {
 
 /// Gives `sink` the rows of `table`, in bounded memory however wide they are.
 pub(super) fn stream(table: FrozenTable<'_>, sink: &dyn Sink) -> Result<()> {
-    let len = table.nbytes();
-    for_each_part(len.div_ceil(BATCH_BYTES), |batch| {
-        let at = batch * BATCH_BYTES;
+    // Writes that fill whole huge pages of the file get such pages in the kernel's cache, from which
+    // later reads are faster.
+    let start_of =
+        |batch: usize| (batch * HUGE_PAGE).saturating_sub(ROWS_OFFSET).min(table.nbytes());
+    let batches =
+        if table.nbytes() == 0 { 0 } else { (ROWS_OFFSET + table.nbytes()).div_ceil(HUGE_PAGE) };
+    for_each_part(batches, |batch| {
+        let at = start_of(batch);
         // A copy, so that the file and its checksum agree even if a view writes to the rows.
-        let mut rows = Pooled::take(BATCH_BYTES.min(len - at))?;
+        let mut rows = Pooled::take(start_of(batch + 1) - at)?;
         table.copy(at, rows.bytes_mut())?;
         sink.put(at, rows.bytes())
     })

@@ -155,7 +155,7 @@ impl FeatureStore {
     /// Changes whenever the entry does. For bindings, which keep objects of their own for tables.
     #[doc(hidden)]
     pub fn revision(&self, name: &str) -> Option<String> {
-        self.snapshot().ok()?.find(name).map(ToString::to_string)
+        serde_json::to_string(self.snapshot().ok()?.find(name)?).ok()
     }
 
     /// About how many bytes opening a store's table may read, if that is known without a look at
@@ -309,7 +309,6 @@ impl FeatureStore {
             return Ok(served);
         }
         let source = self.source(name)?;
-        let entry = self.snapshot().ok().map(|snapshot| snapshot.parsed(name)).transpose()?;
         let progress = self.options.read.progress.as_ref();
         let is_loaded = matches!(self.options.residency, Residency::Load | Residency::Shared)
             || source.as_plain().is_err();
@@ -321,6 +320,9 @@ impl FeatureStore {
             let mut options = self.options.clone();
             options.read.progress = progress.cloned();
             let table = open_source(&source, &options)?;
+            // Only a table that takes writes is compared with its entry later.
+            let snapshot = self.snapshot().ok().filter(|_| table.is_writable());
+            let entry = snapshot.map(|snapshot| snapshot.parsed(name)).transpose()?;
             self.served.add(name, table, entry.as_ref())
         })
     }

@@ -1,7 +1,8 @@
 //! A store's directory: the files in it, and the order of writes that makes a change atomic.
 //!
-//! New arrays are written and synced first. Then a draft of the manifest is synced and renamed over
-//! the old one, which is the moment of the change. Only then are unwanted arrays removed.
+//! New arrays, a draft of the manifest and the directory are synced first, all at once. Then the
+//! draft is renamed over the old manifest, which is the moment of the change. Unwanted arrays are
+//! removed only after the directory has been synced again.
 
 mod claim;
 
@@ -10,14 +11,16 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use self::claim::{CLAIM, Claim};
 use super::manifest::{MANIFEST, Manifest, is_array_file};
+use super::overlap;
 use crate::format::{Monitor, ProgressFn};
 use crate::os::fork::{ForkPause, Unforked};
 use crate::os::permissions::FileMode;
-use crate::os::stop;
+use crate::os::{lock, stop};
 use crate::{Error, Result};
 
 const LOCK: &str = "hostgather.lock";
@@ -149,8 +152,29 @@ impl<'a> LockedFolder<'a> {
     /// Makes the draft the manifest.
     pub(super) fn publish(&self) -> Result<()> {
         let (draft, path) = (self.directory.join(DRAFT), self.directory.join(MANIFEST));
+        // Freeing the old manifest can wait for the disk too. Held open, it is freed beside the
+        // sync and not inside the rename.
+        let old = Mutex::new(File::open(&path).ok());
         fs::rename(draft, &path).map_err(|error| Error::at("replace", &path, error))?;
-        sync(self.directory)
+        overlap::for_each(2, |step| {
+            if step == 0 {
+                return sync(self.directory);
+            }
+            *lock(&old) = None;
+            Ok(())
+        })
+    }
+
+    /// Removes arrays that the manifest which was just published no longer names.
+    pub(super) fn remove(&self, files: &[&str]) {
+        let remove = |index: usize| Ok(_ = fs::remove_file(self.directory.join(files[index])));
+        let _ = overlap::for_each(files.len(), remove);
+    }
+
+    /// Whether a writer may have left files since `manifest` was published.
+    pub(super) fn may_have_leftovers(&self, manifest: &Manifest) -> bool {
+        self.claim.as_ref().is_some_and(|claim| claim.follows_dead_writer)
+            || self.directory.join(manifest.next_file_name()).exists()
     }
 
     /// Removes what a change that failed has written.

@@ -36,13 +36,16 @@ pub(super) struct Manifest {
     format: String,
     version: u64,
     next_file: u64,
-    #[serde(skip_serializing)]
+    #[serde(skip)]
     pub entries: Entries,
     #[serde(flatten)]
     unknown: Map<String, Value>,
     /// The file that held this, and the hash of its text.
     #[serde(skip)]
     origin: Option<(Identity, u128)>,
+    /// Whether this handle wrote that file.
+    #[serde(skip)]
+    is_ours: bool,
 }
 
 /// What every version of the manifest starts with.
@@ -105,6 +108,7 @@ impl Manifest {
             entries,
             unknown,
             origin: None,
+            is_ours: false,
         }
     }
 
@@ -121,7 +125,8 @@ impl Manifest {
             return Ok(known.clone());
         }
         let damaged = |error| input.damaged(format!("damaged manifest: {error}"));
-        let Heading { format, version } = serde_json::from_slice(&text).map_err(damaged)?;
+        let mut json: Value = serde_json::from_slice(&text).map_err(damaged)?;
+        let Heading { format, version } = Heading::deserialize(&json).map_err(damaged)?;
         if format != FORMAT || version < VERSION {
             return Err(input.damaged("damaged manifest: check its format and its version"));
         } else if version > VERSION {
@@ -136,7 +141,13 @@ impl Manifest {
                  edited on purpose, make its last field \"{CHECKSUM}\": \"\""
             )));
         }
-        let mut manifest = Self { origin, ..serde_json::from_slice(&text).map_err(damaged)? };
+        // Moved out first, since serde would copy them twice on the way to the unknown fields.
+        let entries = json.as_object_mut().and_then(|fields| fields.shift_remove("entries"));
+        let Some(Value::Object(entries)) = entries else {
+            return Err(input.damaged("damaged manifest: it has no entries"));
+        };
+        let mut manifest =
+            Self { origin, entries: entries.into(), ..Self::deserialize(json).map_err(damaged)? };
         manifest.unknown.shift_remove(CHECKSUM);
         Ok(manifest)
     }
@@ -148,7 +159,12 @@ impl Manifest {
 
     /// Notes that this has just been published as `text`.
     pub(super) fn published(self, directory: &Path, text: &[u8]) -> Self {
-        Self { origin: current_file(directory).map(|file| (file, xxh3_128(text))), ..self }
+        let origin = current_file(directory).map(|file| (file, xxh3_128(text)));
+        Self { origin, is_ours: true, ..self }
+    }
+
+    pub(super) fn is_published_by_us(&self) -> bool {
+        self.is_ours
     }
 
     pub(super) fn to_text(&self) -> Result<Vec<u8>> {
@@ -170,9 +186,13 @@ impl Manifest {
 
     /// A name that no manifest of this store has used.
     pub(super) fn new_file(&mut self) -> String {
-        let number = self.next_file;
-        self.next_file = number.wrapping_add(1);
-        format!("array-{number:06}.npy")
+        let name = self.next_file_name();
+        self.next_file = self.next_file.wrapping_add(1);
+        name
+    }
+
+    pub(super) fn next_file_name(&self) -> String {
+        format!("array-{:06}.npy", self.next_file)
     }
 
     pub(super) fn files_of_entries(&self) -> impl Iterator<Item = &ListedFile> {

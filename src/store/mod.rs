@@ -16,6 +16,7 @@ mod import;
 mod manifest;
 mod new_file;
 mod options;
+mod overlap;
 mod quantize;
 mod relay;
 mod residency;

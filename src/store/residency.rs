@@ -8,7 +8,7 @@ use super::manifest::MANIFEST;
 use super::{OpenOptions, shared};
 use crate::disk::{DiskFile, DiskTable};
 use crate::error::{invalid, shown, warn_of_fallback};
-use crate::format::{self, Checksum, Decode, Monitor, Piece, Plain, Source};
+use crate::format::{self, Checksum, Monitor, Piece, Plain, Source};
 use crate::memory::RecordedSum;
 use crate::os::limits::MemoryLimits;
 use crate::table::Joining;
@@ -204,7 +204,7 @@ fn checksum_for_later(plain: &Plain) -> Result<Option<RecordedSum>> {
     let Some(Checksum { from, crc32 }) = plain.checksum else { return Ok(None) };
     let is_in_archive = from > 0;
     if plain.len <= if is_in_archive { CHECKED_MEMBER_BYTES } else { CHECKED_FILE_BYTES } {
-        return plain.decode(&Monitor::new(None, 0)).map(|()| None);
+        return plain.verify().map(|()| None);
     }
     let header = plain.input.bytes(from, (plain.offset - from) as usize)?;
     Ok(Some(RecordedSum::new(plain.input.path(), &header, crc32)))

@@ -3,11 +3,13 @@
 use std::collections::HashSet;
 use std::path::Path;
 
+use foldhash::fast::RandomState;
 use serde_json::Map;
 
 use super::array_file::{self, ArrayFile};
 use super::folder::{self, LockedFolder};
 use super::manifest::{APPENDED_TABLE, ArrayRecord, Entry, Manifest, Meaning, PLAIN, TABLE};
+use super::overlap;
 use super::relay::relaying;
 use super::snapshot::Snapshot;
 use crate::error::{invalid, list};
@@ -76,7 +78,10 @@ pub(super) fn commit(
     relaying(progress, nbytes, |progress| {
         let locked = LockedFolder::wait_for(directory, progress)?;
         let before = Manifest::read(directory, Some(known.manifest()))?;
-        locked.sweep(&before);
+        // Listing a large store takes longer than a small change, so a run of changes does it once.
+        if !before.is_published_by_us() || locked.may_have_leftovers(&before) {
+            locked.sweep(&before);
+        }
 
         let monitor = Monitor::new(progress, nbytes);
         let mut draft = Draft {
@@ -90,9 +95,7 @@ pub(super) fn commit(
             .and_then(|()| draft.write(&locked))
             .inspect_err(|_| locked.discard(&draft.new_files))?;
         locked.publish()?;
-        if draft.manifest.entries.has_dropped_any_of(&before.entries) {
-            locked.sweep(&draft.manifest);
-        }
+        locked.remove(&draft.unwanted_files(&before));
         locked.set_space_aside(text.len());
         let after = Snapshot::of(directory, draft.manifest.published(directory, &text));
         Ok((Snapshot::of(directory, before), after.holding_files()))
@@ -205,17 +208,27 @@ impl Draft<'_> {
         Ok(ArrayRecord { file, dtype, shape, crc32, unknown: Map::new() })
     }
 
+    /// The files of this change, or of the entries that it replaced or removed, that nothing names.
+    fn unwanted_files<'m>(&'m self, before: &'m Manifest) -> Vec<&'m str> {
+        let dropped = before.entries.dropped_by(&self.manifest.entries);
+        let dropped = dropped.flat_map(|entry| &entry.files).map(|file| &file.name);
+        let mut files: HashSet<_, RandomState> =
+            dropped.chain(&self.new_files).map(String::as_str).collect();
+        self.manifest.file_names().for_each(|wanted| _ = files.remove(wanted));
+        files.into_iter().collect()
+    }
+
     /// Puts the new files and the manifest's draft on disk, and gives the draft's text.
     fn write(&self, locked: &LockedFolder<'_>) -> Result<Vec<u8>> {
         let text = self.manifest.to_text()?;
         if self.new_files.is_empty() {
             locked.write_draft_to_free_space(&text)?;
         } else {
-            self.new_files
-                .iter()
-                .try_for_each(|file| array_file::sync(&self.directory.join(file)))?;
-            folder::sync(self.directory)?;
-            locked.write_draft(&text)?;
+            overlap::for_each(2 + self.new_files.len(), |step| match step {
+                0 => locked.write_draft(&text),
+                1 => folder::sync(self.directory),
+                _ => array_file::sync(&self.directory.join(&self.new_files[step - 2])),
+            })?;
         }
         stop::check().map(|()| text)
     }

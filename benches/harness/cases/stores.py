@@ -3,7 +3,9 @@
 import itertools
 import multiprocessing
 import os
+import resource
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,15 @@ def save_durably(path: Path, array: Rows) -> Path:
         np.save(file, array)
         file.flush()
         os.fsync(file.fileno())
+    return path
+
+
+def save_atomically(path: Path, array: Rows) -> Path:
+    """What a store promises: after a crash the file is whole or absent, and once saved it stays."""
+    save_durably(path.with_suffix(".new"), array).rename(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    os.fsync(folder)
+    os.close(folder)
     return path
 
 
@@ -52,7 +63,12 @@ def load(bench: Bench, gib: float) -> Race:
     """Loading {gib} GiB from a store, with its checksum checked"""
     store, file = saved_both_ways(bench, gib)
     ours = Call(lambda _: hg.FeatureStore.open(store, residency="load")["x"], read=np.asarray)
-    return Race(ours, {"`np.load`": lambda _: np.load(file)}, nbytes=file.stat().st_size)
+    np.savez(archive := file.with_suffix(".npz"), x=np.load(file, mmap_mode="r"))
+    peers = {
+        "`np.load` of a .npz, which has a checksum too": lambda _: np.load(archive)["x"],
+        "`np.load` of a .npy": lambda _: np.load(file),
+    }
+    return Race(ours, peers, nbytes=file.stat().st_size)
 
 
 @case(gib=[0.45])
@@ -76,12 +92,39 @@ def append(bench: Bench, rows: int) -> Race:
     store, shards = hg.FeatureStore.create(folder / "store"), itertools.count()
     store["x"] = array
     last_rows = np.arange(-len(array), 0)
-    numpys = Call(lambda _: save_durably(folder / f"{next(shards)}.npy", array), read=np.load)
+
+    def free_pages(_: None) -> None:
+        """In a virtual machine, a page that was never used costs more than the write that fills it.
+        Freeing some first keeps that cost from falling on whichever call happens to meet them."""
+        np.empty(2 * array.nbytes, np.uint8).fill(1)
+
+    def one_more_shard(save: Callable[[Path, Rows], Path]) -> Call:
+        return Call(lambda _: save(folder / f"{next(shards)}.npy", array), free_pages, np.load)
+
     return Race(
-        ours=Call(lambda _: store.append("x", array), read=lambda _: store["x"][last_rows]),
-        peers={"`np.save` and `fsync` of one more shard": numpys},
+        ours=Call(lambda _: store.append("x", array), free_pages, lambda _: store["x"][last_rows]),
+        peers={
+            "`np.save` of one more shard, synced and renamed": one_more_shard(save_atomically),
+            "`np.save` and `fsync` alone, which a crash can tear": one_more_shard(save_durably),
+        },
         nbytes=array.nbytes,
     )
+
+
+@case(tables=[10, 5000])
+def save_one_more(bench: Bench, tables: int) -> Race:
+    """Saving a small table in a store of {tables:,}"""
+    folder, array = bench.folder(), np.ones((10, WIDTH), np.float32)
+    store, numbers = hg.FeatureStore.create(folder / "store"), itertools.count()
+    store.update({f"t{number}": array for number in range(bench.size(tables, 10))})
+
+    def save(_: None) -> str:
+        store[name := f"new{next(numbers)}"] = array
+        return name
+
+    numpys = Call(lambda _: save_atomically(folder / f"{next(numbers)}.npy", array), read=np.load)
+    ours = Call(save, read=lambda name: store[name][:])
+    return Race(ours, {"`np.save`, synced and renamed": numpys})
 
 
 @case(tables=[500, 5000])
@@ -91,13 +134,27 @@ def open_many(bench: Bench, tables: int) -> Race:
     arrays: Any = {f"t{number}": np.full(4, number) for number in numbers}
     hg.FeatureStore.create(folder / "store").update(arrays)
     np.savez(folder / "a.npz", **arrays)
+    for name, array in arrays.items():
+        np.save(folder / name, array)
+    # NumPy holds a descriptor for each file that it maps.
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+    bench.cleanup.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
 
     def first_rows(tables: Any) -> list[Any]:
         return [tables[name][[0]] for name in arrays]
 
+    def map_each(_: None) -> list[Any]:
+        return first_rows({name: np.load(folder / f"{name}.npy", "r") for name in arrays})
+
     return Race(
         ours=lambda _: first_rows(hg.FeatureStore.open(folder / "store")),
-        peers={"`np.load` of a .npz": lambda _: first_rows(np.load(folder / "a.npz"))},
+        peers={
+            "`np.load(mmap_mode=)` of a .npy each": map_each,
+            "`np.load` of a .npz, which keeps none open": lambda _: first_rows(
+                np.load(folder / "a.npz")
+            ),
+        },
     )
 
 

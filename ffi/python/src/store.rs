@@ -15,7 +15,7 @@ use crate::table::Table;
 
 #[pyclass(frozen, module = "hostgather._native")]
 pub struct Store {
-    /// Locked without the GIL only. `None` while it is dropped.
+    /// Waited for without the GIL only. `None` while it is dropped.
     store: RwLock<Option<FeatureStore>>,
     writes: AtomicU64,
 }
@@ -116,7 +116,9 @@ impl Store {
 
     /// The table, and its revision.
     fn get(&self, py: Python<'_>, name: &str) -> PyResult<(Table, Option<String>)> {
-        let cost = self.read(py, |store| Ok(store.opening_cost(name)))?.unwrap_or(usize::MAX);
+        // If a writer has the store, the call may be long.
+        let store = self.store.try_read().ok();
+        let cost = store.and_then(|store| store.as_ref()?.opening_cost(name)).unwrap_or(usize::MAX);
         let get = |store: &FeatureStore| Ok((store.get(name)?, store.revision(name)));
         let (table, revision) = sized(py, cost, || self.reading(get))?;
         Ok((Table::new(table, true), revision))
@@ -209,10 +211,23 @@ fn with_column_names(py: Python<'_>, table: &Table, names: Vec<String>) -> PyRes
     Ok(Table::new(named, table.writable))
 }
 
+/// The checksum that a table has yet to pass, for a process that gets its descriptor.
+#[pyfunction]
+fn pending_checksum(py: Python<'_>, table: &Table) -> PyResult<Option<(PathBuf, u32, u32)>> {
+    Ok(table.tensor(py)?.pending_checksum())
+}
+
+#[pyfunction]
+fn expect_checksum(py: Python<'_>, table: &Table, checksum: (PathBuf, u32, u32)) -> PyResult<()> {
+    table.tensor(py).map(|tensor| tensor.expect_checksum(checksum))
+}
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Store>()?;
     module.add_function(wrap_pyfunction!(count_rows_read, module)?)?;
     module.add_function(wrap_pyfunction!(with_column_names, module)?)?;
+    module.add_function(wrap_pyfunction!(pending_checksum, module)?)?;
+    module.add_function(wrap_pyfunction!(expect_checksum, module)?)?;
     module.add_function(wrap_pyfunction!(as_stored, module)?)?;
     module.add_function(wrap_pyfunction!(verify_checksums, module)?)
 }

@@ -31,6 +31,12 @@ impl Buffer {
         }
     }
 
+    /// The checksum of exactly these `addresses`, if they have one.
+    pub(crate) fn checksum_of(&self, addresses: Range<usize>) -> Option<&RecordedSum> {
+        let [(bytes, sum)] = &self.0.checksums.get()?.files[..] else { return None };
+        (addresses == self.addresses() && bytes.len() == addresses.len()).then_some(sum)
+    }
+
     /// Counts `bytes` that are about to be read. Once they add up to the size of the files, those
     /// are checked. After damage has been found, by any call, this always fails.
     #[inline]

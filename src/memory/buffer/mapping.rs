@@ -56,32 +56,32 @@ impl Mapping {
             let refusal = io::Error::from_raw_os_error(libc::EACCES);
             return Err(Error::io("map the file for writing", refusal));
         }
-        let mut options = MmapOptions::new();
+        let (mut options, is_sealed) = (MmapOptions::new(), is_sealed(&file));
         options.offset(offset).len(len);
         let map = match writable {
             true => options.map_raw(&file),
             // Many GPUs pin only writable pages. This is a shared table, handed to a child.
-            false if is_sealed(&file) => {
+            false if is_sealed => {
                 options.map_raw(&file).or_else(|_| options.map_raw_read_only(&file))
             }
             false => options.map_raw_read_only(&file),
         };
         let (map, holes) =
             (map.map_err(failed)?, Holes::of(&file, &metadata, (offset, len), writable)?);
-        let watch = (len > 0 && !is_sealed(&file)).then(|| {
+        let watch = (len > 0 && !is_sealed).then(|| {
             let link = || fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()));
             let name = path.map_or_else(|| link().unwrap_or_default(), Path::to_owned);
             let start = map.as_ptr().addr();
             let mut watch = Watch::new(start..start + len, writable);
             // The first canary dies when the file is saved over, and can be read without a fault.
-            watch.add(&name, &file, &[0, offset + len as u64 - 1]);
+            watch.add_examined(name, &file, Some(&metadata), &[0, offset + len as u64 - 1]);
             watch
         });
         let file = match (writable, path) {
             (true, _) => MappedFile::Writable(file),
             (false, None) => MappedFile::ReadOnly(file),
             (false, Some(path)) => {
-                MappedFile::Kept(KeptFile::for_table(path, file).map_err(failed)?)
+                MappedFile::Kept(KeptFile::for_table(path, file, &metadata).map_err(failed)?)
             }
         };
         Ok((Self { map, file, offset, file_id: (metadata.dev(), metadata.ino()), holes }, watch))

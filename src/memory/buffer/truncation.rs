@@ -6,7 +6,7 @@
 
 mod handler;
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -44,12 +44,23 @@ impl Watch {
     /// Adds a file, with a canary in the page of each of `offsets`. Truncation kills those in the
     /// pages that it removes whole.
     pub(crate) fn add(&mut self, path: &Path, file: &File, offsets: &[u64]) {
+        self.add_examined(path.into(), file, file.metadata().ok().as_ref(), offsets);
+    }
+
+    /// Like [`add`](Self::add), for a caller that has the file's metadata.
+    pub(super) fn add_examined(
+        &mut self,
+        path: PathBuf,
+        file: &File,
+        metadata: Option<&Metadata>,
+        offsets: &[u64],
+    ) {
         // A store's files are read-only, and there may be more of them than canaries would fit in
         // the process's mappings.
-        let can_change = file.metadata().is_ok_and(|file| !file.permissions().readonly());
+        let can_change = metadata.is_some_and(|file| !file.permissions().readonly());
         let canaries =
             offsets.iter().filter(|_| can_change).filter_map(|&at| Canary::new(file, at));
-        self.files.push(WatchedFile { path: path.into(), canaries: canaries.collect() });
+        self.files.push(WatchedFile { path, canaries: canaries.collect() });
     }
 
     /// Runs `work` on the rows, and fails if they are lost before it ends. With several files, the

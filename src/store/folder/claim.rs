@@ -22,20 +22,23 @@ const MOST_EMPTY: Duration = Duration::from_secs(1);
 const LOCAL_LOCKS: [&str; 4] = ["localflock", "nolock", "local_lock=flock", "local_lock=all"];
 
 /// Given up when dropped.
-pub(super) struct Claim(PathBuf);
+pub(super) struct Claim {
+    path: PathBuf,
+    pub follows_dead_writer: bool,
+}
 
 impl Claim {
     /// `pause` is called between tries, and may end the wait.
     pub(super) fn wait_for(directory: &Path, pause: impl Fn() -> Result<()>) -> Result<Self> {
         let (path, own) = (directory.join(CLAIM), Writer::this_process(directory));
-        let (mut seen, mut since) = (None, Instant::now());
+        let (mut seen, mut since, mut follows_dead_writer) = (None, Instant::now(), false);
         loop {
             match File::create_new(&path) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
                 // A disk that is too full for a claim must still allow a deletion.
                 made => {
                     let _ = made.and_then(|mut file| file.write_all(own.to_text().as_bytes()));
-                    return Ok(Self(path));
+                    return Ok(Self { path, follows_dead_writer });
                 }
             }
             let activity = last_change(directory);
@@ -48,6 +51,7 @@ impl Claim {
                 None => since.elapsed() > MOST_EMPTY,
             };
             if has_ended {
+                follows_dead_writer = true;
                 match fs::remove_file(&path) {
                     Err(error) if error.kind() != ErrorKind::NotFound => {
                         return Err(Error::at("remove", &path, error));
@@ -71,7 +75,7 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
+        let _ = fs::remove_file(&self.path);
     }
 }
 

@@ -7,16 +7,15 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use serde::Deserialize;
+use foldhash::fast::RandomState;
 use serde_json::{Map, Value};
 
 use crate::os::kept_file::KeptFile;
 
-#[derive(Clone, Default, Deserialize)]
-#[serde(from = "Map<String, Value>")]
+#[derive(Clone, Default)]
 pub(in crate::store) struct Entries {
     in_order: Vec<Arc<Listed>>,
-    places: HashMap<Arc<str>, usize>,
+    places: HashMap<Arc<str>, usize, RandomState>,
 }
 
 /// One entry as JSON. It is parsed further when it is used, so a strange one spoils only itself.
@@ -24,7 +23,8 @@ pub(in crate::store) struct Listed {
     pub name: Arc<str>,
     pub json: Value,
     pub files: Vec<ListedFile>,
-    text: OnceLock<String>,
+    /// Its name and its JSON, as a line of the manifest.
+    line: OnceLock<String>,
 }
 
 pub(in crate::store) struct ListedFile {
@@ -50,7 +50,7 @@ impl Entries {
     pub(in crate::store) fn insert(&mut self, name: &str, json: Value) {
         let file = |name: &str| ListedFile { name: name.into(), found: OnceLock::new() };
         let files = files_in(&json).into_iter().map(file).collect();
-        let entry = Arc::new(Listed { name: name.into(), json, files, text: OnceLock::new() });
+        let entry = Arc::new(Listed { name: name.into(), json, files, line: OnceLock::new() });
         let place = *self.places.entry(Arc::clone(&entry.name)).or_insert(self.in_order.len());
         match self.in_order.get_mut(place) {
             Some(old) => *old = entry,
@@ -63,18 +63,24 @@ impl Entries {
         self.places = self.iter().map(|entry| Arc::clone(&entry.name)).zip(0..).collect();
     }
 
-    /// Whether `earlier` has an entry that is gone, or has been replaced.
-    pub(in crate::store) fn has_dropped_any_of(&self, earlier: &Self) -> bool {
-        let mut own = self.in_order.iter();
-        earlier.in_order.iter().any(|old| !own.next().is_some_and(|new| Arc::ptr_eq(old, new)))
+    /// Those that `later` lacks, or has replaced.
+    pub(in crate::store) fn dropped_by<'e>(
+        &'e self,
+        later: &'e Self,
+    ) -> impl Iterator<Item = &'e Listed> {
+        let is_same = |old, new: Option<&Listed>| new.is_some_and(|new| std::ptr::eq(old, new));
+        self.iter().enumerate().filter_map(move |(place, old)| {
+            let is_kept = is_same(old, later.in_order.get(place).map(Arc::as_ref))
+                || is_same(old, later.get(&old.name));
+            (!is_kept).then_some(old)
+        })
     }
 
-    /// Adds the entries to `text` as the fields of an object, two levels deep.
+    /// Adds the entries to `text` as the fields of an object, one to a line.
     pub(in crate::store) fn write(&self, text: &mut String) {
-        for (index, Listed { name, json, text: own, .. }) in self.iter().enumerate() {
-            let field = || format!("\n{}: {json:#}", Value::from(&**name)).replace('\n', "\n    ");
-            text.push_str(if index == 0 { "" } else { "," });
-            text.push_str(own.get_or_init(field));
+        for (index, Listed { name, json, line, .. }) in self.iter().enumerate() {
+            text.push_str(if index == 0 { "\n    " } else { ",\n    " });
+            text.push_str(line.get_or_init(|| format!("{}: {json}", Value::from(&**name))));
         }
     }
 }
@@ -96,15 +102,17 @@ impl ListedFile {
 
 /// Every file name that appears anywhere in `json`, even where this release knows no such field.
 pub(in crate::store) fn files_in(json: &Value) -> Vec<&str> {
-    let (mut files, mut values) = (Vec::new(), vec![json]);
-    while let Some(value) = values.pop() {
+    // The parser limits the depth.
+    fn add<'j>(value: &'j Value, files: &mut Vec<&'j str>) {
         match value {
-            Value::String(text) if is_array_file(text) => files.push(text.as_str()),
-            Value::Array(items) => values.extend(items),
-            Value::Object(fields) => values.extend(fields.values()),
+            Value::String(text) if is_array_file(text) => files.push(text),
+            Value::Array(items) => items.iter().rev().for_each(|item| add(item, files)),
+            Value::Object(fields) => fields.values().rev().for_each(|field| add(field, files)),
             _ => {}
         }
     }
+    let mut files = Vec::new();
+    add(json, &mut files);
     files
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{Joining, Pieces, Stored};
+use crate::memory::{Backing, RecordedSum, SumParts};
 use crate::tensor::Encoding;
 use crate::{Device, Result, UnifiedTensor};
 
@@ -51,6 +52,30 @@ impl UnifiedTensor {
             Stored::Memory(table) => table.verify_checksum(),
             Stored::Pieces(pieces) => pieces.mapped.verify_checksums(),
             Stored::Disk(table) => table.verify_checksums(),
+        }
+    }
+
+    /// The checksum that a table in one file has yet to pass, to send with its descriptor.
+    #[doc(hidden)]
+    pub fn pending_checksum(&self) -> Option<SumParts> {
+        match &self.stored {
+            Stored::Memory(table) => table.buffer().checksum_of(table.addresses())?.to_parts(),
+            Stored::Pieces(_) => None,
+            Stored::Disk(table) => table.only_checksum()?.get()?.to_parts(),
+        }
+    }
+
+    /// Gives a table that was opened by descriptor its [checksum](Self::pending_checksum).
+    #[doc(hidden)]
+    pub fn expect_checksum(&self, parts: SumParts) {
+        let sum = RecordedSum::from_parts(parts);
+        match &self.stored {
+            Stored::Memory(table) if table.backing() == Backing::Mapped && !table.is_writable() => {
+                let bytes = 0..table.buffer().addresses().len();
+                table.buffer().record_checksums(vec![(bytes, sum)]);
+            }
+            Stored::Disk(table) => _ = table.only_checksum().map(|place| place.set(sum)),
+            _ => {}
         }
     }
 

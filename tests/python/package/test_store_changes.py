@@ -139,7 +139,7 @@ def test_appended_rows_follow_the_table_and_its_file_is_untouched(store, residen
 def test_many_small_appends_leave_few_files(store):
     for row in range(40):
         store.append("x", X[row : row + 1])
-    assert len(entry(store, "x")["arrays"]) == 3 and len(os.listdir(store.path)) == 5
+    assert len(entry(store, "x")["arrays"]) == 5 and len(os.listdir(store.path)) == 7
     assert_array_equal(store["x"], np.concatenate([X, X[:40]]))
 
 

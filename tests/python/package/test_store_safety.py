@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from decimal import Decimal
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -95,6 +96,17 @@ def test_reading_every_row_finds_damage(store, read, residency, role):
     with pytest.raises((hg.FormatError, BufferError), match="checksum"):
         (READS | VIEWS)[read](store, table)
     assert list(reopened(store)) == ["x", "sound"]
+
+
+@pytest.mark.parametrize("residency", ["map", "disk"])
+def test_a_table_takes_its_checksum_to_another_process(store, residency):
+    store.update(x=X, sound=X)
+    damage(file_of(store, "x", "rows"))
+    tables = dict(reopened(store, residency=residency))
+    sent = pickle.loads(ForkingPickler.dumps(tables))
+    assert_array_equal(sent["sound"][:], X)
+    with pytest.raises(hg.FormatError, match="checksum"):
+        store["copy"] = sent["x"]
 
 
 def test_pinning_a_file_finds_damage(store):

@@ -139,6 +139,9 @@ def _read_through_view(source: Source, key: Any) -> Any:
 
 def read(source: Source, key: Any) -> Any:
     """`feats[key]`."""
+    is_list_of_ids = type(key) is list and set(map(type, key)) == {int}
+    if is_list_of_ids and (rows := source.index(np.array(key))) is not None:
+        return rows
     first, rest = (key[0], key[1:]) if isinstance(key, tuple) and key else (key, ())
     ids = row_ids(source, first) if all(map(is_basic, rest)) else None
     if ids is None:

@@ -169,6 +169,21 @@ def from_disk(descriptor: _Descriptor, options: Any, framework: str, device: str
     return Source(table, _frameworks.named(framework), device)
 
 
+def _by_handle_with_checksum(source: Source) -> tuple[Any, ...]:
+    """A descriptor alone would let the other process copy a damaged file unchecked."""
+    rebuild, arguments = by_handle(source)
+    checksum = _native.pending_checksum(source.table())
+    if checksum is None or rebuild not in (from_descriptor, from_disk):
+        return rebuild, arguments
+    return _expecting_checksum, (rebuild, arguments, checksum)
+
+
+def _expecting_checksum(rebuild: Any, arguments: tuple[Any, ...], checksum: object) -> Source:
+    source: Source = rebuild(*arguments)
+    _native.expect_checksum(source.table(), checksum)
+    return source
+
+
 def _with_id_maps(reduce: Any, source: Source) -> tuple[Any, ...]:
     """Adds the table's id maps, by value, as the state that `Source.attach` gets."""
     id_maps = _native.id_maps(source.table())
@@ -178,5 +193,7 @@ def _with_id_maps(reduce: Any, source: Source) -> tuple[Any, ...]:
 def register() -> None:
     """Has `pickle` store values, and `multiprocessing` (and so `DataLoader`) send handles."""
     for kind in (Source, TorchSource):
-        reduction.ForkingPickler.register(kind, functools.partial(_with_id_maps, by_handle))
+        reduction.ForkingPickler.register(
+            kind, functools.partial(_with_id_maps, _by_handle_with_checksum)
+        )
         copyreg.pickle(kind, functools.partial(_with_id_maps, by_value))

@@ -26,13 +26,16 @@ _numbers = itertools.count()
 class Views:
     """The arrays over a table's memory that the program has been given."""
 
-    def __init__(self) -> None:
-        self._alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        # An empty tensor that shares its version counter with every torch view that we hand out.
-        self.counter: Any = None
+    # Made by the first view, since most tables have none and a store may open thousands.
+    _alive: "weakref.WeakValueDictionary[int, Any] | None" = None
+    # An empty tensor that shares its version counter with every torch view that we hand out.
+    counter: Any = None
 
     def add(self, view: Any) -> None:
-        self._alive[id(view)] = view
+        alive = self._alive
+        if alive is None:
+            alive = vars(self).setdefault("_alive", weakref.WeakValueDictionary())
+        alive[id(view)] = view
 
     def any_alive(self) -> bool:
         return bool(self._alive)
