@@ -155,15 +155,22 @@ impl<const TYPE: usize, const K: usize> TileLoop<'_, TYPE, K> {
         let out_bytes = first * to.size()..(last + N) * to.size();
         let has_gaps = out_bytes.len() < out.row_stride;
         let mut out_row = out.row(place.bag);
-        let out_ahead = HostRows { start: out.row(place.bag + BAGS_AHEAD), ..out };
-        let out_ahead = Stretch::new(out_ahead, out_bytes);
+        let out_stretch = Stretch::new(HostRows { start: out_row, ..out }, out_bytes);
         let out_lines = Some((K * N * size_of::<f32>()).div_ceil(LINE));
+        let out_lines = out_lines.filter(|_| to == Float::F32);
+        // The hardware foresees rows without gaps. Asking past the last bag would cost a page walk.
+        let bags_to_ask_for = if has_gaps { ends.len() } else { 0 };
+        if block.is_cold {
+            for bag in 0..bags_to_ask_for.min(BAGS_AHEAD) {
+                out_stretch.ask(bag, out_lines, prefetcher);
+            }
+        }
 
         // One id to a bag is usual for a model's features, and takes half the instructions this way.
         for (bag, window) in rows.windows(lead + 1).take(singles).enumerate() {
             stretch.ask(window[lead] as usize, lines, prefetcher);
-            if has_gaps {
-                out_ahead.ask(bag, out_lines, prefetcher);
+            if bag + BAGS_AHEAD < bags_to_ask_for {
+                out_stretch.ask(bag + BAGS_AHEAD, out_lines, prefetcher);
             }
             // SAFETY: a row that is no marker has the tile's chunks, and the bag is before `until`.
             unsafe {
@@ -237,8 +244,8 @@ impl<const TYPE: usize, const K: usize> TileLoop<'_, TYPE, K> {
             if is_mean && let Some(divisor) = block.divisor::<T>(position.wrapping_sub(origin)) {
                 (0..K).for_each(|k| update(&mut tile[k], |_, sum| sum / divisor));
             }
-            if has_gaps {
-                out_ahead.ask(finished, out_lines.filter(|_| to == Float::F32), prefetcher);
+            if finished + BAGS_AHEAD < bags_to_ask_for {
+                out_stretch.ask(finished + BAGS_AHEAD, out_lines, prefetcher);
             }
             // SAFETY: the bag is before `until`, and its row has the tile's chunks.
             unsafe {

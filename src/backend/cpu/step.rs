@@ -79,7 +79,9 @@ impl<'a> Step<'a> {
         // A page apart, so that one core's prefetcher does not take the lines of another.
         let gap = if threads > 1 { 4096 } else { 0 };
         let thread_bytes = arithmetic.buffer_bytes().saturating_mul(BUFFERS).saturating_add(gap);
-        let buffers = Pooled::take(thread_bytes.saturating_mul(threads))?;
+        let is_on_the_stack = threads == 1 && thread_bytes <= size_of::<NarrowBuffers>();
+        let take = || Pooled::take(thread_bytes.saturating_mul(threads));
+        let buffers = (!is_on_the_stack).then(take).transpose()?;
         stop::check()?;
         Ok(PreparedStep(Some(Ready {
             step: self,
@@ -100,10 +102,14 @@ struct Ready<'a> {
     arithmetic: Arithmetic,
     touches: Touches,
     gradients: Gradients<'a>,
-    /// An equal share for each thread.
-    buffers: Pooled,
+    /// An equal share for each thread, or `None` where [`NarrowBuffers`] will do.
+    buffers: Option<Pooled>,
     threads: usize,
 }
+
+/// Spares a small step an allocation, which a collection would make for each table.
+#[repr(align(64))]
+struct NarrowBuffers([u8; BUFFERS * 8 * LINE]);
 
 impl PreparedStep<'_> {
     /// Updates the rows and their state.
@@ -115,8 +121,10 @@ impl PreparedStep<'_> {
         };
         let shares =
             Shares::new(touches.keys().len(), LEAST_SHARE_BYTES / step.row_cost(), threads);
-        let (next_share, thread_bytes) = (AtomicUsize::new(0), buffers.bytes().len() / threads);
-        threads::for_each_chunk(buffers.bytes_mut(), thread_bytes, |_, buffers| {
+        let mut narrow = NarrowBuffers([0; _]);
+        let buffers = buffers.as_mut().map_or(&mut narrow.0[..], Pooled::bytes_mut);
+        let (next_share, thread_bytes) = (AtomicUsize::new(0), buffers.len() / threads);
+        threads::for_each_chunk(buffers, thread_bytes, |_, buffers| {
             let claims = std::iter::repeat_with(|| next_share.fetch_add(1, Relaxed));
             for share in claims.take_while(|&share| share < shares.count()) {
                 let keys = touches.whole_rows(shares.get(share));
