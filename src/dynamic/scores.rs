@@ -1,7 +1,7 @@
 //! How recently and how often each row was looked up, and which rows are therefore evicted.
 //!
 //! A lookup only writes its rows' scores. The order is worked out when it is needed: one pass finds
-//! the lowest sixteenth of the rows, and those then serve as candidates for many evictions.
+//! the lowest sixteenth of the rows or more, and those then serve as candidates for many evictions.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -12,6 +12,8 @@ use crate::ids::ReusableMap;
 use crate::memory::fallible;
 
 const ROWS_A_CANDIDATE: usize = 16;
+/// A pass also finds enough for this many more evictions like the one that called for it.
+const EVICTIONS_AHEAD: usize = 3;
 
 /// A row's key for eviction, lowest first: its lookups (under LFU), the time of the last, and the
 /// row.
@@ -126,7 +128,8 @@ impl Scores {
                 spared.into_iter().for_each(|rank| self.candidates.offer(rank));
                 return Ok(rows);
             }
-            let wanted = spared.len() + count + map.len().div_ceil(ROWS_A_CANDIDATE);
+            let for_later = map.len().div_ceil(ROWS_A_CANDIDATE).max(EVICTIONS_AHEAD * count);
+            let wanted = spared.len() + count + for_later;
             self.find_candidates(wanted.min(map.len()), map)?;
             has_all = wanted >= map.len();
             rows.clear();

@@ -115,15 +115,11 @@ impl ReusableMap {
         self.ids.append(arriving).inspect_err(|_| self.ids.truncate(used))?;
 
         self.index.remove_all(leaving, self.ids.view()).expect(PREPARED);
-        for &row in leaving {
-            self.ids.clear(row);
-            self.is_live[row] = false;
-        }
+        self.ids.clear(leaving);
+        leaving.iter().for_each(|&row| self.is_live[row] = false);
         self.is_live.resize(used + unused, true);
-        for (appended, &row) in (used..).zip(rows).skip(unused) {
-            self.ids.copy(appended, row);
-            self.is_live[row] = true;
-        }
+        self.ids.copy(used + unused, &rows[unused..]);
+        rows[unused..].iter().for_each(|&row| self.is_live[row] = true);
         self.ids.truncate(used + unused);
         self.ids.drop_unused_text();
         self.len = len;
@@ -200,19 +196,31 @@ impl Ids {
         }
     }
 
-    fn copy(&mut self, from: usize, to: usize) {
+    /// Copies the ids of the rows from `first` on to the rows `to`.
+    fn copy(&mut self, first: usize, to: &[usize]) {
+        let moves = (first..).zip(to);
         match self {
-            Self::Integers(list) => integers_of(list).copy_within(from..=from, to),
-            Self::Text { spans, .. } => spans.copy_within(2 * from..2 * from + 2, 2 * to),
+            Self::Integers(list) => {
+                let ids = integers_of(list);
+                moves.for_each(|(from, &to)| ids[to] = ids[from]);
+            }
+            Self::Text { spans, .. } => {
+                moves.for_each(|(from, &to)| spans.copy_within(2 * from..2 * from + 2, 2 * to));
+            }
         }
     }
 
-    fn clear(&mut self, row: usize) {
+    fn clear(&mut self, rows: &[usize]) {
         match self {
-            Self::Integers(list) => integers_of(list)[row] = 0,
+            Self::Integers(list) => {
+                let ids = integers_of(list);
+                rows.iter().for_each(|&row| ids[row] = 0);
+            }
             Self::Text { spans, unused, .. } => {
-                *unused += (spans[2 * row + 1] - spans[2 * row]) as usize;
-                spans[2 * row..][..2].fill(0);
+                for &row in rows {
+                    *unused += (spans[2 * row + 1] - spans[2 * row]) as usize;
+                    spans[2 * row..][..2].fill(0);
+                }
             }
         }
     }
