@@ -116,17 +116,17 @@ def through_a_weight(feats):
 
 @pytest.mark.parametrize("way", [column, pairs, through_as_tensor, through_a_weight])
 def test_a_write_to_parts_of_rows_is_seen_whole_and_is_not_lost(way):
-    feats = hg.zeros((1 << 15, 2), "float32")
-    (target, key), ends, turns = way(feats), np.array([0, len(feats) - 1]), range(1, 31)
+    feats = hg.zeros((1 << 18, 16), "float32")
+    (target, key), ends, turns = way(feats), np.array([0, len(feats) - 1]), range(1, 13)
     writer = threading.Thread(target=lambda: [target.__setitem__(key, turn) for turn in turns])
     seen, additions = [], 0
     writer.start()
     while writer.is_alive():
         seen.append(feats[ends][:, 0].tolist())
-        feats.index_add_(ends, np.array([0, 1], "f4"))
+        feats.index_add_(ends, np.eye(16, dtype="f4")[1])
         additions += 1
     assert all(first == last for first, last in seen)
-    assert np.unique(feats[:, 0]).tolist() == [30] and feats[0, 1] == additions
+    assert np.unique(feats[:, 0]).tolist() == [12] and feats[0, 1] == additions
 
 
 def test_soak(tmp_path):
