@@ -20,6 +20,9 @@ use crate::memory::access::overlap;
 use crate::os::threads;
 use crate::{Result, UnifiedTensor};
 
+/// A smaller block is copied without asking for threads, which would cost more than the copy.
+const LEAST_SHARED_BYTES: usize = 16 << 10;
+
 /// Copies `values[i]` to `block`, moved by `shifts[i]` bytes, as one write: a gather sees all of it
 /// or none. Where blocks overlap, the last wins.
 ///
@@ -146,6 +149,10 @@ impl Loops {
     unsafe fn run(&self, to: *mut u8, from: *const u8) {
         let (&first, rest) = self.axes.split_first().expect("there is an axis");
         let bytes = self.axes.iter().fold(self.element_size, |n, axis| n.saturating_mul(axis.len));
+        if bytes < LEAST_SHARED_BYTES {
+            // SAFETY: this function's own conditions.
+            return unsafe { self.walk(first, rest, to, from) };
+        }
         let (to, from) = (to.expose_provenance(), from.expose_provenance());
         threads::for_bytes(bytes, |worthwhile| {
             let threads = if worthwhile > 1 { worthwhile.min(threads::count()) } else { 1 };

@@ -9,8 +9,8 @@ use crate::memory::access;
 /// Counts the library's writes to a table's bytes, through whichever table. It keeps no table open.
 pub struct WriteWatch {
     to_bytes: Arc<AtomicU64>,
-    /// The table's own count covers what that of its bytes cannot: a `refresh` of a table on disk, rows
-    /// that came into memory after the watch began, and the writes of a forked child.
+    /// The table's own count adds what the watch on its bytes misses: a `refresh` of a table on disk,
+    /// writes to rows that came into memory after the watch began, and those of a forked child.
     to_table: Arc<AtomicU64>,
 }
 

@@ -65,6 +65,25 @@ def test_what_comes_to_the_host_is_a_copy_only_if_the_model_is_on_a_gpu(on_gpu, 
     assert all(changes([to_host(view) for view in views], views))
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_weight_of_a_model_on_a_gpu_is_still_changed_and_saved_in_place(on_gpu, tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    module, optimizer = on_gpu
+    assert torch.nn.init.ones_(module.weight) is module.weight
+    module.weight.data[1:].mul_(2)
+    module.weight.data[:, 0] = module.weight.data[:, 1] + 1
+    expected = torch.tensor([[2.0, 1, 1, 1], [3, 2, 2, 2], [3, 2, 2, 2]])
+    save_file(module.state_dict(), tmp_path / "x")
+    state = {"module": module.state_dict(), "optimizer": optimizer.state_dict()}
+    hgt.save(state, store := hg.FeatureStore.create(tmp_path / "store"))
+    dcp.save(state, checkpoint_id=tmp_path / "dcp")
+    module.weight.data.zero_()
+    dcp.load(state, checkpoint_id=tmp_path / "dcp")
+    for rows in (module.table, load_file(tmp_path / "x")["weight"], store["module/weight"]):
+        assert torch.equal(rows[IDS], expected)
+
+
 def test_lightning_leaves_the_state_where_it_is_after_a_fit(on_gpu):
     from lightning.fabric.utilities.optimizer import _optimizers_to_device
 

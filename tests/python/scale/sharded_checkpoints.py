@@ -31,6 +31,7 @@ from torch.testing import assert_close
 
 import hostgather as hg
 import hostgather.torch as hgt
+from hostgather.torch import _host_view
 
 RELEASED = Path(__file__).parents[2] / "fixtures/checkpoint-v1-sharded"
 NUMBERS = itertools.count()
@@ -144,6 +145,22 @@ def a_save_in_the_background_has_the_rows_of_its_moment(on):
         assert_same(resumed.load(state).train(1).model, first.model)
 
 
+def cpu_gives_a_copy_if_the_model_is_on_a_gpu(on):
+    def rows_in(state):
+        return [state["model"]["users.weight"], state["optimizer"]["state"][0]["sum"]]
+
+    def values(tensor):
+        return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+    run = Run(on).train(0)
+    # torch has no GPU here, so only the record of the move is made.
+    _host_view.note_device(run.model.users.table._held, torch.device("cuda"))
+    copies = [tensor.cpu() for tensor in rows_in(run.state())]
+    before = [values(tensor).clone() for tensor in copies]
+    run.train(1)
+    assert all(map(torch.equal, map(values, copies), before))
+
+
 def one_rank_saves_everything_or_raises(on):
     first, path = Run(on).train(0), new_path()
     state, kept = first.state(), copy.deepcopy(first.state())
@@ -226,6 +243,7 @@ if __name__ == "__main__":
             torchs_checkpoints_load_anywhere,
             a_save_in_the_background_has_the_rows_of_its_moment,
             one_rank_saves_everything_or_raises,
+            cpu_gives_a_copy_if_the_model_is_on_a_gpu,
             one_processs_checkpoint_and_replaced_state_load,
         ],
         at_last=what_the_first_release_saved_still_loads,

@@ -59,7 +59,7 @@ def _parts_of(key: Any) -> _Key:
 
 
 def _pick(source: Source, table: NDArray[Any], key: Any, host: Framework) -> _Picked:
-    """Its memory grows with the key's arrays, and with the elements only if those come in pairs."""
+    """Slices stay in the block wherever they can, since each shift takes 8 bytes."""
 
     def view(rows: NDArray[Any], key: _Key) -> NDArray[Any]:
         # With a new first axis NumPy gives a view of a single element, and not its value.
@@ -67,6 +67,7 @@ def _pick(source: Source, table: NDArray[Any], key: Any, host: Framework) -> _Pi
         return as_bits(host.borrow(taken))[0, ...]
 
     def take(shifts: NDArray[Any], rows: int, key: Any) -> NDArray[np.int64]:
+        """What `key` picks when `shifts` are broadcast to a table of that many rows."""
         whole = _broadcast(host.adopt(NUMPY.borrow(shifts)), (rows, *table.shape[1:]), host)
         return np.asarray(whole[key])
 
@@ -77,6 +78,7 @@ def _pick(source: Source, table: NDArray[Any], key: Any, host: Framework) -> _Pi
     if first is Ellipsis and len(rest) == 1 and np.ndim(rest[0]) <= 1 < table.ndim:
         first, rest = slice(None), [..., *rest]
     row_stride = table.strides[0]
+    # An element's shift is that to its row plus that within the row. `corners` are where rows start.
     first_of_each_row: Any = (slice(None), *[0] * (table.ndim - 1))
     corners = table[first_of_each_row]
     in_row = np.arange(math.prod(table.shape[1:])).reshape(table.shape[1:]) * table.itemsize

@@ -52,7 +52,7 @@ class Source(_native.Source):
     _id_maps: tuple[Any, Any] | None = None
     # The torch tensor that the table wraps.
     tensor: Any = None
-    # What makes `write_version` go on after a move. It is None until that is first asked for.
+    # Added to `write_version`, so that a move leaves it unchanged. None until that is first called.
     _earlier_writes: int | None = None
 
     def __init__(

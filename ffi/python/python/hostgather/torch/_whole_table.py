@@ -85,7 +85,8 @@ def table_for(rows: Any, must_take_writes: bool = False) -> Table:
         rows.is_cpu and rows.is_contiguous()
     ):
         return _views.copy_of(rows.detach(), rows.dtype)
-    return as_table(rows.detach())
+    plain = rows._plain() if isinstance(rows, _host_view.HostView) else rows
+    return as_table(plain.detach())
 
 
 def _is_weight(value: object) -> bool:
