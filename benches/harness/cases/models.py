@@ -67,7 +67,8 @@ def _race(bench: Bench, batch: int, length: int, trains: bool) -> Race:
     gradient = bench.place(torch.randn(batch, TABLES * WIDTH))
     optimizer = hgt.optim.SGD(ours.parameters(), lr=RATE)
     # All step the same memory, so each answer is what its step adds to the smallest tables.
-    small, before = weights[: TABLES // 2], []
+    small = weights[: TABLES // 2]
+    before: list[torch.Tensor] = []
 
     def stepping(forward: Any, optimizer: Any, place: Any) -> Call:
         def prepare(ids: torch.Tensor) -> Any:

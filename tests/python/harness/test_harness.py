@@ -94,8 +94,8 @@ def test_the_chart_is_drawn(tmp_path):
 
 
 def test_the_page_has_a_place_for_every_group_on_the_cpu():
-    places = re.findall(r"<!-- table (\w+)", runner.PAGE.read_text())
-    assert set(places) == set(runner.GROUPS) - {"link"}
+    places = re.findall(r"<!-- table (\w+) -->", runner.PAGE.read_text())
+    assert set(places) == set(runner.GROUPS) - {"link", "models"}
 
 
 def test_a_gpu_table_is_replaced_only_if_all_its_cases_ran():
