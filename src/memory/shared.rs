@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::ptr::NonNull;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rustix::fs::{SealFlags, fcntl_get_seals};
 
@@ -42,7 +43,7 @@ pub(crate) struct Supply {
 impl Supply {
     /// For `len` zeros, where `len` is not 0.
     pub(super) fn new(len: usize, numa: Numa) -> Result<Self> {
-        MemoryLimits::now().check(len)?;
+        check_room(len)?;
         let file = create_memfd(len, libc::F_SEAL_GROW).map_err(|error| refusal(error, len))?;
         Self::over(file, len, numa)
     }
@@ -121,6 +122,17 @@ impl Supply {
             huge_page_bytes: huge_pages * HUGE_PAGE,
         })
     }
+}
+
+/// Reading the limits takes longer than making a small table, so those are checked a few at a time.
+fn check_room(len: usize) -> Result<()> {
+    static UNCHECKED_BYTES: AtomicUsize = AtomicUsize::new(0);
+    if len < HUGE_PAGE && UNCHECKED_BYTES.fetch_add(len.max(page_size()), Relaxed) < HUGE_PAGE {
+        return Ok(());
+    }
+    MemoryLimits::now().check(len)?;
+    UNCHECKED_BYTES.store(0, Relaxed);
+    Ok(())
 }
 
 fn refusal(error: io::Error, len: usize) -> Error {
