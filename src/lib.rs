@@ -68,7 +68,6 @@ pub use os::stop::{supervise, with_time_limit};
 pub use store::{EdgeOptions, ImportedEdges};
 pub use store::{
     FeatureStore, ImportOptions, OpenOptions, Residency, create_npy, open, open_shards,
-    report_unsaved_writes,
 };
 #[cfg(feature = "arrow")]
 pub use store::{from_arrow, from_arrow_stream};

@@ -14,7 +14,6 @@ use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use self::checksums::Checksums;
@@ -69,8 +68,6 @@ struct Bytes {
     owner: Owner,
     /// For the mapped files that have one, each with its bytes.
     checksums: OnceLock<Checksums>,
-    /// Whether a view of it has been given out, through which it may be written unseen.
-    is_viewed: AtomicBool,
     /// For a loaded copy of a file: what the error from `flush` tells the user to do instead.
     remedy_for_flush: OnceLock<&'static str>,
 }
@@ -97,18 +94,9 @@ impl Buffer {
         file_id: Option<FileId>,
         owner: Owner,
     ) -> Self {
-        let (watch, checksums, is_viewed, remedy_for_flush) = Default::default();
-        let bytes = Bytes {
-            start,
-            len,
-            writable,
-            file_id,
-            watch,
-            owner,
-            checksums,
-            is_viewed,
-            remedy_for_flush,
-        };
+        let (watch, checksums, remedy_for_flush) = Default::default();
+        let bytes =
+            Bytes { start, len, writable, file_id, watch, owner, checksums, remedy_for_flush };
         Self(Arc::new(bytes))
     }
 
@@ -291,14 +279,6 @@ impl Buffer {
     /// Notes that the bytes are a copy of a file's. `remedy` says how to make writes to them last.
     pub(crate) fn mark_as_loaded(&self, remedy: &'static str) {
         let _ = self.0.remedy_for_flush.set(remedy);
-    }
-
-    pub(crate) fn mark_as_viewed(&self) {
-        self.0.is_viewed.store(true, Relaxed);
-    }
-
-    pub(crate) fn is_viewed(&self) -> bool {
-        self.0.is_viewed.load(Relaxed)
     }
 
     pub(crate) fn remedy_for_flush(&self) -> Option<&'static str> {

@@ -146,7 +146,6 @@ impl Optimizer {
         settings: Hyperparameters,
         state: Vec<UnifiedTensor>,
     ) -> Self {
-        state.iter().chain([table]).for_each(UnifiedTensor::note_trained);
         let (table, hyperparameters) = (table.share(), Mutex::new(settings));
         Self { table, algorithm, state, hyperparameters, steps: 0.into(), steps_file: None }
     }

@@ -12,8 +12,6 @@ use log::Level;
 pub(crate) const FALLBACK: &str = "hostgather::fallback";
 /// The target of a bad id that a device met, and that no call could raise before its table was dropped.
 pub(crate) const UNSEEN: &str = "hostgather::unseen";
-/// The target of writes to a store's loaded table that were lost, since it was never saved.
-pub(crate) const UNSAVED: &str = "hostgather::unsaved";
 
 thread_local! {
     static DEFERRALS: Cell<usize> = const { Cell::new(0) };

@@ -179,7 +179,6 @@ impl FeatureStore {
     ///
     /// Writes to a loaded table reach the store only when it is [saved](Self::update).
     /// [Closing](UnifiedTensor::close) the last result frees the table, unless it has such writes.
-    /// If they are neither saved nor [reverted](Self::revert), dropping the table logs an error.
     ///
     /// See the example on [`open`](Self::open).
     ///

@@ -229,12 +229,6 @@ fn current_file(directory: &Path) -> Option<Identity> {
     directory.join(MANIFEST).metadata().ok().as_ref().map(Identity::of)
 }
 
-impl ArrayRecord {
-    pub(super) fn checksum(&self) -> Option<u32> {
-        u32::from_str_radix(&self.crc32, 16).ok()
-    }
-}
-
 impl Entry {
     pub(super) fn new(meaning: &Meaning) -> Self {
         let Meaning { kind, encoding, dtype, shape, attributes } = meaning.clone();

@@ -26,7 +26,6 @@ mod shards;
 mod shared;
 mod snapshot;
 mod storage;
-mod unsaved;
 mod writer;
 
 use std::path::Path;
@@ -49,7 +48,6 @@ pub use new_file::create_npy;
 pub(crate) use new_file::create_npy_with_mode;
 pub use options::OpenOptions;
 pub use residency::Residency;
-pub use unsaved::report_unsaved_writes;
 pub(crate) use writer::NewEntry;
 
 use crate::format::Source;

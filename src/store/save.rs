@@ -90,7 +90,7 @@ impl FeatureStore {
         tables.iter().try_for_each(|(_, table)| table.synchronize())?;
         let rows: Vec<_> = tables.iter().map(|(_, table)| table.as_stored()).collect();
         let nbytes = rows.iter().map(|rows| rows.layout().nbytes() as u64).sum();
-        let mut checksums = Vec::new();
+        let writes: Vec<_> = tables.iter().map(|(_, table)| table.write_count()).collect();
         // An open table does not know the attributes that a later release gave its entry.
         let own_attributes = |&(name, table): &(&str, &UnifiedTensor)| {
             self.served.find(name).filter(|served| served.table.has_same_rows(table))?;
@@ -118,7 +118,6 @@ impl FeatureStore {
             {
                 let mut entry = Entry::new(&Meaning::of_table(table.layout(), table.encoding()));
                 entry.attributes = own.unwrap_or_default();
-                checksums.push(array.checksum());
                 entry.arrays.insert(rows_role(0), array);
                 draft.begin_entry(name, TABLE)?;
                 draft.write_id_maps(&mut entry, table.id_maps())?;
@@ -126,7 +125,7 @@ impl FeatureStore {
             }
             Ok(())
         })?;
-        tables.iter().zip(checksums).for_each(|((_, table), crc32)| table.note_saved(crc32));
+        tables.iter().zip(writes).for_each(|((_, table), writes)| table.note_saved(writes));
         Ok(())
     }
 }

@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
-use super::manifest::Entry;
-use super::unsaved::{SavedRows, WriteTracker};
+use super::array_file;
+use super::manifest::{ArrayRecord, Entry};
 use crate::os::lock;
+use crate::os::messages::warning;
 use crate::table::Giver;
 use crate::{Result, UnifiedTensor};
 
@@ -15,8 +16,9 @@ pub(super) struct ServedTables(Mutex<HashMap<String, Arc<Served>>>);
 
 pub(super) struct Served {
     pub table: UnifiedTensor,
-    /// What this store has of a table that takes writes.
-    saved: SavedRows,
+    /// For a table that takes writes: the checksum that each run of its rows has in the store.
+    /// Writes can come by many ways, through views too, so only the rows can tell of them.
+    saved: Vec<Run>,
     /// How many handles have been given out.
     given: AtomicU64,
     link: Arc<Link>,
@@ -26,8 +28,8 @@ pub(super) struct Served {
 struct Link {
     tables: Weak<ServedTables>,
     name: String,
-    /// Set if the table takes writes.
-    tracker: Option<Arc<WriteTracker>>,
+    writes: Arc<AtomicU64>,
+    saved_writes: AtomicU64,
 }
 
 impl Giver for Link {
@@ -35,19 +37,43 @@ impl Giver for Link {
         self.tables.upgrade().map_or(Ok(()), |tables| tables.release(&self.name, handle))
     }
 
-    fn saved(&self, rows: usize, crc32: Option<u32>) {
-        self.tracker.iter().for_each(|own| own.note_saved(SavedRows::of_file(rows, crc32)));
-    }
-
-    fn trained(&self) {
-        self.tracker.iter().for_each(|tracker| tracker.note_trained());
+    fn saved(&self, writes: u64) {
+        self.saved_writes.fetch_max(writes, Relaxed);
     }
 }
 
+impl Drop for Link {
+    fn drop(&mut self) {
+        if self.writes.load(Relaxed) > self.saved_writes.load(Relaxed) {
+            let name = &self.name;
+            warning!("the loaded table {name:?} is dropped with writes that were never saved");
+        }
+    }
+}
+
+struct Run {
+    rows: usize,
+    crc32: Option<u32>,
+}
+
+fn runs_of(entry: &Entry) -> Vec<Run> {
+    let run = |array: &ArrayRecord| Run {
+        rows: array.shape[0],
+        crc32: u32::from_str_radix(&array.crc32, 16).ok(),
+    };
+    entry.row_arrays().into_iter().map(run).collect()
+}
+
 impl Served {
-    /// The table's unsaved writes, now and later, are no longer reported.
-    pub(super) fn give_up_writes(&self) {
-        self.link.tracker.iter().for_each(|tracker| tracker.stop());
+    fn new(table: UnifiedTensor, entry: Option<&Entry>, link: Arc<Link>) -> Result<Self> {
+        let saved = match entry {
+            Some(entry) => runs_of(entry),
+            None if table.is_writable() && table.has_views() => {
+                vec![Run { rows: table.len(), crc32: Some(array_file::checksum(table.host()?)?) }]
+            }
+            None => Vec::new(),
+        };
+        Ok(Self { table, saved, given: AtomicU64::new(0), link })
     }
 
     /// A handle for the user. Closing the last one makes the store let go of the table too.
@@ -58,7 +84,23 @@ impl Served {
     }
 
     fn has_unsaved_writes(&self) -> Result<bool> {
-        self.saved.differ_from(&self.table)
+        if !self.table.is_writable() {
+            return Ok(false);
+        }
+        // Shards that were mapped at first have not been read, and so have no checksum. Any write
+        // loads them, so once they are loaded they count as written.
+        if self.saved.is_empty() {
+            return Ok(self.table.has_views());
+        }
+        let mut first = 0;
+        for &Run { rows, crc32 } in &self.saved {
+            let run = self.table.host()?.slice_rows(first..first + rows)?;
+            if crc32 != Some(array_file::checksum(&run)?) {
+                return Ok(true);
+            }
+            first += rows;
+        }
+        Ok(false)
     }
 }
 
@@ -78,18 +120,14 @@ impl ServedTables {
         table: UnifiedTensor,
         entry: Option<&Entry>,
     ) -> Result<Arc<Served>> {
-        let saved = match entry {
-            Some(entry) => SavedRows::of_entry(entry),
-            None => SavedRows::of_table(&table)?,
-        };
-        let tracker = table.is_writable().then(|| WriteTracker::new(name, &table, saved.clone()));
-        let (tables, tracker) = (Arc::downgrade(self), tracker.transpose()?);
-        Ok(self.insert(table, saved, Link { tables, name: name.into(), tracker }.into()))
+        let (tables, writes) = (Arc::downgrade(self), table.write_counter());
+        let link = Link { tables, name: name.into(), writes, saved_writes: 0.into() };
+        Ok(self.insert(name, Served::new(table, entry, link.into())?))
     }
 
-    fn insert(&self, table: UnifiedTensor, saved: SavedRows, link: Arc<Link>) -> Arc<Served> {
-        let served = Arc::new(Served { table, saved, given: AtomicU64::new(0), link });
-        lock(&self.0).insert(served.link.name.clone(), Arc::clone(&served));
+    fn insert(&self, name: &str, served: Served) -> Arc<Served> {
+        let served = Arc::new(served);
+        lock(&self.0).insert(name.into(), Arc::clone(&served));
         served
     }
 
@@ -104,18 +142,18 @@ impl ServedTables {
         }
         if served.has_unsaved_writes()? {
             log::warn!(
-                "the table {name:?} has writes that are not saved, so it stays in memory though \
-                 closed; take it again and save it, or call the store's revert"
+                "the table {name:?} may have writes that are not saved; it stays in memory though closed, \
+                 so take it again and save it in a store to keep them"
             );
             return Ok(());
         }
+        served.link.saved(closing.write_count());
         let mut tables = lock(&self.0);
         // Another thread may have taken the table meanwhile, or be about to.
         if Arc::strong_count(&served) == 2
             && served.given.load(Relaxed) == given
             && tables.get(name).is_some_and(|current| Arc::ptr_eq(current, &served))
         {
-            served.give_up_writes();
             tables.remove(name);
         }
         Ok(())
@@ -129,15 +167,13 @@ impl ServedTables {
     pub(super) fn keep(&self, name: &str, saved: &UnifiedTensor, entry: &Entry) -> Option<()> {
         let served = self.find(name).filter(|served| served.table.has_same_rows(saved))?;
         let table = served.table.share().with_id_maps(saved.id_maps().clone()).ok()?;
-        let rows = SavedRows::of_entry(entry);
-        served.link.tracker.iter().for_each(|tracker| tracker.note_saved(rows.clone()));
-        self.insert(table, rows, Arc::clone(&served.link));
+        self.insert(name, Served::new(table, Some(entry), Arc::clone(&served.link)).ok()?);
         Some(())
     }
 
-    /// Stops serving the tables that `is_stale` picks, and returns them with their names. Dropping
-    /// one may wait for a device, so it must not happen under the lock.
-    pub(super) fn remove_if(&self, is_stale: impl Fn(&str) -> bool) -> Vec<(String, Arc<Served>)> {
-        lock(&self.0).extract_if(|name, _| is_stale(name)).collect()
+    pub(super) fn retain(&self, mut is_current: impl FnMut(&str) -> bool) {
+        let stale: Vec<_> = lock(&self.0).extract_if(|name, _| !is_current(name)).collect();
+        // Not under the lock, since dropping a table may wait for a device.
+        drop(stale);
     }
 }

@@ -67,13 +67,13 @@ pub(super) struct Draft<'a> {
 }
 
 /// Lets `edit` change the newest state of the store, and publishes all that it did or nothing.
-/// `nbytes` is about how much it will write. Returns the store before the change and after it.
+/// `nbytes` is about how much it will write.
 pub(super) fn commit(
     known: &Snapshot,
     progress: Option<&ProgressFn>,
     nbytes: u64,
     edit: impl FnOnce(&mut Draft<'_>) -> Result<()> + Send,
-) -> Result<(Snapshot, Snapshot)> {
+) -> Result<Snapshot> {
     let directory = known.directory();
     relaying(progress, nbytes, |progress| {
         let locked = LockedFolder::wait_for(directory, progress)?;
@@ -98,7 +98,7 @@ pub(super) fn commit(
         locked.remove(&draft.unwanted_files(&before));
         locked.set_space_aside(text.len());
         let after = Snapshot::of(directory, draft.manifest.published(directory, &text));
-        Ok((Snapshot::of(directory, before), after.holding_files()))
+        Ok(after.holding_files())
     })
 }
 

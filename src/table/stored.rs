@@ -56,12 +56,11 @@ impl Stored {
     /// The table, for work that needs all of it in one piece. This may load it.
     #[inline]
     pub(crate) fn whole(&self) -> Result<&HostTensor> {
-        let table = match self {
+        match self {
             Self::Memory(table) => table.buffer().check_intact().map(|()| table),
             Self::Pieces(pieces) => pieces.join(),
             Self::Disk(_) => Err(invalid!("a table on disk has no views; gather its rows")),
-        };
-        table.inspect(|table| table.buffer().mark_as_viewed())
+        }
     }
 
     /// Checks the files' checksums once reads have added up to the table's size, since the check

@@ -81,10 +81,8 @@ impl log::Log for Collector {
 
     fn log(&self, record: &log::Record<'_>) {
         let message = record.args().to_string();
-        match record.target() {
-            "hostgather::unseen" => crate::exit::fail_at_exit(message.clone()),
-            "hostgather::unsaved" => crate::exit::fail_with(format!("RuntimeError: {message}")),
-            _ => {}
+        if record.target() == "hostgather::unseen" {
+            crate::exit::fail_at_exit(message.clone());
         }
         let is_fallback = record.target() == "hostgather::fallback";
         let keep = |warnings: &RefCell<Option<Vec<_>>>| {

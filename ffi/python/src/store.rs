@@ -162,10 +162,6 @@ impl Store {
         self.write(py, |store| store.remove(name))
     }
 
-    fn revert(&self, py: Python<'_>, name: &str) -> PyResult<()> {
-        self.read(py, |store| store.revert(name))
-    }
-
     fn clear(&self, py: Python<'_>) -> PyResult<()> {
         self.write(py, FeatureStore::clear)
     }

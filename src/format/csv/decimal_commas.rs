@@ -5,8 +5,9 @@ use super::sample::Line;
 use crate::format::ReadOptions;
 
 /// With fewer rows, integers would too often show a sign by chance.
-const FEWEST_ROWS: usize = 3;
-const FEWEST_ROWS_FOR_WIDTHS: usize = 8;
+const FEWEST_ROWS: usize = 8;
+/// More rows may be only the start of the file, such as the first node's edges.
+const MOST_ROWS_OF_WHOLE_FILE: usize = 500;
 /// Halves, quarters and the ends of prices.
 const USUAL_FRACTIONS: [&[u8]; 10] =
     [b"0", b"5", b"00", b"25", b"50", b"75", b"49", b"90", b"95", b"99"];
@@ -69,15 +70,10 @@ fn are_spelt_as_fractions(pairs: &[&Line<'_>]) -> bool {
 /// Whether the values themselves are more like decimals than like ids, counts or labels.
 fn look_like_decimals(pairs: &[&Line<'_>]) -> bool {
     let column = |at: usize| pairs.iter().map(move |row| row.cells[at]);
-    let is_sorted = |at| column(at).filter_map(integer).is_sorted();
-    let digits = |cell: &[u8]| cell.iter().filter(|byte| byte.is_ascii_digit()).count();
-    let widest = |at| column(at).map(digits).max().unwrap_or(0);
+    let are_ordinals = column(1).filter_map(integer).is_sorted();
     let are_two_classes = column(1).all(|cell| matches!(cell, b"0" | b"1"));
-    let are_below_one = column(0).all(|whole| whole == b"0") && !is_sorted(1);
+    let are_below_one =
+        column(0).all(|whole| whole == b"0") && pairs.len() <= MOST_ROWS_OF_WHOLE_FILE;
     let are_usual = column(1).all(|fraction| USUAL_FRACTIONS.contains(&fraction));
-    // The two ends of edges have like sizes, and a column of row ids is sorted.
-    let are_unlike = pairs.len() >= FEWEST_ROWS_FOR_WIDTHS
-        && (widest(0) != widest(1) || column(0).any(|whole| whole.starts_with(b"-")))
-        && !is_sorted(0);
-    pairs.len() >= FEWEST_ROWS && !are_two_classes && (are_below_one || are_usual || are_unlike)
+    pairs.len() >= FEWEST_ROWS && !are_ordinals && !are_two_classes && (are_below_one || are_usual)
 }

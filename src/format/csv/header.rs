@@ -53,6 +53,20 @@ impl Top<'_> {
         let commented_names =
             comment.filter(|own| own.last + 1 == number && options.header != Some(false));
         let commented_names = commented_names.and_then(|own| self.names_in(own, syntax));
+        // Above one column, a comment of one word is as likely its header.
+        let is_one_word =
+            |own: &&Line<'_>| own.bytes.trim_ascii().split(|&b| b == b' ').count() < 3;
+        let lone_name =
+            comment.filter(|own| shape.width == 1 && own.has_text()).filter(is_one_word);
+        if is_names
+            && options.header.is_none()
+            && lone_name.is_some_and(|name| name.last + 1 == number)
+            && lines[first].bytes.split(|&byte| byte == b' ').any(Notation::any_reads)
+        {
+            return Err(
+                lines[first].doubt("a damaged row or a header; for a header, set header to true")
+            );
+        }
         let has_header = match (options.header, &commented_names) {
             (Some(false), _) => false,
             _ if is_names || first == lines.len() => is_names,
@@ -62,7 +76,8 @@ impl Top<'_> {
         };
         // Empty cells above the first row may be a row too, unless titles are padded with them.
         let above = lines[..first].last().into_iter().chain(comment).map(|line| line.last).max();
-        let is_padded = shape.width == 1 || lines[..first].iter().any(|title| shape.fits(title));
+        let is_padded = shape.width == 1 && lone_name.is_none()
+            || lines[..first].iter().any(|title| shape.fits(title));
         let skipped = match above {
             _ if has_header => lines[first].last,
             Some(_) if is_padded => number - 1,

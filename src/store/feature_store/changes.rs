@@ -7,7 +7,7 @@ use super::{Contents, FeatureStore};
 use crate::format::ProgressFn;
 use crate::store::writer::{self, Change, Draft, NewEntry};
 use crate::store::{ImportOptions, OpenOptions};
-use crate::{DType, Error, Result, UnifiedTensor};
+use crate::{DType, Result, UnifiedTensor};
 
 impl FeatureStore {
     /// Streams a table into the store in bounded memory, from one path or from shards as
@@ -70,34 +70,6 @@ impl FeatureStore {
         })
     }
 
-    /// Gives up the writes to a loaded table, so that [`get`](Self::get) reads it again as it was
-    /// saved. A table that was taken earlier keeps its rows, as a copy that need not be saved.
-    ///
-    /// ```
-    /// use hostgather::{FeatureStore, HostTensor, OpenOptions, Residency};
-    ///
-    /// # let folder = tempfile::tempdir().unwrap();
-    /// # let path = folder.path();
-    /// let mut store = FeatureStore::create(path, &OpenOptions::new().residency(Residency::Load))?;
-    /// store.insert("y", &HostTensor::from_vec(vec![7i64], &[1])?)?;
-    /// store.get("y")?.write(&[0], &[9i64])?;
-    /// store.revert("y")?;
-    /// assert_eq!(store.get("y")?.gather(&[0])?.as_slice::<i64>()?, [7]);
-    /// # Ok::<(), hostgather::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    /// [`MissingKey`](crate::Error::MissingKey) if there is no such table.
-    pub fn revert(&self, name: &str) -> Result<()> {
-        if !self.has_table(name) {
-            let (path, key) = (self.path.clone(), name.into());
-            return Err(Error::MissingKey { path, key, known: self.keys() });
-        }
-        let served = self.served.remove_if(|served| served == name);
-        served.iter().for_each(|(_, served)| served.give_up_writes());
-        Ok(())
-    }
-
     /// Writes and removes entries of any kind, all or none.
     pub(crate) fn commit(&mut self, changes: &[Change]) -> Result<()> {
         let entries = changes.iter().flat_map(|(_, entry)| entry);
@@ -115,20 +87,14 @@ impl FeatureStore {
         edit: impl FnOnce(&mut Draft<'_>) -> Result<()> + Send,
     ) -> Result<()> {
         let (old, progress) = (self.snapshot()?, progress.or(self.options.read.progress.as_ref()));
-        let (before, new) = writer::commit(old, progress, nbytes, edit)?;
+        let new = writer::commit(old, progress, nbytes, edit)?;
         let served = saved.iter().filter(|(name, _)| self.is_serving(name));
         let kept: HashSet<_> = served
             .filter_map(|&(name, table)| {
                 self.served.keep(name, table, &new.parsed(name).ok()?).map(|()| name)
             })
             .collect();
-        let is_stale = |name: &str| !kept.contains(name) && !old.has_same_entry(&new, name);
-        for (name, served) in self.served.remove_if(is_stale) {
-            // Replacing or deleting an entry gives up its table's writes, unless another writer did it.
-            if !before.has_same_entry(&new, &name) {
-                served.give_up_writes();
-            }
-        }
+        self.served.retain(|name| kept.contains(name) || old.has_same_entry(&new, name));
         self.contents = Contents::Store(new.into());
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! What a store needs to know of the tables that it saves and gives out.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use super::{Joining, Pieces, Stored};
 use crate::memory::{Backing, RecordedSum, SumParts};
@@ -11,10 +12,8 @@ use crate::{Device, Result, UnifiedTensor};
 pub(crate) trait Giver: Send + Sync {
     /// This handle is being closed.
     fn closing(&self, handle: &UnifiedTensor) -> Result<()>;
-    /// The table has been saved, in any store, as a file with this checksum.
-    fn saved(&self, rows: usize, crc32: Option<u32>);
-    /// An optimiser has taken the table, as weights or as state.
-    fn trained(&self);
+    /// The table has been saved, in any store, as it was after this many writes.
+    fn saved(&self, writes: u64);
 }
 
 pub(crate) type OnClose = Arc<dyn Giver>;
@@ -24,12 +23,13 @@ impl UnifiedTensor {
         Self { on_close: Some(on_close), ..self }
     }
 
-    pub(crate) fn note_saved(&self, crc32: Option<u32>) {
-        self.on_close.iter().for_each(|giver| giver.saved(self.len(), crc32));
+    pub(crate) fn note_saved(&self, writes: u64) {
+        self.on_close.iter().for_each(|giver| giver.saved(writes));
     }
 
-    pub(crate) fn note_trained(&self) {
-        self.on_close.iter().for_each(|giver| giver.trained());
+    /// The count of writes, which outlasts the table and does not keep it open.
+    pub(crate) fn write_counter(&self) -> Arc<AtomicU64> {
+        Arc::clone(&self.write_count)
     }
 
     /// Counts rows that are read through a view towards [checking](Self::verify_checksums) the table.

@@ -75,9 +75,10 @@ def test_pandas(hg, x, index, names, style):
         ("size\n1,5\n2,25\n", "set decimal", ["--decimal", ","], [1.5, 2.25]),
         ("# size\n1,5\n2,25\n", "set decimal", ["--decimal", ","], [1.5, 2.25]),
         ("# by hand\n1,5\n2,6\n", "or separator", ["--separator", ","], [[1, 5], [2, 6]]),
-        ("1,5\n2,25\n3,0\n", "set decimal", ["--decimal", ","], [1.5, 2.25, 3]),
-        ("0,31\n0,7\n0,12\n", "set decimal", ["--decimal", ","], [0.31, 0.7, 0.12]),
-        ("21,7\n19,4\n" * 4, "set decimal", ["--decimal", ","], [21.7, 19.4] * 4),
+        ("1,5\n2,25\n3,0\n" * 3, "set decimal", ["--decimal", ","], [1.5, 2.25, 3] * 3),
+        ("0,31\n0,7\n0,12\n" * 3, "set decimal", ["--decimal", ","], [0.31, 0.7, 0.12] * 3),
+        ("# size\n\n1.5\n2.5\n", "line 2 is empty", ["--fill", "0"], [0, 1.5, 2.5]),
+        ("# size\nabout 2\n1.5\n2.5\n", "set header", ["--header", "true"], [1.5, 2.5]),
         ("1,5\n2,05\n", "set decimal", ["--decimal", ","], [1.5, 2.05]),
         ("1,5\n2,25e-3\n", "set decimal", ["--decimal", ","], [1.5, 2.25e-3]),
         ("1.234,5\n2,05\n", "set decimal", ["--decimal", ","], [1234.5, 2.05]),
@@ -213,7 +214,7 @@ def test_a_name_may_start_like_a_comment(hg):
 
 
 @pytest.mark.parametrize(
-    "second", [lambda n: n % 2, lambda n: n * 7 % 23, lambda n: n * 50, lambda n: n * 11 % 23 - 9]
+    "second", [lambda n: n % 2, lambda n: n * 7 % 10, lambda n: n * 50, lambda n: 2000 + n]
 )
 def test_two_columns_of_integers_need_no_option(hg, second):
     pairs = np.array([[5 + n * 13 % 23, second(n)] for n in range(23)])

@@ -111,7 +111,6 @@ def test_workers_share_a_loaded_table(store, method):
     loader = DataLoader(Rows(store), batch_size=None, num_workers=1, multiprocessing_context=method)
     _, second = loader
     assert (second["x"].tolist(), second["y"].tolist()) == ([[5] * 7], [1])
-    store.revert("x")
 
 
 @pytest.mark.parametrize("name", ["i8", "u8"])

@@ -98,9 +98,7 @@ def test_each_remedy_for_a_read_only_table_works(store):
     with pytest.raises(ValueError, match='read-only.*residency "load"') as refusal:
         store["x"][[0]] = 1
     assert "writable" not in str(refusal.value)
-    loaded = reopened(store, residency="load")
-    loaded["x"][[0]] = 1
-    loaded.revert("x")
+    reopened(store, residency="load")["x"][[0]] = 1
     hg.UnifiedTensor(store["x"], copy=True)[[0]] = 1
 
 
@@ -167,7 +165,6 @@ def test_an_append_that_is_refused_changes_nothing(store):
     loaded["x"][[0]] = 1
     with pytest.raises(ValueError, match="save it"):
         loaded.append("x", X)
-    loaded.revert("x")
     assert (entry(store, "x"), sorted(os.listdir(store.path))) == before
 
 

@@ -342,35 +342,23 @@ def test_rewritten_files_keep_their_permissions(store):
     assert manifest.stat().st_mode & 0o777 == 0o640
 
 
-LOADS = """
-import atexit, ctypes, sys, numpy as np, hostgather as hg
-store = hg.FeatureStore.create(sys.argv[1], residency="load")
-store["x"] = np.zeros((3, 2))
-x = store["x"]
-"""
-ANOTHER_WRITER = "hg.FeatureStore.open(store.path)['x'] = [1]; store['y'] = [1]"
-NEVER_FREED = "ctypes.pythonapi.Py_IncRef(ctypes.py_object(x))"
+def test_a_table_that_is_dropped_with_unsaved_writes_says_so(store, tmp_path, recwarn):
+    store["x"] = SMALL
+    for is_saved in (True, False):
+        table = reopened(store, residency="load")["x"]
+        table[[0]] = 1
+        if is_saved:
+            hg.FeatureStore.create(tmp_path / "other")["y"] = table
+        del table
+        assert ["never saved" in str(each.message) for each in recwarn] == [True] * (not is_saved)
 
 
-@pytest.mark.parametrize(
-    ("program", "status"),
-    [
-        ("x[[0]] = 1; del x, store", 1),
-        (f"np.asarray(x)[0] = 1; {NEVER_FREED}", 1),
-        ("x[0] = 1; store['x'] = x; x[1:] = 2; x.close()", 1),
-        (f"x[[0]] = 1; {ANOTHER_WRITER}", 1),
-        ("x[[0]] = 1; atexit.register(store.update, x=x)", 0),
-        ("x[[0]] = 1; hg.FeatureStore.create(store.path + '2')['y'] = x", 0),
-        ("x[[0]] = 1; store.revert('x'); assert store['x'][0, 0] == 0; x[[1]] = 2", 0),
-        ("x[[0]] = 1; store['x'] = [1]; store['x'][0] = 2; del store['x']", 0),
-        ("hg.Optimizer(x, 'sgd', lr=1).step([0], np.ones((1, 2)))", 0),
-    ],
-)
-def test_a_program_that_loses_writes_unknowingly_fails(tmp_path, program, status):
-    command = [sys.executable, "-c", LOADS + program, tmp_path / "store"]
-    ended = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert ended.returncode == status, ended.stderr
-    assert ("never saved" in ended.stderr) == (status == 1 or "Optimizer" in program)
+def test_unsaved_writes_are_still_warned_of_as_the_program_ends(store):
+    store["x"] = SMALL
+    opening = f"hg.FeatureStore.open({store.path!r}, residency='load')"
+    program = f"import hostgather as hg; x = {opening}['x']; x[[0]] = 1"
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
+    assert b"never saved" in ended.stderr
 
 
 def test_a_checkpoints_calls_are_atomic_and_never_give_the_live_table(store):

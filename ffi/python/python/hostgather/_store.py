@@ -164,8 +164,7 @@ class FeatureStore(Importing, ImportingEdges, MutableMapping[str, UnifiedTensor]
         """A table. Its cache and its plan serve the store's own gathers too.
 
         Writes to a loaded table reach the store when it is saved, with `store[name] = table`.
-        Closing a table frees its memory and its descriptor, unless it has such writes. A program
-        that neither saves them nor calls `revert` ends with status 1.
+        Closing a table frees its memory and its descriptor, unless it has such writes.
         """
         native, tables = self._native, self._tables
         table = tables.get(name)
@@ -234,14 +233,6 @@ class FeatureStore(Importing, ImportingEdges, MutableMapping[str, UnifiedTensor]
         native_map = None if id_map is None else id_map._native
         self._native.append(checked_name(name), _table_of(rows), native_map)
         self._drop_stale_tables()
-
-    def revert(self, name: str) -> None:
-        """Gives up the writes to a loaded table, so that `store[name]` is again as it was saved.
-
-        A table that was taken earlier keeps its rows, as a copy that need not be saved.
-        """
-        self._native.revert(checked_name(name))
-        self._tables.pop(name, None)
 
     def __delitem__(self, name: str) -> None:
         self._native.remove(checked_name(name))
