@@ -153,9 +153,9 @@ impl DiskTable {
         self.file.verify_checksums()
     }
 
-    /// Checks the checksums if a call is about to read `bytes` that are as many as the table has,
-    /// or earlier calls have brought that many from the disk. Rows from the cache do not count, or
-    /// a few hot ones could set off a long read.
+    /// Verifies the checksums once the table's size has been read: by this call's `bytes`, or from
+    /// the disk by earlier calls. Cache hits do not count, or a few hot rows could set off a long
+    /// read.
     pub(crate) fn verify_if_read(&self, bytes: usize) -> Result<()> {
         let from_disk = self.file.counts().bytes_read.load(Relaxed) as usize;
         if bytes.max(from_disk) < self.layout.nbytes() { Ok(()) } else { self.verify_checksums() }

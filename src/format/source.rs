@@ -138,7 +138,8 @@ impl Source {
     }
 
     pub(crate) fn decode(&self, sink: &dyn Sink) -> Result<()> {
-        // Only the caller may hear a request to stop, and it can run out of parts before the rest.
+        // Only the calling thread runs the progress callback, so keep polling while it waits for
+        // the others.
         let stopped = OnceCell::new();
         let poll = || sink.poll().unwrap_or_else(|error| drop(stopped.set(error)));
         threads::while_waiting(&poll, || match &self.bytes {
@@ -237,7 +238,7 @@ impl Plain {
 impl Decode for Plain {
     fn decode(&self, sink: &dyn Sink) -> Result<()> {
         let sums = Checksums::default();
-        // A thread has a huge page to itself, and so never waits while another takes it.
+        // One huge page a task, so that no thread waits while another commits the same page.
         for_each_part(self.len.div_ceil(HUGE_PAGE), |batch| {
             let at = batch * HUGE_PAGE;
             let offset = self.offset + at as u64;

@@ -130,8 +130,8 @@ impl<'a> LockedFolder<'a> {
         self.write_draft(text)
     }
 
-    /// Fills the lock file with as many bytes as a draft takes, since even a deletion needs one.
-    /// If there is no room, the next writer tries again.
+    /// Reserves disk space for a draft manifest in the lock file, so that a deletion works on a
+    /// full disk. If there is no room, the next writer tries again.
     pub(super) fn set_space_aside(&self, manifest_len: usize) {
         let held = self.lock.metadata().map_or(0, |lock| lock.len());
         let missing = (manifest_len as u64).next_multiple_of(16 << 10).saturating_sub(held);
@@ -192,8 +192,8 @@ impl<'a> LockedFolder<'a> {
         let files = fs::read_dir(self.directory).into_iter().flatten().flatten();
         let mut leftovers =
             files.filter(|file| file.file_name().to_str().is_some_and(is_leftover)).peekable();
-        // A killed writer may have renamed without syncing, and the files of the manifest before
-        // must outlast it on disk.
+        // Sync first: a killed writer may have renamed without syncing, and a crash would then
+        // bring back the old manifest, which needs these files.
         if leftovers.peek().is_some() && sync(self.directory).is_ok() {
             leftovers.for_each(|file| _ = fs::remove_file(file.path()));
         }
@@ -203,7 +203,8 @@ impl<'a> LockedFolder<'a> {
 impl Drop for LockedFolder<'_> {
     fn drop(&mut self) {
         self.claim = None;
-        // Closing is not enough: a program that is being spawned has the descriptor for a moment.
+        // Unlock explicitly: a child that is being spawned briefly shares the descriptor, and so
+        // the lock.
         let _ = self.lock.unlock();
     }
 }

@@ -26,7 +26,7 @@ pub(super) fn for_each(count: usize, wait: impl Fn(usize) -> Result<()> + Sync) 
     };
     thread::scope(|scope| {
         let spawn = |_| thread::Builder::new().spawn_scoped(scope, run).map(drop);
-        // If the system gives fewer threads, they do all the work.
+        // If fewer threads can be started, those share all the work.
         let _ = (1..count.min(MOST_THREADS)).try_for_each(spawn);
         run();
     });

@@ -17,7 +17,7 @@ pub(super) struct ServedTables(Mutex<HashMap<String, Arc<Served>>>);
 pub(super) struct Served {
     pub table: UnifiedTensor,
     /// For a table that takes writes: the checksum that each run of its rows has in the store.
-    /// Writes can come by many ways, through views too, so only the rows can tell of them.
+    /// Views can write unseen, so unsaved writes are found by comparing checksums.
     saved: Vec<Run>,
     /// How many handles have been given out.
     given: AtomicU64,

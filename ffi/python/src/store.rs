@@ -78,7 +78,7 @@ impl Store {
         Ok(Self { store: Some(store).into(), writes: 0.into() })
     }
 
-    /// While this stays the same, so do the entries.
+    /// Counts this handle's writes. While it stays the same, so do the entries.
     #[getter]
     fn writes(&self) -> u64 {
         self.writes.load(Ordering::Relaxed)

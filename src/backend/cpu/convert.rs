@@ -46,7 +46,7 @@ impl RowLoop for Block<'_> {
                 }
             };
         }
-        // SAFETY: the same duties, and the types are the conversion's.
+        // SAFETY: the block is as `convert_block` requires, and the types are the conversion's.
         unsafe {
             with_loops_for!(
                 Float(Float::F16) => F32, Float(Float::BF16) => F32, Float(Float::F64) => F32,

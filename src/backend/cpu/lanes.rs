@@ -109,7 +109,8 @@ impl<T: Real, const N: usize, const F16_LANES: usize> Lanes<T, N, F16_LANES> {
     #[inline(always)]
     pub(super) fn mean_square(self, chunks: &[[T; N]]) -> T {
         let (last, others) = chunks.split_last().expect("a row has a chunk");
-        // Hidden and signed, or the compiler treats the first and last lanes apart, and splits vectors.
+        // The value is hidden from the compiler and signed. Otherwise the compiler treats the first
+        // and last lanes apart, and splits vectors.
         let repeated = black_box((chunks.len() * N - self.elements) as i32);
         let mut sums = *last;
         update(&mut sums, |lane, x| if (lane as i32) < repeated { T::ZERO } else { x * x });

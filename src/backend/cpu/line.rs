@@ -127,8 +127,8 @@ impl Prefetcher {
         Self { to_first_level: false, will_write: false }
     }
 
-    /// For lines that will be changed. Where it can, it also takes them from other cores' caches,
-    /// which a store would otherwise have to wait for.
+    /// A prefetcher for lines that will be written. Where it can, it also takes them from other
+    /// cores' caches, which a store would otherwise have to wait for.
     #[inline(always)]
     pub(super) fn for_writing(self) -> Self {
         Self { will_write: true, ..self }

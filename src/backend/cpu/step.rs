@@ -51,7 +51,7 @@ impl<'a> Step<'a> {
         let arithmetic = Arithmetic::new(Stored::Float(self.table.float), elements);
         threads::for_bytes(self.rows.len().saturating_mul(self.row_cost()), |worthwhile| {
             let threads = if worthwhile > 1 { worthwhile.min(threads::count()) } else { 1 };
-            // SAFETY: the same duties.
+            // SAFETY: `prepare` requires of its caller what `prepare_for` does.
             unsafe { self.prepare_for(arithmetic, threads) }
         })
     }

@@ -1,4 +1,4 @@
-//! One column with decimal commas looks like two columns of integers. These signs tell of it.
+//! Telling one column with decimal commas from two columns of integers.
 
 use super::fields::{Notation, integer, quote};
 use super::sample::Line;

@@ -60,7 +60,8 @@ impl Mapping {
         options.offset(offset).len(len);
         let map = match writable {
             true => options.map_raw(&file),
-            // Many GPUs pin only writable pages. This is a shared table, handed to a child.
+            // A sealed file is our own shared memory, handed to a child. Map it writable if
+            // possible, since many GPUs pin only writable pages.
             false if is_sealed => {
                 options.map_raw(&file).or_else(|_| options.map_raw_read_only(&file))
             }

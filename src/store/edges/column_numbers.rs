@@ -45,7 +45,7 @@ impl ColumnNumbers {
             Self { is_repeated: true, .. } => "that edge comes again",
             _ if edges < ENOUGH_TO_JUDGE => return Ok(()),
             Self { asymmetry: 0, .. } => "every other edge goes both ways",
-            // In a path or a tree, many a node has only one edge.
+            // In a path or a tree, many nodes have only one edge.
             Self { has_node_zero: false, .. } if edges as u64 > self.highest_id => {
                 "the other edges count their nodes from 1"
             }

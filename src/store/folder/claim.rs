@@ -21,7 +21,7 @@ const MOST_QUIET: Duration = Duration::from_secs(60);
 const MOST_EMPTY: Duration = Duration::from_secs(1);
 const LOCAL_LOCKS: [&str; 4] = ["localflock", "nolock", "local_lock=flock", "local_lock=all"];
 
-/// Given up when dropped.
+/// The file that marks this process as the store's writer. It is removed on drop.
 pub(super) struct Claim {
     path: PathBuf,
     pub follows_dead_writer: bool,

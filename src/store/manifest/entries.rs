@@ -29,7 +29,7 @@ pub(in crate::store) struct Listed {
 
 pub(in crate::store) struct ListedFile {
     pub name: String,
-    /// What had the name when it was first looked for.
+    /// The file that had this name when it was first looked for.
     found: OnceLock<Option<KeptFile>>,
 }
 

@@ -14,7 +14,7 @@ _NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32", "comple
 
 
 def _check_narrowing(memory: Array) -> None:
-    """JAX halves 64-bit types silently. That passes only if it changes no value."""
+    """Raises if JAX's silent narrowing of 64-bit types would change a value."""
     values = NUMPY.adopt(memory if memory.device == "cpu" else memory.copy_to("cpu"))
     with np.errstate(over="ignore"):
         narrowed = values.astype(_NARROWED[memory.dtype])
