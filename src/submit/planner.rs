@@ -19,7 +19,7 @@ const LEAST_MEASURED_TABLE_BYTES: usize = 256 << 20;
 const LEAST_MEASURED_IDS: usize = 4096;
 
 /// A read for which there is something to choose. It names parts by their numbers.
-struct Batch {
+struct ReadToPlan {
     kind: BatchKind,
     /// The part whose table keeps the measurements.
     leader: usize,
@@ -43,8 +43,8 @@ impl Submission<'_> {
             && parts.iter().any(|planned| self.is_large(planned) || self.demands_split(planned))
             && !queue.is_capturing()
             && queue.context().accelerator().splitter().is_some();
-        match has_a_choice.then(|| self.batch_of(parts)).flatten() {
-            Some(batch) => self.launch_as_measured(batch, parts, queue, outputs).map(|()| true),
+        match has_a_choice.then(|| self.read_to_plan(parts)).flatten() {
+            Some(read) => self.launch_as_measured(read, parts, queue, outputs).map(|()| true),
             None => self.launch(parts, queue, outputs),
         }
     }
@@ -96,7 +96,7 @@ impl Submission<'_> {
     }
 
     /// `None` if there is nothing to choose and nothing for the CPU to do.
-    fn batch_of(&self, parts: &[&Planned<'_>]) -> Option<Batch> {
+    fn read_to_plan(&self, parts: &[&Planned<'_>]) -> Option<ReadToPlan> {
         let (sharers, cpu) = self.sharing(parts);
         let large = || (0..parts.len()).filter(|&at| self.is_large(parts[at]));
         let measured: SmallVec<[_; 1]> =
@@ -122,12 +122,12 @@ impl Submission<'_> {
             order,
             cpu,
         };
-        Some(Batch { kind, leader, ids, sharers })
+        Some(ReadToPlan { kind, leader, ids, sharers })
     }
 
     fn launch_as_measured(
         &self,
-        Batch { kind, leader, ids, sharers }: Batch,
+        ReadToPlan { kind, leader, ids, sharers }: ReadToPlan,
         parts: &[&Planned<'_>],
         queue: &Queue<'_>,
         outputs: &[DevicePlace<'_>],

@@ -35,8 +35,13 @@ pub(super) struct Ends {
     pub cpu: Option<Timestamp>,
 }
 
-/// A part's number, the rows of its output that the CPU makes, and what it sends for them.
-type Share = (usize, Range<usize>, Cargo);
+/// The rows of one part's output that the CPU makes, and what it sends for them.
+struct Share {
+    /// The part's number.
+    part: usize,
+    rows: Range<usize>,
+    cargo: Cargo,
+}
 
 /// The CPU's side of a call, with all the memory that it needs.
 struct CpuSide<'a> {
@@ -84,8 +89,8 @@ impl Submission<'_> {
         };
         let mut heads: SmallVec<[Part<'_>; 1]> =
             parts.iter().map(|whole| whole.part.clone()).collect();
-        for (at, rows, _) in cpu.iter().flat_map(|cpu| &cpu.shares) {
-            heads[*at] = parts[*at].part.first_rows(rows.start);
+        for share in cpu.iter().flat_map(|cpu| &cpu.shares) {
+            heads[share.part] = parts[share.part].part.first_rows(share.rows.start);
         }
         // The kernels that finish pieces run beside the main one, and the budget is for both.
         let kernels = if cpu.as_ref().is_some_and(|cpu| cpu.landing.is_some()) { 2 } else { 1 };
@@ -141,7 +146,8 @@ impl Submission<'_> {
     ) -> Result<Option<CpuSide<'a>>> {
         let shares = cuts.iter().map(|&(at, kept)| (at, kept..parts[at].part.rows.count));
         let shares = shares.filter(|(_, rows)| !rows.is_empty());
-        let shares: Vec<_> = shares.map(|(at, rows)| (at, rows, parts[at].cargo())).collect();
+        let shares: Vec<_> =
+            shares.map(|(part, rows)| Share { part, rows, cargo: parts[part].cargo() }).collect();
         if shares.is_empty() {
             return Ok(None);
         }
@@ -150,7 +156,7 @@ impl Submission<'_> {
         let pieces = pieces::cut(&shares, branch.most_piece_bytes());
         let segments = pieces.iter().flatten();
         let stored =
-            segments.filter(|segment| matches!(shares[segment.share].2, Cargo::Stored { .. }));
+            segments.filter(|segment| matches!(shares[segment.share].cargo, Cargo::Stored { .. }));
         let landing = match stored.map(|segment| segment.end).max() {
             // A kernel reads whole aligned words.
             Some(bytes) => Some(DeviceMemory::take(&branch.copies(), bytes.next_multiple_of(16))?),
@@ -182,7 +188,7 @@ impl Submission<'_> {
         let input_starts = inputs.try_map(|&(array, on_device)| on_host(array, on_device))?;
 
         let mut senders = Vec::with_capacity(shares.len());
-        for &(at, _, cargo) in &*shares {
+        for &Share { part: at, cargo, .. } in &*shares {
             let (planned @ Planned { part, states, .. }, view) = (&parts[at], &self.ids.view);
             let (table, start) = (
                 planned.mapped_table(),

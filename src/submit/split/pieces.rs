@@ -61,11 +61,12 @@ impl Cargo {
 
 /// Rows have 1 to [`WIDEST_ROW`] bytes. No piece is longer than `most_bytes`.
 pub(super) fn cut(shares: &[Share], most_bytes: usize) -> Vec<Vec<Segment>> {
-    let bytes = shares.iter().map(|(_, rows, cargo)| rows.len() as f64 * cargo.bytes_a_row());
+    let bytes =
+        shares.iter().map(|Share { rows, cargo, .. }| rows.len() as f64 * cargo.bytes_a_row());
     let wanted = (bytes.sum::<f64>() as usize / PIECES_WANTED)
         .clamp(LEAST_PIECE_BYTES, most_bytes - 2 * WIDEST_ROW);
     let (mut pieces, mut offset) = (Vec::<Vec<Segment>>::new(), wanted);
-    for (share, (_, rows, cargo)) in shares.iter().enumerate() {
+    for (share, Share { rows, cargo, .. }) in shares.iter().enumerate() {
         let (id_bytes, row_bytes, rows_an_id) = cargo.sizes();
         let mut first = rows.start;
         while first < rows.end {
@@ -103,7 +104,7 @@ mod tests {
                     true => Cargo::Finished { row_bytes },
                     false => Cargo::Stored { row_bytes, miss_rate: random.f64() * random.f64() },
                 };
-                (part, 7..7 + random.usize(..(20 << 20) / row_bytes), cargo)
+                Share { part, rows: 7..7 + random.usize(..(20 << 20) / row_bytes), cargo }
             };
             let shares: Vec<_> = (0..4).map(share).collect();
             let mut next = [7; 4];
@@ -112,12 +113,12 @@ mod tests {
                 for segment in piece {
                     assert!(end <= segment.offset && segment.end <= MOST, "{segment:?}");
                     assert!(segment.rows.start == next[segment.share] && segment.room > 0);
-                    let is_finished = matches!(shares[segment.share].2, Cargo::Finished { .. });
+                    let is_finished = matches!(shares[segment.share].cargo, Cargo::Finished { .. });
                     assert!(!is_finished || segment.room == segment.rows.len());
                     (end, next[segment.share]) = (segment.end, segment.rows.end);
                 }
             }
-            assert!(shares.iter().all(|(part, rows, _)| next[*part] == rows.end));
+            assert!(shares.iter().all(|share| next[share.part] == share.rows.end));
         }
     }
 }
