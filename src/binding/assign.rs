@@ -27,7 +27,9 @@ const LEAST_SHARED_BYTES: usize = 16 << 10;
 /// or none. Where blocks overlap, the last wins.
 ///
 /// # Safety
-/// `values` must be readable during the call. They may lie in the table.
+/// `values` must be readable during the call. They may lie in the table. The block's elements must
+/// be distinct, and at every shift must be elements of the table: only the outermost addresses are
+/// checked, and a table may have gaps between its rows.
 ///
 /// # Errors
 /// [`InvalidArgument`](crate::Error::InvalidArgument) if the values do not fit the blocks, or a block
@@ -68,8 +70,9 @@ pub unsafe fn assign(
             Loops::new(&block.shape, &block.strides, &values.strides[1..], block.dtype.size());
         for (index, &shift) in shifts.iter().enumerate() {
             let from = values.start.wrapping_offset(index as isize * values.strides[0]);
-            // SAFETY: every block lies within `written`, which is in the table and under its guard.
-            // The values have the blocks' shape, and lie outside them.
+            // SAFETY: every block lies within `written`, which is in the table and under its guard,
+            // and the caller vouches that its elements are distinct. The values have the blocks'
+            // shape (`fits`), and lie outside them (`is_apart`, or else they are a snapshot).
             unsafe { loops.run(block.start.wrapping_offset(shift as isize), from) };
         }
         Ok(())

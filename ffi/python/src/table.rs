@@ -252,7 +252,8 @@ impl Table {
         let (tensor, shifts) = (self.tensor(py)?, shifts.as_slice()?);
         self.check_writable()?;
         let bytes = values.count().saturating_mul(values.dtype.size());
-        // SAFETY: an `Array` keeps its elements readable while it is borrowed.
+        // SAFETY: an `Array` keeps its elements readable while it is borrowed. `_assigning.py`, the
+        // only caller, slices the block from the table and takes the shifts from checked ids.
         call::sized(py, bytes, || unsafe { binding::assign(&tensor, block, shifts, values) })
     }
 

@@ -139,7 +139,7 @@ impl<T: Real, const N: usize, const F16_LANES: usize> Lanes<T, N, F16_LANES> {
         chunks: &mut [[T; N]],
         merge: impl FnMut(&mut [T; N], [T; N], usize),
     ) {
-        // SAFETY: the same duty, and `chunks` are a row's.
+        // SAFETY: the caller vouches for the row, and `chunks` has an item for each of its chunks.
         unsafe { self.read_beside(from, row, chunks.iter_mut(), merge) }
     }
 

@@ -83,7 +83,7 @@ impl Block<'_> {
     pub(super) unsafe fn add(self, open: &mut OpenBag, arithmetic: Arithmetic) -> Result<()> {
         let mut place = open.place;
         let (block, sums) = (&self, open.sums(arithmetic)?);
-        // SAFETY: the same duties.
+        // SAFETY: both loops need only what this function requires of its caller.
         unsafe {
             if !pool_tiles::try_add(block, &mut place, sums, arithmetic) {
                 arithmetic.run(InMemory { block, place: &mut place, sums });
@@ -114,7 +114,7 @@ impl Block<'_> {
     }
 }
 
-/// Keeps the sums in memory. Its duties are those of [`Block::add`].
+/// Keeps the sums in memory. Running it requires what [`Block::add`] does.
 struct InMemory<'a> {
     block: &'a Block<'a>,
     place: &'a mut Place,

@@ -50,7 +50,8 @@ pub(super) unsafe fn try_add(
         let width = (chunks - first_chunk).div_ceil(tiles_left);
         *place = start;
         let tile = Tile { block, place, sums, weights, ends, singles, first_chunk };
-        // SAFETY: the same duties, and the tile's chunks are among the row's.
+        // SAFETY: the caller meets the conditions of `Block::add`, `kind` is the rows' type, and the
+        // tiles' widths add up to `chunks`.
         unsafe {
             match kind {
                 0 => tile.add::<0>(width, arithmetic),
@@ -94,7 +95,7 @@ impl Tile<'_> {
         macro_rules! for_width {
             ($($k:literal)*) => {
                 match width {
-                    // SAFETY: the same duties.
+                    // SAFETY: the caller meets the conditions of `TileLoop`, and `K` is `width`.
                     $($k => unsafe { arithmetic.run_in_f32(TileLoop::<TYPE, $k>(self)) },)*
                     _ => unreachable!("a tile has 1 to {MOST_CHUNKS} chunks"),
                 }
@@ -104,7 +105,8 @@ impl Tile<'_> {
     }
 }
 
-/// `K` of the chunks of rows that are stored as `TYPES[TYPE]`. Its duties are those of [`Block::add`].
+/// `K` of the chunks of rows that are stored as `TYPES[TYPE]`. Running it requires what
+/// [`Block::add`] does.
 struct TileLoop<'a, const TYPE: usize, const K: usize>(Tile<'a>);
 
 impl<const TYPE: usize, const K: usize> RowLoop for TileLoop<'_, TYPE, K> {
@@ -118,7 +120,7 @@ impl<const TYPE: usize, const K: usize> RowLoop for TileLoop<'_, TYPE, K> {
         }
         Prefetcher::new().chosen_once(
             #[inline(always)]
-            // SAFETY: the same duties.
+            // SAFETY: the caller meets the conditions of `Block::add`.
             |prefetcher| unsafe { self.add_bags(lanes, prefetcher) },
         );
     }

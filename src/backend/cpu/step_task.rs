@@ -34,7 +34,8 @@ impl Task<'_> {
             && !self.gradients.has_winners();
         macro_rules! for_chunks {
             ($($k:literal)*) => {
-                // SAFETY: the same duties.
+                // SAFETY: both loops need what this function requires of its caller. `is_usual` and
+                // the match give `Unrolled` its types and its width.
                 unsafe {
                     match arithmetic.chunks() {
                         $($k if is_usual => arithmetic.run_in_f32(Unrolled::<$k>(self)),)*
@@ -47,7 +48,7 @@ impl Task<'_> {
     }
 }
 
-/// For any step. Its duties are those of [`Task::run`].
+/// For any step. Running it requires what [`Task::run`] does.
 struct General<'a>(Task<'a>);
 
 impl RowLoop for General<'_> {
@@ -60,7 +61,7 @@ impl RowLoop for General<'_> {
         let mut buffers = buffers.chunks_exact_mut(buffers.len() / BUFFERS);
         let mut buffer = || lanes.chunks(buffers.next().expect("there are three"));
         let row = Row { g: buffer(), m: buffer(), v: buffer() };
-        // SAFETY: the same duties.
+        // SAFETY: the caller meets the conditions of `Task::run`.
         unsafe { update_rows(lanes, *step, packing, gradients, keys, row, None) }
     }
 }
@@ -83,7 +84,8 @@ impl<const K: usize> RowLoop for Unrolled<'_, K> {
         assert!(matches!(step.rule.algorithm, Algorithm::Sgd | Algorithm::RowwiseAdagrad));
         (step.table.float, step.gradients.float) = (Float::F32, Float::F32);
         let row = Row { g: &mut [[T::ZERO; N]; K], m: &mut [], v: &mut [] };
-        // SAFETY: the same duties, and neither of the usual algorithms uses `m` or `v`.
+        // SAFETY: the caller meets the conditions of `Task::run`, and neither of the algorithms
+        // asserted above uses `m` or `v`.
         unsafe { update_rows(lanes, step, packing, gradients, keys, row, Some(K)) }
     }
 }
