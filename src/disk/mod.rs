@@ -98,11 +98,12 @@ impl DiskTable {
         self.file.fd()
     }
 
-    /// Cuts the positions of `count` ids into parts that are small enough to fetch.
+    /// Cuts the positions of `count` ids into parts that are small enough to fetch. With no ids
+    /// there is one empty part.
     pub(crate) fn windows(&self, count: usize) -> impl Iterator<Item = Range<usize>> {
         let most = (WINDOW_BYTES / (self.layout.row_bytes() + BYTES_PER_ID)).max(1);
         let step = count.div_ceil(count.div_ceil(most).max(1)).max(1);
-        (0..count).step_by(step).map(move |start| start..count.min(start + step))
+        (0..count.max(1)).step_by(step).map(move |start| start..count.min(start + step))
     }
 
     /// Reads the rows that the ids at `positions` name, each once.

@@ -7,6 +7,7 @@ use crate::backend::OnHost;
 use crate::backend::cpu_form::HostOperands;
 use crate::backend::work::Inputs;
 use crate::memory::access::{self, Access, Guard, Span};
+use crate::os::messages;
 use crate::table::device_cache;
 use crate::{Error, Result};
 
@@ -57,6 +58,8 @@ impl Submission<'_> {
                 spans.push((Span::new(out.addresses(), None), Access::Write));
             }
         }
+        // Refilling a cache calls the driver, which may warn.
+        let _messages = (spans.len() > first_output).then(messages::defer);
         let _guard = self.guard_for_host(&spans)?;
         let mut outcome = read();
         for (output, _) in &spans[first_output..] {

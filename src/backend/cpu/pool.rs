@@ -80,14 +80,6 @@ impl<'a> Pooler<'a> {
             }
         }
     }
-
-    /// Zeroes the bags that no run has written, which happens only if there were no ids.
-    pub(crate) fn finish(self) {
-        for bag in self.open.place.bag..self.adder.bags.offsets.bags() {
-            // SAFETY: `new` was promised an output row for each bag.
-            unsafe { self.adder.out.row(bag).write_bytes(0, self.adder.out.row_bytes) };
-        }
-    }
 }
 
 impl BagAdder<'_> {
@@ -104,7 +96,8 @@ impl BagAdder<'_> {
                     return Ok(());
                 }
                 let positions = offsets.start(bags.start)..offsets.start(bags.end);
-                // SAFETY: the same duties, and no two shares have the same bag.
+                // SAFETY: the caller meets the conditions of `add_run`, and no two shares have
+                // the same bag.
                 unsafe { self.add(&mut OpenBag::new(bags.start), run, positions, bags.end) }
             })
         })

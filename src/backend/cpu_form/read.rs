@@ -12,7 +12,8 @@ use crate::tensor::{Conversion, HostIds};
 pub(crate) type RunReader<'a> = dyn FnMut(HostRows, &HostIds<'_>, usize) -> Result<()> + 'a;
 
 /// `for_each_run` calls the reader on the ids that it is given, in their order: once for a table in
-/// memory, and once for each window of a table on disk.
+/// memory, and once for each window of a table on disk. It must call it even with no ids, since only
+/// the reader writes to `out`, and empty bags need their zeros.
 ///
 /// # Safety
 /// The rows that the reader gets are guarded. `out` has the rows that `work` implies for these
@@ -58,9 +59,7 @@ unsafe fn pool(
     // SAFETY: `out` has a row for each bag, and nothing else touches it.
     let mut pooler = unsafe { Pooler::new(&bags, conversion, out) };
     // SAFETY: each run's rows are guarded, and are as many as its ids were told.
-    for_each_run(&bags.ids, &mut |table, ids, first| unsafe { pooler.add_run(table, ids, first) })?;
-    pooler.finish();
-    Ok(())
+    for_each_run(&bags.ids, &mut |table, ids, first| unsafe { pooler.add_run(table, ids, first) })
 }
 
 /// Gathers one piece of a result into `chunk`, so that the next can be gathered while it is copied.

@@ -185,6 +185,20 @@ def test_the_librarys_own_writes_to_an_array_reach_every_table_over_it(cuda, wri
     assert_array_equal(next(batches)["x"], [[7] * 4])
 
 
+@pytest.mark.parametrize("residency", ["load", "disk"])
+def test_the_zeros_of_bags_with_no_ids_reach_every_table_over_the_output(cuda, tmp_path, residency):
+    x, no_ids = np.ones((8, 4), "f4"), np.zeros(0, np.int64)
+    np.save(tmp_path / "other.npy", x)
+    feats, other = (
+        hg.UnifiedTensor(x, "cuda:0"),
+        hg.open(tmp_path / "other.npy", residency=residency),
+    )
+    feats.cache(1 << 20)
+    other.gather_pooled(no_ids, offsets=np.zeros(8, np.int64), out=x)
+    assert not x.any() and not cuda.read(feats[cuda.array([2])]).any()
+    assert other[no_ids].shape == (0, 4)
+
+
 @pytest.mark.parametrize(
     "fill",
     [
@@ -232,6 +246,13 @@ def test_a_step_waits_only_where_it_could_be_seen_unfinished(cuda):
     of_owned = hg.Optimizer(hg.zeros((3, 2)), "sgd", lr=1)
     of_owned.step(ids, rows)
     assert cuda.count("pending") > 0 and of_owned.table[1, 0] == -1
+
+
+def test_a_checked_step_that_a_bad_id_calls_off_is_not_counted(cuda):
+    optimizer = hg.Optimizer(hg.zeros((3, 2), "float32"), "adam", lr=1)
+    with pytest.raises(IndexError):
+        optimizer.step(cuda.array([1, 3]), cuda.array(np.ones((2, 2), "f4")), check=True)
+    assert optimizer.steps == 0 and not optimizer.table[:].any()
 
 
 @pytest.mark.parametrize("let_go", ["close", "move"])

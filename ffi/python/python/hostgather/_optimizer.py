@@ -171,7 +171,8 @@ class Optimizer:
 
         Raises:
             IndexError: An id is out of range, and no row has changed. One on a device is raised
-                later, as for `gather`.
+                later, as for `gather`, and by then `steps` has counted the step. With `check=True`
+                it is raised at once, and the step is not counted.
         """
         pooling = offsets, mode, weights, include_last_offset, padding_idx
         options = None, None, bounds, route, None, stream, check
