@@ -29,9 +29,8 @@ pub struct Epoch<B = Batch> {
     left: Range<usize>,
     /// The seed positions of the batches that came from `push`, which are the last in `left`.
     pushed: VecDeque<Arc<Vec<i64>>>,
-    workers: Option<ProcessBound<Mutex<Workers>>>,
-    /// Whether the consumer fills the requests itself, since the epoch is too brief for threads.
-    is_brief: bool,
+    /// `None` if each batch is made only when it is asked for.
+    ahead: Option<ProcessBound<Ahead>>,
     /// The first batch that the workers have not been asked for.
     unrequested: usize,
     /// The request that the next batch belongs to, if it has been received already.
@@ -41,6 +40,13 @@ pub struct Epoch<B = Batch> {
 
 /// An [`Epoch`] of a [`TypedLoader`](crate::TypedLoader).
 pub type TypedEpoch = Epoch<TypedBatch>;
+
+/// Who makes batches before they are asked for.
+enum Ahead {
+    Workers(Mutex<Workers>),
+    /// The consumer fills the requests itself, since the epoch is too brief for threads.
+    Consumer,
+}
 
 struct Received {
     batches: Range<usize>,
@@ -61,14 +67,15 @@ impl<B> Epoch<B> {
         let depth = options.prefetch.min(loader.len().max(1));
         // An epoch with no batches yet may be pushed any number.
         let may_choose = depth > 0 && batches > 0 && options.threads.is_none();
-        let is_brief = may_choose && loader.maker.is_brief(batches, &loader.tables);
         let start = || {
+            if may_choose && loader.maker.is_brief(batches, &loader.tables) {
+                return Ok(Ahead::Consumer);
+            }
             let threads = options.threads.unwrap_or_else(threads::count).min(depth);
-            Workers::start(&recipe, threads, depth).map(|workers| ProcessBound::new(workers.into()))
+            Workers::start(&recipe, threads, depth).map(|workers| Ahead::Workers(workers.into()))
         };
         let mut epoch = Self {
-            workers: (depth > 0 && !is_brief).then(start).transpose()?,
-            is_brief,
+            ahead: (depth > 0).then(start).transpose()?.map(ProcessBound::new),
             unrequested: 0,
             received: None,
             recipe,
@@ -127,9 +134,17 @@ impl<B> Epoch<B> {
         self.recipe.maker.counters.add(&LoaderStats { waiting, ..LoaderStats::default() });
     }
 
-    /// A forked child has none of the threads, so it makes the same batches by itself.
+    /// A forked child makes the same batches one at a time. It has none of the threads, and the
+    /// parent's watches would miss its writes through other tables.
+    fn ahead(&self) -> Option<&Ahead> {
+        self.ahead.as_ref()?.get()
+    }
+
     fn workers(&self) -> Option<&Mutex<Workers>> {
-        self.workers.as_ref().and_then(ProcessBound::get)
+        match self.ahead()? {
+            Ahead::Workers(workers) => Some(workers),
+            Ahead::Consumer => None,
+        }
     }
 
     fn first_pushed(&self) -> usize {
@@ -176,14 +191,15 @@ impl<B> Epoch<B> {
 
     /// The next batch, with any rows that went stale gathered again.
     fn complete_draft(&mut self, batch: usize) -> Result<Draft> {
-        self.received = match (self.received.take(), self.workers()) {
-            (None, Some(workers)) => Some(self.receive(workers)?),
-            (None, None) if self.is_brief => {
+        self.received = match (self.received.take(), self.ahead()) {
+            (_, None) => None,
+            (Some(received), _) => Some(received),
+            (None, Some(Ahead::Workers(workers))) => Some(self.receive(workers)?),
+            (None, Some(Ahead::Consumer)) => {
                 let request = self.request_from(batch);
                 let batches = request.batches.clone();
                 Some(Received { batches, delivery: self.recipe.make_ahead(request).ok() })
             }
-            (received, workers) => received.filter(|_| workers.is_some() || self.is_brief),
         };
         let (maker, tables) = (&self.recipe.maker, &self.watched.tables);
         let Some(Received { delivery: Some(delivery), .. }) = &mut self.received else {

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import multiprocessing
 import pickle
 import signal
 import time
@@ -203,6 +204,24 @@ def test_a_brief_epoch_starts_no_thread_and_still_sees_writes():
         assert loader_threads() == 0
         assert (np.asarray(batch["x"]) == number).all()
         table[:] = number + 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("threads", [None, 1])
+def test_an_epoch_that_a_forked_child_continues_sees_its_writes_through_any_table(threads):
+    x = np.zeros((64, 4), "f4")
+    batches = iter(hg.Loader({"x": hg.UnifiedTensor(x)}, range(64), batch_size=1, threads=threads))
+    next(batches)
+
+    def go_on():
+        for number in range(1, 64):
+            hg.UnifiedTensor(x)[:] = number
+            assert (np.asarray(next(batches)["x"]) == number).all()
+
+    child = multiprocessing.get_context("fork").Process(target=go_on)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 def test_an_epoch_follows_a_storage_that_torch_moved():
