@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::io::{self, Write};
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Deref};
 use std::str::FromStr;
 use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 
@@ -213,4 +213,28 @@ pub fn dispose(value: impl Send) {
             error.write_unraisable(py, None);
         }
     });
+}
+
+/// A value that is [disposed](dispose) of when it is dropped.
+pub struct Disposed<T: Send>(Option<T>);
+
+impl<T: Send> Disposed<T> {
+    pub fn new(value: T) -> Self {
+        Self(Some(value))
+    }
+}
+
+impl<T: Send> Deref for Disposed<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("taken only on drop")
+    }
+}
+
+impl<T: Send> Drop for Disposed<T> {
+    fn drop(&mut self) {
+        dispose(self.0.take());
+    }
 }

@@ -1,7 +1,6 @@
 //! A model's tables, looked up and trained in one call.
 #![allow(unsafe_code)]
 
-use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
 use hostgather::binding::Shape;
@@ -12,7 +11,7 @@ use pyo3::types::PyTuple;
 
 use crate::argument::Argument;
 use crate::bags::Bags;
-use crate::call::{detached, dispose, exception, parse};
+use crate::call::{Disposed, detached, exception, parse};
 use crate::lent::{Loans, lock};
 use crate::request::{CallOptions, Reading};
 use crate::source::{Open, Source};
@@ -52,19 +51,12 @@ struct Member {
 /// The collection of the tables that the sources had at some time. A source gets another table when
 /// the tensor that it wraps moves.
 struct Built {
-    core: ManuallyDrop<hostgather::Collection>,
+    core: Disposed<hostgather::Collection>,
     tables: Vec<Py<Table>>,
     /// If not, it is current until a table is closed.
     may_move: bool,
     /// What one row of every table costs.
     row_cost: usize,
-}
-
-impl Drop for Built {
-    fn drop(&mut self) {
-        // SAFETY: it is not used again.
-        dispose(unsafe { ManuallyDrop::take(&mut self.core) });
-    }
 }
 
 impl Built {
@@ -109,7 +101,7 @@ impl Collection {
                 self.keys.as_ref().map_or(Ok(core.clone()), |keys| core.with_keys(keys))
             });
         let built = Arc::new(Built {
-            core: ManuallyDrop::new(core.map_err(exception)?),
+            core: Disposed::new(core.map_err(exception)?),
             tables: tables.iter().map(|open| open.table.clone().unbind()).collect(),
             may_move: self.members.iter().any(|member| member.source.get().may_move(py)),
             row_cost: tables

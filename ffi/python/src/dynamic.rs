@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::mem::ManuallyDrop;
 
 use hostgather::binding::Strided;
 use hostgather::{ArrayRef, DType, DynamicOptions, Init, NamedArrays, RawIds, Wanted};
@@ -12,7 +11,7 @@ use pyo3::types::PyTuple;
 use crate::argument::Argument;
 use crate::array::Array;
 use crate::bags::Bags;
-use crate::call::{detached, dispose, exception, interruptible, parse, sized};
+use crate::call::{Disposed, detached, exception, interruptible, parse, sized};
 use crate::ids::{Raw, into_python};
 use crate::lent::Loans;
 use crate::options::Given;
@@ -82,19 +81,11 @@ impl Found {
 
 #[pyclass(frozen, module = "hostgather._native")]
 pub struct DynamicTable {
-    core: ManuallyDrop<hostgather::DynamicTable>,
+    core: Disposed<hostgather::DynamicTable>,
+    /// Dropped after `core`, which waits for the work that uses the lent arrays.
+    loans: Disposed<Loans>,
     /// An empty table's source, which sets the rows' framework.
     source: Py<Source>,
-    loans: ManuallyDrop<Loans>,
-}
-
-impl Drop for DynamicTable {
-    fn drop(&mut self) {
-        // SAFETY: they are not used again.
-        dispose(unsafe {
-            (ManuallyDrop::take(&mut self.core), ManuallyDrop::take(&mut self.loans))
-        });
-    }
 }
 
 /// [`DynamicOptions`] as a dict.
@@ -136,8 +127,8 @@ impl DynamicTable {
             .given(given.evict.as_deref().map(parse).transpose()?, DynamicOptions::evict)
             .given(given.max_waiting, DynamicOptions::max_waiting)
             .given(init, DynamicOptions::init);
-        let core = ManuallyDrop::new(detached(py, || hostgather::DynamicTable::new(dim, options))?);
-        Ok(Self { core, source, loans: ManuallyDrop::default() })
+        let core = Disposed::new(detached(py, || hostgather::DynamicTable::new(dim, options))?);
+        Ok(Self { core, source, loans: Disposed::new(Loans::default()) })
     }
 
     fn look_up(&self, ids: &Bound<'_, PyAny>, admits: bool) -> PyResult<Found> {
@@ -239,15 +230,8 @@ impl DynamicTable {
 
 #[pyclass(frozen, module = "hostgather._native")]
 pub struct DynamicOptimizer {
-    core: ManuallyDrop<hostgather::DynamicOptimizer>,
+    core: Disposed<hostgather::DynamicOptimizer>,
     table: Py<DynamicTable>,
-}
-
-impl Drop for DynamicOptimizer {
-    fn drop(&mut self) {
-        // SAFETY: it is not used again.
-        dispose(unsafe { ManuallyDrop::take(&mut self.core) });
-    }
 }
 
 #[pymethods]
@@ -259,7 +243,7 @@ impl DynamicOptimizer {
         let core = detached(table.py(), || {
             hostgather::DynamicOptimizer::with_first_state(core, algorithm, settings, first)
         });
-        Ok(Self { core: ManuallyDrop::new(core?), table: table.unbind() })
+        Ok(Self { core: Disposed::new(core?), table: table.unbind() })
     }
 
     fn configure(&self, settings: Settings) -> PyResult<()> {

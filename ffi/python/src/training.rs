@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
 use hostgather::{Algorithm, Device, Error, HostTensor, Hyperparameters, UnifiedTensor};
@@ -14,7 +13,7 @@ use smallvec::SmallVec;
 
 use crate::argument::Argument;
 use crate::bags::Bags;
-use crate::call::{detached, dispose, exception, interruptible, parse};
+use crate::call::{Disposed, detached, exception, interruptible, parse};
 use crate::entry::finish_write;
 use crate::lent::lock;
 use crate::request::CallOptions;
@@ -137,23 +136,16 @@ impl Keeper for Latest {
 /// The crate's optimiser for the tables that the sources had at some time. A source gets another
 /// table when the tensor that it wraps moves.
 struct Built {
-    core: ManuallyDrop<hostgather::Optimizer>,
+    core: Disposed<hostgather::Optimizer>,
     tables: ForEachTable<Py<Table>>,
     /// If not, it is current until a table is closed.
     may_move: bool,
 }
 
-impl Drop for Built {
-    fn drop(&mut self) {
-        // SAFETY: it is not used again.
-        dispose(unsafe { ManuallyDrop::take(&mut self.core) });
-    }
-}
-
 impl Built {
     fn new(core: hostgather::Optimizer, tables: &[Open<'_>], may_move: bool) -> Arc<Self> {
         let tables = tables.iter().map(|open| open.table.clone().unbind()).collect();
-        Arc::new(Self { core: ManuallyDrop::new(core), tables, may_move })
+        Arc::new(Self { core: Disposed::new(core), tables, may_move })
     }
 }
 
@@ -216,6 +208,17 @@ impl Stepping<'_, '_> {
 }
 
 impl Optimizer {
+    /// `tables` are those that `sources` have now, and that `core` trains.
+    fn over(
+        py: Python<'_>,
+        core: hostgather::Optimizer,
+        sources: ForEachTable<Py<Source>>,
+        tables: &[Open<'_>],
+    ) -> Self {
+        let built = Built::new(core, tables, any_may_move(py, &sources));
+        Self { latest: Latest::new(py, built), sources }
+    }
+
     fn latest(&self, py: Python<'_>) -> Arc<Built> {
         self.latest.get(py)
     }
@@ -255,10 +258,7 @@ impl Optimizer {
         let sources: ForEachTable<_> = [table].into_iter().chain(state).collect();
         let tables = open_all(py, &sources, Device::CPU)?;
         let core = with_state(py, &tables, parse(algorithm)?, settings.0)?;
-        Ok(Self {
-            latest: Latest::new(py, Built::new(core, &tables, any_may_move(py, &sources))),
-            sources,
-        })
+        Ok(Self::over(py, core, sources, &tables))
     }
 
     /// An optimiser that makes its own state. `source_of` is called for each table of that.
@@ -280,10 +280,7 @@ impl Optimizer {
         }
         let mut tables = open_all(py, &sources[1..], Device::CPU)?;
         tables.insert_many(0, open);
-        Ok(Self {
-            latest: Latest::new(py, Built::new(core, &tables, any_may_move(py, &sources))),
-            sources,
-        })
+        Ok(Self::over(py, core, sources, &tables))
     }
 
     fn state(&self, py: Python<'_>) -> Vec<Py<Source>> {
