@@ -1,18 +1,10 @@
 /* What a C programmer would write without the library. No id is checked. */
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "work.h"
-
-/* Starting threads for less than this costs more than it gains. */
-#define IS_LARGE(w) ((w)->count * (w)->width * sizeof(float) >= 64 << 10)
-/* OpenMP's own `if` would still make a team, of one thread. */
-#define FOR_EACH(i, end, w, ...)                            \
-    if (IS_LARGE(w)) {                                      \
-        _Pragma("omp parallel for")                         \
-        for (size_t i = 0; i < (end); i++) { __VA_ARGS__ }  \
-    } else                                                  \
-        for (size_t i = 0; i < (end); i++) { __VA_ARGS__ }
 
 static inline float *row(const work *w, int64_t id) { return w->table + id * w->width; }
 static inline float *value(const work *w, size_t index) { return w->values + index * w->width; }
@@ -54,6 +46,14 @@ void by_hand_epoch(const work *w, const int64_t *ids) {
     work batch = *w;
     batch.count = w->length;
     for (size_t first = 0; first < w->count; first += w->length) by_hand_gather(&batch, ids + first);
+}
+
+void by_hand_save(const work *w, const char *path) {
+    FILE *file = fopen(path, "wb");
+    fwrite(w->table, w->width * sizeof(float), w->rows, file);
+    fflush(file);
+    fsync(fileno(file));
+    fclose(file);
 }
 
 /* These three are right only if no id repeats. */

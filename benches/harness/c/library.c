@@ -1,44 +1,13 @@
 /* The jobs of work.h, as a C program calls the library for them. */
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "hostgather.h"
-#include "work.h"
+#include "calls.h"
 
 #define MOST_TABLES 256
 
 static hg_table *table;
 static hg_optimizer *optimizer;
 static hg_collection *collection;
-
-static void check(hg_status status) {
-    if (status == HG_OK) return;
-    fprintf(stderr, "libhostgather: %s\n", hg_last_error());
-    exit(1);
-}
-
-static hg_view flat(const void *data, size_t bytes, hg_dtype dtype) {
-    return (hg_view){.size = sizeof(hg_view), .data = (void *)data, .bytes = bytes, .dtype = dtype};
-}
-
-static hg_view ids_of(const work *w, const int64_t *ids) {
-    return flat(ids, w->count * sizeof *ids, HG_INT64);
-}
-
-static hg_view values_of(const work *w, size_t rows) {
-    return flat(w->values, rows * w->width * sizeof(float), HG_FLOAT32);
-}
-
-static hg_table *wrap(const work *w, size_t first_row, size_t rows) {
-    int64_t shape[] = {rows, w->width};
-    hg_view data = flat(w->table + first_row * w->width, rows * w->width * sizeof(float), HG_FLOAT32);
-    data.ndim = 2, data.shape = shape;
-    hg_wrap_options options = {.size = sizeof options, .writable = 1};
-    hg_table *wrapped;
-    check(hg_table_wrap(&data, &options, &wrapped));
-    return wrapped;
-}
 
 void library_open(const work *w) {
     table = wrap(w, 0, w->rows);
@@ -118,4 +87,11 @@ void library_index_add(const work *w, const int64_t *given) {
 void library_step(const work *w, const int64_t *given) {
     hg_view ids = ids_of(w, given), gradients = values_of(w, w->count);
     check(hg_optimizer_step(optimizer, &ids, &gradients, NULL));
+}
+
+void library_save(const char *store_path) {
+    hg_store *store;
+    check(hg_store_open(store_path, NULL, &store));
+    check(hg_store_insert(store, "x", table));
+    hg_store_close(store);
 }

@@ -17,3 +17,13 @@ typedef struct {
     /* A collection cuts the table into this many, each with an equal share of the ids. */
     size_t tables;
 } work;
+
+/* Starting threads for less than this costs more than it gains. */
+#define IS_LARGE(w) ((w)->count * (w)->width * sizeof(float) >= 64 << 10)
+/* OpenMP's own `if` would still make a team, of one thread. */
+#define FOR_EACH(i, end, w, ...)                            \
+    if (IS_LARGE(w)) {                                      \
+        _Pragma("omp parallel for")                         \
+        for (size_t i = 0; i < (end); i++) { __VA_ARGS__ }  \
+    } else                                                  \
+        for (size_t i = 0; i < (end); i++) { __VA_ARGS__ }
