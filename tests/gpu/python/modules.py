@@ -87,6 +87,24 @@ class Modules(WithTorch):
         autocast = torch.autocast("cuda", torch.bfloat16)
         self.train_both(ours.to("cuda"), theirs.to("cuda"), lambda m: autocast(m.forward))
 
+    def test_a_snapshot_on_the_host_stays_as_it_was(self):
+        torch, (model, _) = self.torch, self.pair("Embedding")
+        optimizer, weight = self.hgt.optim.Adagrad(model.parameters()), model[0].weight
+
+        def step():
+            model(self.ids).sum().backward()
+            optimizer.step()
+            return [
+                weight.data[:400].cpu(),
+                weight.detach().cpu(),
+                optimizer.state[weight]["sum"].cpu(),
+            ]
+
+        first = step()
+        kept, second = copy.deepcopy(first), step()
+        torch.testing.assert_close(first, kept)
+        self.assertFalse(any(map(torch.equal, first, second)))
+
     def test_training_resumes_from_either_kind_of_checkpoint(self):
         torch, hgt = self.torch, self.hgt
 
