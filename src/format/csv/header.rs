@@ -248,20 +248,23 @@ impl Top<'_> {
             && values.is_sorted_by(|a, b| a.is_some() && a < b)
             && places().all(|at| under(at).any(is_float))
             && (is_run || no_integers);
-        // Edges that are sorted, or numbered as they come, often start with 0,1. That edge then
-        // comes once, and after any 0,0. Unless the list is sorted, the next ones have low ids.
+        // Edges that are sorted, or numbered as they come, often start with 0,1. In a sorted list it
+        // comes after any 0,0. In another, the next edges have low ids or share a node with it.
         let is_high = |at: usize| {
             under(at).next().and_then(integer).is_some_and(|id| id > line.cells.len() as i128)
         };
         let ids = |at: usize| under(at).filter_map(integer);
         let is_sorted_by =
             |at: usize| integer(line.cells[at]).into_iter().chain(ids(at)).is_sorted();
-        let jumps = |at: usize| ids(at).take(EARLY_EDGES).any(|id| id > MOST_EARLY_ID);
-        let is_odd_edge = below.iter().any(|row| row.bytes == line.bytes)
-            || below.first().is_some_and(|next| next.counts() == [0, 0])
+        let is_far = |row: &Line<'_>| {
+            let ids = || places().filter_map(|at| integer(row.cells.get(at)?));
+            ids().any(|id| id > MOST_EARLY_ID) && ids().all(|id| id > 1)
+        };
+        let is_odd_edge = below.first().is_some_and(|next| next.counts() == [0, 0])
+            && is_sorted_by(0)
             || is_over_words
             || places().all(is_high)
-            || places().any(jumps) && !places().any(is_sorted_by);
+            || below.iter().take(EARLY_EDGES).any(is_far) && !places().any(is_sorted_by);
         match has_text || rises || counts && !below.is_empty() && (is_odd_edge || !self.holds_ids) {
             true => Err(line.doubt("a header or data; set header to true or false")),
             false => Ok(false),

@@ -163,9 +163,9 @@ SORTED = [[0, 2], [0, 3], [1, 2], [1, 3], [2, 3], [2, 4], [3, 4], [4, 1], [4, 5]
     [
         [[0, 0], *SORTED],
         [*SORTED, [0, 1]],
-        [[2, 90], *SORTED],
         sorted([*SORTED[:4], *(edge[::-1] for edge in SORTED[:4])]),
         [[source + 1, target + 1] for source, target in SORTED],
+        [[0, 70], [90, 2], *SORTED],
     ],
 )
 def test_the_column_numbers_of_pandas_are_told_from_an_edge(store, edges):
@@ -176,7 +176,20 @@ def test_the_column_numbers_of_pandas_are_told_from_an_edge(store, edges):
     assert raw_edges(store) == edges
 
 
-@pytest.mark.parametrize("edges", [[[0, 1], *SORTED], [[n, n + 1] for n in range(30)]])
+STARTING_AT_ZERO = {
+    "sorted": [[0, 1], *SORTED],
+    "path": [[n, n + 1] for n in range(30)],
+    "triangle": [[0, 1], [1, 2], [2, 0]],
+    "one edge twice": [[0, 1], [1, 2], [0, 1]],
+    "a loop among events": [[0, 1], [0, 0], [2, 1], [0, 2]],
+    "one edge thrice": [[0, 1], [0, 1], [1, 2], [0, 1]],
+    "multigraph": [[0, 1], [0, 1], *SORTED, [2, 3]],
+    "each edge beside its reverse": [[0, 1], [1, 0], [0, 633], [633, 0], [1, 2], [2, 1]],
+    "numbered as they come": [[0, 1], [2, 1], *([a, b] for b in (3, 4, 5) for a in range(1, b))],
+}
+
+
+@pytest.mark.parametrize("edges", STARTING_AT_ZERO.values(), ids=STARTING_AT_ZERO)
 def test_a_list_may_start_with_the_edge_from_0_to_1(store, edges):
     store.import_edges(write(lines(edges, ",")))
     assert raw_edges(store) == edges
