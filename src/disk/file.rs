@@ -110,8 +110,8 @@ impl RowFile {
         Some(&file.checksum)
     }
 
-    pub(super) fn verify_checksums(&self) -> Result<()> {
-        self.files.iter().try_for_each(DiskFile::verify_checksum)
+    pub(super) fn verify_checksums(&self, mut budget: usize) -> Result<()> {
+        self.files.iter().try_for_each(|file| file.verify_checksum(&mut budget))
     }
 
     fn ring(&self) -> Option<Ring> {

@@ -54,17 +54,19 @@ impl DiskFile {
         Ok(Self { path, rows, alignment, refusal_of_direct, first, buffered, watch, checksum })
     }
 
-    /// Reads the rows and checks them against their checksum, if they have one, once.
-    pub(super) fn verify_checksum(&self) -> Result<()> {
+    /// Reads up to `budget` more bytes of the rows towards checking their checksum, if they have one.
+    pub(super) fn verify_checksum(&self, budget: &mut usize) -> Result<()> {
         let (Some(checksum), Some(rows)) = (self.checksum.get(), self.rows.first()) else {
             return Ok(());
         };
         if let Some(outcome) = checksum.outcome() {
             return outcome;
+        } else if *budget == 0 {
+            return Ok(());
         }
         let failed = |error| Error::at("read", &self.path, error);
         let file = reopen(&self.first, 0).map_err(failed)?;
-        checksum.verify((rows.end - rows.start) as usize, |part, hasher| {
+        checksum.verify((rows.end - rows.start) as usize, budget, |part, hasher| {
             let mut bytes = Pooled::take(part.len())?;
             file.read_exact_at(bytes.bytes_mut(), rows.start + part.start as u64)
                 .map_err(failed)?;

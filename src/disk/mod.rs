@@ -23,7 +23,7 @@ use self::cache::Cache;
 use self::file::RowFile;
 pub(crate) use self::handle::DiskFile;
 use self::rows::CachedRows;
-use crate::memory::{Pooled, RecordedSum, fallible};
+use crate::memory::{CHECK_STEP_BYTES, Pooled, RecordedSum, fallible};
 use crate::os::fork::PerProcess;
 use crate::os::limits::MemoryLimits;
 use crate::os::lock;
@@ -151,15 +151,16 @@ impl DiskTable {
     }
 
     pub(crate) fn verify_checksums(&self) -> Result<()> {
-        self.file.verify_checksums()
+        self.file.verify_checksums(usize::MAX)
     }
 
-    /// Verifies the checksums once the table's size has been read: by this call's `bytes`, or from
-    /// the disk by earlier calls. Cache hits do not count, or a few hot rows could set off a long
-    /// read.
+    /// Checks a part of the files once the table's size has been read: by this call's `bytes`, or
+    /// from the disk by earlier calls. Cache hits do not count, or a few hot rows could set off a
+    /// long read.
     pub(crate) fn verify_if_read(&self, bytes: usize) -> Result<()> {
         let from_disk = self.file.counts().bytes_read.load(Relaxed) as usize;
-        if bytes.max(from_disk) < self.layout.nbytes() { Ok(()) } else { self.verify_checksums() }
+        let is_due = bytes.max(from_disk) >= self.layout.nbytes();
+        self.file.verify_checksums(if is_due { bytes.max(CHECK_STEP_BYTES) } else { 0 })
     }
 
     /// Empties the cache, so that changes to the file show.

@@ -13,7 +13,7 @@ mod shared;
 
 pub use buffer::Backing;
 pub(crate) use buffer::{Buffer, Growing, Watch};
-pub(crate) use checksum::{RecordedSum, SumParts};
+pub(crate) use checksum::{CHECK_STEP_BYTES, RecordedSum, SumParts};
 pub(crate) use free_list::{FreeList, size_class};
 pub use numa::Numa;
 pub(crate) use pages::{HUGE_PAGE, page_size};

@@ -63,7 +63,7 @@ impl Stored {
         }
     }
 
-    /// Checks the files' checksums once reads have added up to the table's size, since the check
+    /// Checks the files, a part a call, once reads have added up to the table's size. The check
     /// then costs no more than they did.
     #[inline]
     fn count_rows_read(&self, rows: usize) -> Result<()> {
