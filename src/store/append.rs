@@ -5,7 +5,7 @@ use super::manifest::{APPENDED_TABLE, Entry, TABLE, rows_role};
 use super::save::read_together;
 use super::snapshot::Snapshot;
 use super::writer::Draft;
-use crate::error::{invalid, list};
+use crate::error::invalid;
 use crate::format::{Shifted, Source};
 use crate::{Device, Error, IdMap, Layout, Result, UnifiedTensor};
 
@@ -101,21 +101,8 @@ fn append(draft: &mut Draft<'_>, name: &str, rows: &UnifiedTensor) -> Result<()>
 
 /// Fails if the rows are times in another unit than the table's, or come from other columns.
 fn check_same_meaning(table: &Entry, name: &str, rows: &UnifiedTensor) -> Result<()> {
-    let (given, columns) = (rows.id_maps(), table.columns());
-    if let (Some(own), Some(unit)) = (table.unit(), &given.unit)
-        && own != unit
-    {
-        return Err(invalid!("{name:?} counts time in {own}, not {unit}; convert the rows first"));
-    }
-    if !columns.is_empty() && !given.columns.is_empty() && columns[..] != given.columns[..] {
-        return Err(invalid!(
-            "{name:?} has the columns {}, not {}; pick those columns in that order, or give the \
-             rows as an array if only the names differ",
-            list(&columns),
-            list(&given.columns)
-        ));
-    }
-    Ok(())
+    let own = (&table.columns()[..], table.unit());
+    UnifiedTensor::check_same_meaning(&format!("{name:?}"), own, rows.names_and_unit())
 }
 
 /// `rows` in the form that `table` has in its files.

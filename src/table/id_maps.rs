@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use super::UnifiedTensor;
 use crate::Result;
-use crate::error::invalid;
+use crate::error::{invalid, list};
 use crate::ids::IdMap;
 use crate::os::fork::PerProcess;
 use crate::os::lock;
@@ -23,6 +23,9 @@ pub(crate) struct IdMaps {
     /// Digests of the first so many `ids`, so that comparing two tables reads their ids only once.
     digests: Arc<PerProcess<Mutex<Vec<Digest>>>>,
 }
+
+/// The names of a table's columns, and its unit if it holds times.
+pub(crate) type NamesAndUnit<'a> = (&'a [String], Option<&'a str>);
 
 /// A number of ids, and their digest.
 type Digest = (usize, u128);
@@ -68,12 +71,41 @@ impl UnifiedTensor {
         self
     }
 
-    /// The same table, with names for its columns. A store keeps them, and appends must agree.
+    /// The same table, with names for its columns and a unit of time. A store keeps them.
     #[doc(hidden)]
     #[must_use]
-    pub fn with_column_names(mut self, names: Vec<String>) -> Self {
-        self.id_maps.columns = names.into();
+    pub fn with_names_and_unit(mut self, names: Vec<String>, unit: Option<String>) -> Self {
+        (self.id_maps.columns, self.id_maps.unit) = (names.into(), unit);
         self
+    }
+
+    /// The names of the columns, if they have any, and the unit of a table of times.
+    #[doc(hidden)]
+    pub fn names_and_unit(&self) -> NamesAndUnit<'_> {
+        (&self.id_maps.columns, self.id_maps.unit.as_deref())
+    }
+
+    /// Fails if rows for `table` have other columns than its own, or another unit of time.
+    #[doc(hidden)]
+    pub fn check_same_meaning(
+        table: &str,
+        (own_names, own_unit): NamesAndUnit<'_>,
+        (names, unit): NamesAndUnit<'_>,
+    ) -> Result<()> {
+        if let Some((own, unit)) = own_unit.zip(unit).filter(|(own, unit)| own != unit) {
+            return Err(invalid!(
+                "{table} counts time in {own}, not {unit}; convert the rows first"
+            ));
+        }
+        if !own_names.is_empty() && !names.is_empty() && own_names != names {
+            return Err(invalid!(
+                "{table} has the columns {}, not {}; pick those columns in that order, or give the \
+                 rows as an array if only the names differ",
+                list(own_names),
+                list(names)
+            ));
+        }
+        Ok(())
     }
 
     pub(crate) fn with_id_maps(mut self, maps: IdMaps) -> Result<Self> {

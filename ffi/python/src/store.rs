@@ -199,12 +199,35 @@ fn count_rows_read(py: Python<'_>, table: &Table, rows: usize) -> PyResult<()> {
     sized(py, rows.saturating_mul(tensor.layout().row_bytes()), || tensor.count_rows_read(rows))
 }
 
-/// Another table over the same bytes, whose columns have these names.
+type NamesAndUnit = (Vec<String>, Option<String>);
+
+/// The names of a table's columns, and its unit of time.
 #[pyfunction]
-fn with_column_names(py: Python<'_>, table: &Table, names: Vec<String>) -> PyResult<Table> {
+fn names_and_unit(py: Python<'_>, table: &Table) -> PyResult<NamesAndUnit> {
     let tensor = table.tensor(py)?;
-    let named = detached(py, || Ok(tensor.to(tensor.device())?.with_column_names(names)))?;
+    let (names, unit) = tensor.names_and_unit();
+    Ok((names.to_vec(), unit.map(String::from)))
+}
+
+/// Another table over the same bytes, with these names for its columns and this unit of time.
+#[pyfunction]
+fn with_names_and_unit(
+    py: Python<'_>,
+    table: &Table,
+    names: Vec<String>,
+    unit: Option<String>,
+) -> PyResult<Table> {
+    let tensor = table.tensor(py)?;
+    let named = detached(py, || Ok(tensor.to(tensor.device())?.with_names_and_unit(names, unit)))?;
     Ok(Table::new(named, table.writable))
+}
+
+/// Fails if rows that are about to be written have other columns or another unit than their place.
+#[pyfunction]
+fn check_same_meaning(own: NamesAndUnit, given: NamesAndUnit) -> PyResult<()> {
+    let [own, given] = [&own, &given].map(|(names, unit)| (&names[..], unit.as_deref()));
+    hostgather::UnifiedTensor::check_same_meaning("the table", own, given)
+        .map_err(crate::call::exception)
 }
 
 /// The checksum that a table has yet to pass, for a process that gets its descriptor.
@@ -221,7 +244,9 @@ fn expect_checksum(py: Python<'_>, table: &Table, checksum: (PathBuf, u32, u32))
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Store>()?;
     module.add_function(wrap_pyfunction!(count_rows_read, module)?)?;
-    module.add_function(wrap_pyfunction!(with_column_names, module)?)?;
+    module.add_function(wrap_pyfunction!(names_and_unit, module)?)?;
+    module.add_function(wrap_pyfunction!(with_names_and_unit, module)?)?;
+    module.add_function(wrap_pyfunction!(check_same_meaning, module)?)?;
     module.add_function(wrap_pyfunction!(pending_checksum, module)?)?;
     module.add_function(wrap_pyfunction!(expect_checksum, module)?)?;
     module.add_function(wrap_pyfunction!(as_stored, module)?)?;

@@ -120,6 +120,34 @@ def test_pinning_a_file_finds_damage(store):
     assert b"checksum" in ended.stderr.splitlines()[-1] and ended.returncode == 1
 
 
+def damaged_table_of(nbytes, store, **options):
+    """Rows of 16 bytes in a sparse file, which fails its checksum."""
+    store["x"] = X
+    path, manifest = file_of(store, "x", "rows"), Path(store.path, "hostgather.json")
+    header = path.read_bytes()[:4095].replace(b"100000", b"%d" % (nbytes // 16))
+    path.unlink()
+    path.write_bytes(header[:4095] + b"\n")
+    os.truncate(path, 4096 + nbytes)
+    fields = json.loads(manifest.read_text().replace("[100000,", f"[{nbytes // 16},"))
+    manifest.write_text(json.dumps(fields | {"crc32": ""}))
+    return reopened(store, **options)["x"]
+
+
+def test_small_reads_check_a_large_table_a_part_at_a_time(store):
+    table = damaged_table_of(160 << 20, store)
+    table[1:]
+    for _ in range(2):
+        table.gather([0])
+    with pytest.raises(hg.FormatError, match="checksum"):
+        table.gather([0])
+
+
+def test_a_view_does_not_read_a_table_that_is_larger_than_memory(store):
+    table = damaged_table_of(2 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), store)
+    assert table[:].shape == np.asarray(table).shape == table.shape
+    assert not table.gather([0]).any()
+
+
 def test_a_table_that_was_found_damaged_gives_no_more_rows(store):
     store["x"] = X
     damage(file_of(store, "x", "rows"))
@@ -251,6 +279,8 @@ def test_appended_rows_have_the_tables_unit_and_columns(store, tmp_path):
     store["copy"] = store["ab"]
     with pytest.raises(ValueError, match="in ms, not us"):
         store.append("t", hg.open(us, key="t"))
+    with pytest.raises(ValueError, match="in ms, not us"):
+        store.append("t", pickle.loads(pickle.dumps(hg.open(us, key="t"))))
     with pytest.raises(ValueError, match='"a", "b", not "b", "a"'):
         store.append("copy", hg.open(us, columns=["b", "a"]))
     frame = pd.DataFrame({"a": [1], "b": [2.0]}, index=[7])
@@ -269,6 +299,10 @@ NAMED = {
     "arrow": lambda frame: pa.table(frame),
     "wrapped": lambda frame: hg.UnifiedTensor(frame),
     "copied": lambda frame: hg.UnifiedTensor(frame, copy=True),
+    "pickled": lambda frame: pickle.loads(pickle.dumps(hg.UnifiedTensor(frame))),
+    "sent": lambda frame: pickle.loads(ForkingPickler.dumps(hg.UnifiedTensor(frame, copy=True))),
+    "wrapped twice": lambda frame: hg.UnifiedTensor(hg.UnifiedTensor(frame)),
+    "copied twice": lambda frame: hg.UnifiedTensor(hg.UnifiedTensor(frame), copy=True),
 }
 
 
@@ -283,6 +317,36 @@ def test_a_saved_frame_keeps_the_names_of_its_columns(store, form, names):
             reopened(store).append(name, form(turned))
         store.append(name, frame)
         assert store[name][-2:].tolist() == [[1, 2], [1, 2]]
+
+
+@pytest.mark.parametrize("form", [NAMED[form] for form in ("frame", "arrow", "copied")])
+def test_a_frame_is_written_only_to_the_columns_that_it_names(form):
+    frame = pd.DataFrame({"a": [1.0, 2.0], "b": [10.0, 20.0]})
+    table, turned = hg.UnifiedTensor(frame * 0, copy=True), form(frame[["b", "a"]])
+    for key in ([0, 1], slice(None), ..., ([0, 1], ...), (..., slice(2)), (slice(2), [0, 1])):
+        with pytest.raises(ValueError, match='"a", "b", not "b", "a"'):
+            table[key] = turned
+    with pytest.raises(ValueError, match="in that order"):
+        table.index_add_([0, 1], turned)
+    with pytest.raises(ValueError, match="in that order"):
+        table[0] = frame.iloc[0][["b", "a"]]
+    assert not table[:].any()
+    table[:, [1, 0]] = turned
+    table.index_add_([0, 1], form(frame))
+    table[0] = frame.iloc[0]
+    table[:, 0] = frame["b"]
+    assert table[:].tolist() == [[10, 10], [20, 40]]
+
+
+def test_a_frame_of_numbers_and_booleans_is_saved_whole(store):
+    frame = pd.DataFrame({"price": [0.5, 2], "colour": ["red", "blue"]}, index=[7, 3])
+    store["x"] = pd.get_dummies(frame)
+    store.append("x", pd.get_dummies(frame)[:1])
+    assert store["x"][:].tolist() == [[0.5, 0, 1], [2, 1, 0], [0.5, 0, 1]]
+    with pytest.raises(hg.FormatError, match="colour"):
+        store["x"] = frame
+    with pytest.raises(TypeError):
+        store["x"] = frame.assign(colour=pd.Timestamp(0))
 
 
 def test_a_frame_whose_integers_would_be_rounded_is_refused(store):

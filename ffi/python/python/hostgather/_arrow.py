@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from . import _native
 from ._native import Table
 
@@ -17,27 +15,13 @@ def is_only_arrow(data: Any) -> bool:
     return is_arrow(data) and not type(data).__module__.startswith("pandas")
 
 
-def with_names_of(data: Any, table: Table) -> Table:
-    """`table`, which has the values of `data`, with its columns' names if that is a pandas frame."""
-    if not (is_arrow(data) and hasattr(data, "columns")) or is_only_arrow(data):
-        return table
-    _refuse_rounded_integers(data, table.layout()[1])
-    return _native.with_column_names(table, [str(name) for name in data.columns])
-
-
-def _refuse_rounded_integers(frame: Any, dtype: str) -> None:
-    """pandas makes floats of a frame's integers if its columns share no integer type."""
-    if dtype != "float64":
-        return
-    for at, own in enumerate(frame.dtypes):
-        if own.kind in "iu":
-            values = np.asarray(frame.iloc[:, at])
-            large = values[np.abs(values.astype(np.float64)) >= 2**53].tolist()
-            if rounded := next((value for value in large if float(value) != value), None):
-                raise ValueError(
-                    f"column {frame.columns[at]!r} has {rounded}, which float64 would round; "
-                    "make that column a table of its own"
-                )
+def is_mixed_frame(data: Any) -> bool:
+    """Whether `data` is a pandas frame whose columns share no NumPy type, as numbers and booleans."""
+    is_frame = is_arrow(data) and hasattr(data, "iloc") and data.ndim == 2
+    # Beside numbers, times would lose their unit.
+    if not is_frame or any(dtype.kind in "mM" for dtype in data.dtypes):
+        return False
+    return bool(data.iloc[:0].to_numpy().dtype == object)
 
 
 def table_of(data: Any, options: dict[str, Any]) -> Table:

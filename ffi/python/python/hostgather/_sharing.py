@@ -185,9 +185,9 @@ def _expecting_checksum(rebuild: Any, arguments: tuple[Any, ...], checksum: obje
 
 
 def _with_id_maps(reduce: Any, source: Source) -> tuple[Any, ...]:
-    """Adds the table's id maps, by value, as the state that `Source.attach` gets."""
-    id_maps = _native.id_maps(source.table())
-    return *reduce(source), None if id_maps == (None, None) else id_maps
+    """Adds the table's id maps, column names and unit, as the state that `Source.attach` gets."""
+    state = *_native.id_maps(source.table()), *_native.names_and_unit(source.table())
+    return *reduce(source), None if state == (None, None, [], None) else state
 
 
 def register() -> None:

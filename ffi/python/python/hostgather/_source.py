@@ -48,8 +48,8 @@ class Source(_native.Source):
     """
 
     native: Table
-    # The maps of the rows and of the categories, if `attach` gave them. They outlast a move.
-    _id_maps: tuple[Any, Any] | None = None
+    # What `attach` gave. It outlasts a move.
+    _id_maps: tuple[Any, ...] | None = None
     # The torch tensor that the table wraps.
     tensor: Any = None
     # Added to `write_version`, so that a move leaves it unchanged. None until that is first called.
@@ -67,8 +67,11 @@ class Source(_native.Source):
         self._use(table)
         self._version_seen = self.torch_version()
 
-    def attach(self, id_maps: tuple[Any, Any] | None) -> None:
-        """Gives a source that is not yet in use the maps of its rows and of its categories."""
+    def attach(self, id_maps: tuple[Any, ...] | None) -> None:
+        """Gives a source that is not yet in use the maps of its rows and of its categories.
+
+        The names of its columns and its unit of time may follow them.
+        """
         if id_maps is not None:
             table, self._id_maps = self.table(), id_maps
             self._use(table)
@@ -77,7 +80,9 @@ class Source(_native.Source):
 
     def _use(self, table: Table) -> None:
         if self._id_maps is not None:
-            table = _native.with_id_maps(table, *self._id_maps)
+            table = _native.with_id_maps(table, *self._id_maps[:2])
+            if names_and_unit := self._id_maps[2:]:
+                table = _native.with_names_and_unit(table, *names_and_unit)
         if self._earlier_writes is not None:
             self._earlier_writes += self.native.write_version() - table.write_version()
         shape, self.dtype, self.element_size, self.encoding = table.layout()
@@ -141,7 +146,7 @@ class Source(_native.Source):
         self.synchronize()
         self._fix_in_place()
         memory: Array = self.expose(self.table().memory())
-        _native.verify_checksums(self.table())
+        _native.count_rows_read(self.table(), self.shape[0])
         return memory
 
     def torch_view(self) -> Any:

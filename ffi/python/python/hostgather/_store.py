@@ -18,6 +18,7 @@ from . import (
     _options,
     _sharing,
 )
+from ._column_names import with_names_of
 from ._edges import ImportingEdges
 from ._frameworks import NUMPY
 from ._frameworks.numpy import dtype_named
@@ -288,8 +289,11 @@ def _table_of(rows: Any) -> _native.Table:
         return rows._source.table()
     if _arrow.is_only_arrow(rows):
         return _arrow.table_of(rows, _options.for_opening())
+    if _arrow.is_mixed_frame(rows):
+        names = [str(name) for name in rows.columns]
+        return _arrow.table_of(rows, _options.for_opening(columns=names))
     memory = _frameworks.of(rows).to_host(rows)
-    return _arrow.with_names_of(rows, _native.borrow(memory, memory, "cpu"))
+    return with_names_of(rows, _native.borrow(memory, memory, "cpu"))
 
 
 def _in_type_of(table: UnifiedTensor, rows: Sequence[Any]) -> Any:

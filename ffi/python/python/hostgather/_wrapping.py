@@ -7,6 +7,7 @@ import numpy as np
 
 from . import _arrow, _devices, _frameworks, _native, _options
 from ._borrowing import REMEDY, TorchSource, borrow
+from ._column_names import with_names_of
 from ._errors import warn_of_fallback
 from ._frameworks import NUMPY, Framework
 from ._frameworks.numpy import as_array, as_bits, name_of
@@ -54,7 +55,7 @@ def wrap(input: Any, device: str, copy: bool, numa: int | None) -> Source:
     if (where := framework.device_of(input)) != "cpu":
         raise ValueError(f"the input must be on the CPU, not on {where}")
     if copy:
-        table = _arrow.with_names_of(input, copy_of(input, framework, numa))
+        table = with_names_of(input, copy_of(input, framework, numa))
         return Source(table, framework, "cpu").to(device)
     if framework is NUMPY:
         if (view := _view_of(input)) is None:
@@ -63,7 +64,7 @@ def wrap(input: Any, device: str, copy: bool, numa: int | None) -> Source:
                 "read-only copy; pass copy=True for one that takes writes"
             )
             table = _native.as_stored(copy_of(input, framework, None))
-            return Source(_arrow.with_names_of(input, table), framework, "cpu").to(device)
+            return Source(with_names_of(input, table), framework, "cpu").to(device)
         input = view
     if framework.name == "torch":
         if input.is_conj() or input.is_neg():
@@ -74,7 +75,7 @@ def wrap(input: Any, device: str, copy: bool, numa: int | None) -> Source:
     array = framework.borrow(input)
     storage = _storage_of(input) if framework is NUMPY else array
     array = array.reinterpret(array.dtype, framework.has_mutable_arrays)
-    return Source(_arrow.with_names_of(given, borrow(array, storage, device)), framework, device)
+    return Source(with_names_of(given, borrow(array, storage, device)), framework, device)
 
 
 def allocate(shape: tuple[int, ...], dtype: str, numa: int | None) -> Table:

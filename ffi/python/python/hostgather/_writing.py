@@ -7,6 +7,7 @@ import numpy as np
 
 from . import _devices, _frameworks
 from ._assigning import assign
+from ._column_names import check_written
 from ._frameworks import NUMPY
 from ._frameworks.numpy import dtype_named
 from ._indexing import host_framework, on_host, row_ids
@@ -45,6 +46,7 @@ def _converted(source: Source, ids_shape: tuple[int, ...], value: Any) -> Array:
 def write(source: Source, key: Any, value: Any) -> None:
     """`feats[key] = value`."""
     source.table()
+    check_written(source, key, value)
     ids = np.array(key) if type(key) is int and abs(key) < 2**63 else row_ids(source, key)
     if type(key) is slice and _device_of(value) != "cpu":
         ids = np.arange(*key.indices(source.shape[0]))
@@ -55,6 +57,7 @@ def write(source: Source, key: Any, value: Any) -> None:
 
 def index_add(source: Source, ids: Any, value: Any, options: tuple[Any, ...]) -> None:
     """`feats.index_add_`. As in torch, an array of another type or shape is not converted."""
+    check_written(source, ..., value)
     if not _is_array(value):
         # Rounding plain numbers to a narrow table's type first would lose what the sum keeps.
         is_narrow = source.dtype in ("float16", "bfloat16")
