@@ -227,7 +227,7 @@ def test_state_dict_is_the_tables_memory_and_loads_in_place(tmp_path):
     state = model.state_dict()
     assert list(state) == list(other.state_dict()) and type(state["users.weight"]) is torch.Tensor
     save_file(other.state_dict(), tmp_path / "model.safetensors")
-    model.load_state_dict(load_file(tmp_path / "model.safetensors"), assign=True)
+    model.load_state_dict(load_file(tmp_path / "model.safetensors"))
     assert torch.equal(state["users.weight"], other.users.weight) and model(0) == other(0)
     save_file(model.state_dict(), tmp_path / "ours.safetensors")
     assert_close(load_file(tmp_path / "ours.safetensors"), other.state_dict())

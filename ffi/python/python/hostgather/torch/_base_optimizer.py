@@ -303,7 +303,9 @@ class BaseOptimizer(torch.optim.Optimizer):
             if not saved:
                 return self._start_if_due(weight, group)
             self.state[weight] = dict(saved) if is_own else _state.copy_of(table, self._rule, saved)
-        self.state[weight]["step"] = self._count(int(saved.get("step", 0)))
+        # Wrappers such as Lookahead keep entries of their own there.
+        step = self._count(int(saved.get("step", 0)))
+        self.state[weight] = saved | self.state[weight] | {"step": step}
 
 
 def tables_of(group: Group) -> list[Weight]:
@@ -319,7 +321,8 @@ def _check(group: Group) -> None:
         if group.get(option) and len(others_of(group)) < len(group["params"]):
             raise ValueError(
                 f"{option} is not supported on a hostgather table; "
-                "give the table a parameter group without it"
+                "give the table a parameter group without it. OneCycleLR and CyclicLR set momentum "
+                "in every group, unless they are given cycle_momentum=False"
             )
 
 

@@ -135,7 +135,10 @@ class _Collection(nn.Module):
             return joint
         if any(table is None for table in tables):
             return None
-        if joint is not None or len(self._joints) >= _MOST_KEY_ORDERS:
+        # Those for other orders of keys would keep a table that has been replaced alive.
+        any_joint = next(iter(self._joints.values()), None)
+        is_stale = any_joint is not None and any(map(operator.is_not, tables, any_joint.tables))
+        if is_stale or len(self._joints) >= _MOST_KEY_ORDERS:
             self._joints.clear()
         joint = self._joints[keys] = JointTables(tables, self._members, keys)  # type: ignore[arg-type]
         return joint

@@ -51,6 +51,20 @@ def hand_over(
     return gradients
 
 
+def gradient_of(weight: Weight) -> torch.Tensor | None:
+    """The weight's `.grad`, with its deferred gradients in it. `__torch_function__` must be off."""
+    handle = weight._handle
+    needs_one = handle.is_sharded and stored_gradient(weight) is None and weight.requires_grad
+    if handle.deferred or needs_one:
+        # A later backward pass could not add to a tensor that was made in inference mode.
+        with torch.inference_mode(False):
+            parts, handle.deferred = handle.deferred, []
+            more = Gradient(weight._table, parts, weight.device, weight.dtype)
+            known = stored_gradient(weight)
+            _store_gradient(weight, more if known is None else known + more)
+    return stored_gradient(weight)  # type: ignore[no-any-return]
+
+
 def clear(weights: Iterable[Weight]) -> None:
     """Sets each weight's `.grad` to None."""
     with DisableTorchFunctionSubclass():

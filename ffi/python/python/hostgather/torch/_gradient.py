@@ -92,6 +92,21 @@ class Contribution(NamedTuple):
             factor = factor.reshape(()).to(self.rows.device)
         return self._replace(rows=self.rows * factor)
 
+    def masked(self, factors: torch.Tensor) -> Contribution:
+        """Each row times its own in `factors`, which has the table's shape."""
+        ids, rows, *_ = summed = self.summed()
+        return summed._replace(rows=rows * factors.detach()[ids.to(factors.device)].to(rows))
+
+    @classmethod
+    def of_sparse(cls, gradient: torch.Tensor) -> Contribution:
+        if not gradient.is_sparse or gradient.sparse_dim() != 1:
+            raise RuntimeError(
+                "the gradient of a hostgather table must be sparse in its rows alone; "
+                "convert a dense one with to_sparse(1)"
+            )
+        gradient = gradient.coalesce()
+        return cls(gradient.indices()[0], gradient.values())
+
     def summed(self) -> Contribution:
         """One row for each distinct id, in rising order."""
         ids, order = self.ids.sort(stable=True)
@@ -189,7 +204,8 @@ class Gradient(torch.Tensor):
 
     @data.setter
     def data(self, gradient: torch.Tensor) -> None:
-        self.copy_(gradient)
+        # As in torch, aliases that were taken before keep the old values.
+        self._contributions = self._like([]).copy_(gradient)._contributions  # type: ignore[attr-defined]
 
     def coalesce(self) -> torch.Tensor:
         """This rank's gradient as a sparse tensor, with repeated ids summed."""
@@ -208,6 +224,8 @@ class Gradient(torch.Tensor):
         # Autograd detaches each gradient that it stores.
         if func is _DETACH:
             return args[0]._like(args[0]._contributions)
+        if func is _aten.mul.Tensor and not isinstance(args[0], cls):
+            args = args[::-1]
         this, options, operation = args[0], kwargs or {}, func.overloadpacket
         if operation is _aten._amp_foreach_non_finite_check_and_unscale_:
             return _unscale(func, *args)
@@ -227,8 +245,10 @@ class Gradient(torch.Tensor):
         if func._schema.is_mutable or func.is_view or func.namespace == "c10d":
             raise RuntimeError(
                 f"{operation.__name__} is not supported with the gradient of a hostgather table, "
-                "which can be added to, cleared, scaled and clipped by its norm; "
-                "coalesce() reads it, and hostgather.torch.optim has the optimisers that apply it"
+                "which can be added to, cleared, clipped by its norm, and multiplied by a number or "
+                "a mask; coalesce() reads it, and hostgather.torch.optim has the optimisers that "
+                "apply it. zeros_like(weight) is a gradient too; for plain zeros, give it "
+                "weight.detach()"
             )
         args, options = tree_map_only(cls, cls.coalesce, (args, options))
         return func(*args, **options)
@@ -254,6 +274,8 @@ class Gradient(torch.Tensor):
             result = own + other._contributions
         elif operation in (_aten.mul, _aten.mul_) and _is_number(other):
             result = [part.plain().scaled(other) for part in own]
+        elif operation in (_aten.mul, _aten.mul_) and self._is_mask(other):
+            result = [join(own, self._table).masked(other.expand(self.shape))]
         elif operation in (_aten.div, _aten.div_) and _is_number(other) and not options:
             result = [part.plain().scaled(1 / other) for part in own]
         else:
@@ -276,6 +298,11 @@ class Gradient(torch.Tensor):
     def _is_like(self, other: object) -> bool:
         return isinstance(other, Gradient) and other.shape == self.shape
 
+    def _is_mask(self, other: Any) -> bool:
+        """Whether it can be broadcast over the rows. The gradient of a table that grows has none."""
+        is_dense = type(other) is torch.Tensor and other.layout == torch.strided
+        return is_dense and other.ndim <= 2 and len(self) > 0
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.coalesce().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
@@ -285,6 +312,14 @@ class Gradient(torch.Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         ids = sum(len(part.plain().ids) for part in self._contributions)
         return f"<gradient of a table of shape {tuple(self.shape)}, for {ids} ids>"
+
+
+def run_hook(hook: Any, gradient: Any) -> Any:
+    """Calls a weight's hook. Autograd takes a sparse result only in the form of a `Gradient`."""
+    result = hook(gradient)
+    if isinstance(gradient, Gradient) and getattr(result, "is_sparse", False):
+        return gradient._like([Contribution.of_sparse(result.to(_sum_type(gradient._table)))])
+    return result
 
 
 # So that `clip_grad_norm_` asks for all norms at once.

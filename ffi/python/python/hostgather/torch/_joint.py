@@ -76,6 +76,8 @@ class JointTables:
         self, tables: list[Table], members: list[Member], keys: Sequence[str] | None
     ) -> None:
         self.tables, self.members, self.keys = tables, members, list(keys or ())
+        self.are_distinct = len(set(map(id, tables))) == len(tables)
+        """False if two weights stand for one table. They must then take their steps in turn."""
         described = [
             (local_part(table)._source, member.features, member.mode or "sum")
             for table, member in zip(tables, members, strict=True)

@@ -81,7 +81,7 @@ class Embedding(OverTable, nn.Embedding):
             rows = self.forward(input.values())
             return torch.nested.nested_tensor_from_jagged(rows, input.offsets())  # type: ignore[attr-defined]
         options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq
-        return self._look_up(_lookup.of_embedding(self.num_embeddings, input, *options))
+        return self._look_up(_lookup.of_embedding(self.weight._handle.rows, input, *options))
 
 
 class EmbeddingBag(OverTable, nn.EmbeddingBag):
@@ -151,7 +151,7 @@ class EmbeddingBag(OverTable, nn.EmbeddingBag):
         if type(self.weight) is not Weight:
             return super().forward(input, offsets, per_sample_weights)
         lookup = _lookup.of_embedding_bag(
-            self.num_embeddings,
+            self.weight._handle.rows,
             input,
             offsets,
             self.max_norm,

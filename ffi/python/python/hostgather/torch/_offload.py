@@ -141,7 +141,7 @@ def _take_place_of(dense: Any) -> Any:
     weight = weight_over(dense, table)
     vars(weight).update(vars(dense) | vars(weight))
     for hook in (dense._backward_hooks or {}).values():
-        weight.register_hook(hook)  # type: ignore[no-untyped-call]
+        weight.register_hook(hook)
     for hook in (dense._post_accumulate_grad_hooks or {}).values():
         weight.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
     if dense.grad is not None:

@@ -196,10 +196,11 @@ class OverTable(nn.Module):
             with torch.no_grad():
                 whole(table).copy_(rows)
             table._steps.is_half_way = False
+        elif assigns and not _views.is_in_a_file(table):
+            # As in torch, whoever else has the old rows keeps them as they are.
+            self.weight.take_rows(rows, must_take_writes=_views.is_writable(table))
         elif _views.is_writable(table):
             _views.copy_rows(table, rows)
-        elif assigns:
-            self.weight.rebind(table_for(rows))
         elif not _views.has_rows(table, rows):
             return (
                 f"{key} has other rows than the module's table, which is read-only, quantised or on "

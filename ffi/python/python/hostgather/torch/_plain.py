@@ -30,7 +30,7 @@ def look_up(module: Any, ids: Any, offsets: Any = None, mode: str | None = None)
     if _is_tracing() or _are_functorch_transforms_active():
         return None
     if (padding_idx := module.padding_idx) is not None:
-        padding_idx = padding_row(padding_idx, module.num_embeddings)
+        padding_idx = padding_row(padding_idx, weight._handle.rows)
     ends_last_bag = offsets is not None and module.include_last_offset
     pooling = offsets, mode, None, ends_last_bag, padding_idx
     options = None, weight._handle.dtype, "strict", None, None, None, False

@@ -64,10 +64,7 @@ def _parts_of(gradient: torch.Tensor | None) -> list[Pending] | None:
         return None
     if type(gradient) is Gradient:
         return gradient._contributions
-    if not gradient.is_sparse or gradient.sparse_dim() != 1:
-        raise RuntimeError("the gradient of a hostgather table must be sparse in its rows alone")
-    gradient = gradient.coalesce()
-    return [Contribution(gradient.indices()[0], gradient.values())]
+    return [Contribution.of_sparse(gradient)]
 
 
 def apply(groups: list[GroupStep]) -> None:
@@ -125,7 +122,7 @@ def _apply_here(groups: list[GroupStep]) -> list[_ShardedStep]:
                 continue
             if type(part) is Share:
                 whole, index = part.whole, part.table_index
-                if whole.joint.tables[index] is weight._table:
+                if whole.joint.tables[index] is weight._table and whole.joint.are_distinct:
                     if whole not in together:
                         together[whole] = [None] * len(whole.joint.tables)
                     together[whole][index] = optimizer

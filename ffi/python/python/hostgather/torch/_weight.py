@@ -6,6 +6,7 @@ import copy
 import itertools
 import weakref
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NoReturn, final
 
 import torch
@@ -17,7 +18,7 @@ from .._tensor import UnifiedTensor
 from .._tracing import outside_graph
 from ..distributed import ShardedTensor
 from . import _anchor, _deferred, _host_view, _keys, _lookup, _views
-from ._gradient import Contribution, Gradient, Pending
+from ._gradient import Contribution, Gradient, Pending, run_hook
 from ._host_view import HostView
 from ._lookup import Lookup, Table, dtype_of, local_part, needs_gradient
 from ._read_only import WRITE_MEMORY, Copied, ReadOnly
@@ -46,6 +47,7 @@ class Handle:
     """What compiled code knows of a weight, which cannot itself enter a graph."""
 
     number: int
+    rows: int
     width: int
     dtype: torch.dtype
     is_sharded: bool
@@ -77,7 +79,7 @@ class Weight(StandIn):
         dtype = dtype or dtype_of(table)
         weight = StandIn.__new__(cls, table, device, dtype)
         is_sharded = isinstance(table, ShardedTensor)
-        weight._handle = Handle(next(_numbers), table.shape[1], dtype, is_sharded)
+        weight._handle = Handle(next(_numbers), table.shape[0], table.shape[1], dtype, is_sharded)
         by_number[weight._handle.number] = weight
         return weight
 
@@ -102,7 +104,7 @@ class Weight(StandIn):
         self.grad = handle.anchor = None
         _DATA.__set__(self, twin)
         self._table, handle.dtype = table, dtype
-        handle.width, handle.is_sharded = twin._handle.width, twin._handle.is_sharded
+        (handle.rows, handle.width), handle.is_sharded = table.shape, twin._handle.is_sharded
         if gradient is not None and gradient.shape == self.shape:
             self.grad = (
                 Gradient(table, gradient._contributions, device, dtype)
@@ -188,7 +190,11 @@ class Weight(StandIn):
         """As in torch, the weight takes over the memory of `rows`, and its aliases keep the old."""
         if not isinstance(rows, torch.Tensor) or rows.dim() != 2:
             raise TypeError("the .data of an embedding's weight must be a tensor with two axes")
-        table = table_for(rows, self.requires_grad)
+        self.take_rows(rows, must_take_writes=self.requires_grad)
+
+    def take_rows(self, rows: torch.Tensor, must_take_writes: bool) -> None:
+        """Makes this same parameter stand for `rows`, or for a copy if they are not fit for a table."""
+        table = table_for(rows, must_take_writes)
         is_sharded = self._handle.is_sharded
         if table is not self._table and (is_sharded or _views.is_in_a_file(self._table)):
             left = "the other ranks" if is_sharded else "its file"
@@ -208,20 +214,24 @@ class Weight(StandIn):
     def grad(self) -> Any:
         """The gradient. If sharded it is never None, or a rank could skip a collective clip."""
         with torch._C.DisableTorchFunctionSubclass():
-            if deferred := self._handle.deferred:
-                more = Gradient(self._table, list(deferred), self.device, self.dtype)
-                deferred.clear()
-                known = _GRAD.__get__(self)
-                _GRAD.__set__(self, more if known is None else known + more)
-            if self._handle.is_sharded and _GRAD.__get__(self) is None and self.requires_grad:
-                _GRAD.__set__(self, Gradient(self._table, [], self.device, self.dtype))
-            return _GRAD.__get__(self)
+            return _deferred.gradient_of(self)
 
     @grad.setter
     def grad(self, gradient: Any) -> None:
         with torch._C.DisableTorchFunctionSubclass():
             _GRAD.__set__(self, gradient)
         self._handle.deferred.clear()
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    # torch's older name, which programs that share gradients between models still use.
+    _grad = grad
+
+    def register_hook(self, hook: Any) -> Any:
+        """As torch's. The hook may return a sparse tensor, as most operations on a gradient do."""
+        return super().register_hook(partial(run_hook, hook))  # type: ignore[no-untyped-call]
 
     def __getitem__(self, key: Any) -> torch.Tensor:
         if not torch.compiler.is_compiling():

@@ -16,6 +16,15 @@ from ._base_optimizer import BaseOptimizer, Group, others_of
 
 __all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RowwiseAdagrad", "SparseAdam"]
 
+# Enough for a learning rate near 1 that is kept in a float32 tensor.
+_ROUNDING = 1e-6
+
+
+def _rate(group: Group) -> float:
+    """A schedule that ends at zero, such as `LinearLR`'s, may miss it by a rounding error."""
+    rate = float(group["lr"])
+    return 0.0 if -_ROUNDING < rate < 0 else rate
+
 
 class SGD(BaseOptimizer):
     """`torch.optim.SGD`. `weight_decay` reaches only the rows that were looked up.
@@ -40,7 +49,7 @@ class SGD(BaseOptimizer):
         super().__init__(params, lr=lr, weight_decay=weight_decay, **options)
 
     def _settings(self, group: Group, steps: int) -> dict[str, Any]:
-        return {"lr": float(group["lr"]), "weight_decay": float(group["weight_decay"])}
+        return {"lr": _rate(group), "weight_decay": float(group["weight_decay"])}
 
     def _step_dense(self, groups: list[Group], state: Any) -> None:
         super()._step_dense(groups, state)
@@ -82,7 +91,7 @@ class Adagrad(BaseOptimizer):
 
     def _settings(self, group: Group, steps: int) -> dict[str, Any]:
         return {
-            "lr": float(group["lr"]) / (1 + steps * group["lr_decay"]),
+            "lr": _rate(group) / (1 + steps * group["lr_decay"]),
             "eps": float(group["eps"]),
             "weight_decay": float(group["weight_decay"]),
         }
@@ -129,7 +138,7 @@ class SparseAdam(BaseOptimizer):
 
     def _settings(self, group: Group, steps: int) -> dict[str, Any]:
         betas = float(group["betas"][0]), float(group["betas"][1])
-        return {"lr": float(group["lr"]), "betas": betas, "eps": float(group["eps"])}
+        return {"lr": _rate(group), "betas": betas, "eps": float(group["eps"])}
 
     def _step_dense(self, groups: list[Group], state: Any) -> None:
         # torch would advise its own Adam, which refuses tables.
@@ -170,9 +179,12 @@ class Adam(BaseOptimizer):
         # The native rule is SparseAdam's, which adds eps before the correction for bias, not after.
         eps = float(group["eps"]) * math.sqrt(1 - betas[1] ** (steps + 1))
         decay = float(group["weight_decay"])
-        if decay and group.get("decoupled_weight_decay") and self._rule == "adam":
-            raise ValueError("for decoupled weight decay on a hostgather table, use AdamW")
-        return {"lr": float(group["lr"]), "betas": betas, "eps": eps, "weight_decay": decay}
+        is_adamw = self._rule == "adamw"
+        if decay and bool(group.get("decoupled_weight_decay", is_adamw)) != is_adamw:
+            raise ValueError(
+                "for decoupled weight decay on a hostgather table, use AdamW, and otherwise Adam"
+            )
+        return {"lr": _rate(group), "betas": betas, "eps": eps, "weight_decay": decay}
 
 
 class AdamW(Adam):
