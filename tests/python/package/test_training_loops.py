@@ -175,3 +175,54 @@ def test_a_collection_lets_go_of_a_replaced_table_whatever_the_order_of_keys():
     tables(hgt.KeyedJaggedTensor.from_lengths_sync(["b", "a"], ones, ones))
     gc.collect()
     assert old() is None
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.parametrize("write", ["rows", "column", "add", "native", "module", "collection"])
+def test_a_backward_pass_refuses_a_view_whose_rows_have_changed(write, is_wrapped):
+    tables = hgt.EmbeddingBagCollection([hgt.EmbeddingBagConfig(6, 3, "a")])
+    module, optimizer = tables.embedding_bags["a"], hgt.optim.SGD(tables.parameters())
+    if is_wrapped:
+        module.weight.data = ROWS.clone()
+    table, user = module.table, torch.ones(3, requires_grad=True)
+    batch = hgt.KeyedJaggedTensor.from_lengths_sync(["a"], IDS, torch.tensor([len(IDS)]))
+    writes = {
+        "rows": lambda: table.__setitem__(IDS, 1),
+        "column": lambda: table.__setitem__((slice(None), 0), 1),
+        "add": lambda: table.index_add_(IDS, ROWS[IDS]),
+        "native": lambda: hg.Optimizer(table, "sgd", lr=1).step(IDS, ROWS[IDS]),
+        "module": lambda: step_after(module(IDS, torch.tensor([0, len(IDS)]))),
+        "collection": lambda: step_after(tables(batch).values()),
+    }
+
+    def step_after(result):
+        result.sum().backward()
+        optimizer.step()
+
+    for view in (lambda: module.weight.detach(), lambda: module.weight[:3]):
+        optimizer.zero_grad()
+        loss = (view() @ user).sum()
+        writes[write]()
+        with pytest.raises(RuntimeError, match="modified (by an )?inplace"):
+            loss.backward()
+
+
+def test_a_write_under_a_live_view_does_not_read_the_cache_again(monkeypatch):
+    table = hg.UnifiedTensor(ROWS, "cuda:0", copy=True)
+    view, refreshed = table[:2], []
+    table.cache(1 << 20)
+    monkeypatch.setattr(hg._native, "refresh", refreshed.append)
+    table[IDS] = 1
+    table._source.lasting_table()
+    assert not refreshed and view.eq(1).all()
+    view += 1
+    table._source.lasting_table()
+    assert len(refreshed) == 1
+
+
+@as_in_torch
+def test_views_that_are_kept_across_steps_show_them(module, optim):
+    optimizer = optim.SGD(module.parameters(), lr=0.1)
+    whole, looked_up = module.weight.detach(), module.weight[:2]
+    train(module, optimizer)
+    return whole * 2, looked_up.detach() * 2, looked_up.data * 2

@@ -180,6 +180,7 @@ class Optimizer:
 
     def _step(self, *arguments: Any) -> None:
         self._native.step(*arguments)
+        self._table._source.outdate_views()
 
     def flush(self) -> None:
         """Waits for queued steps and, if the table is a file, until it and its state are on disk."""

@@ -127,6 +127,16 @@ class Source(_native.Source):
         tensor = self._views.counter if self.tensor is None else self.tensor
         return 0 if tensor is None or tensor.is_inference() else int(tensor._version)
 
+    def outdate_views(self) -> None:
+        """After the library's own write, has autograd refuse any view that it saved before it."""
+        if not self._views.any_alive():
+            return
+        tensor = self._views.counter if self.tensor is None else self.tensor
+        if tensor is not None and not tensor.is_inference():
+            sys.modules["torch"].autograd.graph.increment_version(tensor)
+            # The caches have this write already.
+            self._version_seen += 1
+
     def refresh(self) -> None:
         version = self.torch_version()
         _native.refresh(self.table())

@@ -51,8 +51,10 @@ def write(source: Source, key: Any, value: Any) -> None:
     if type(key) is slice and _device_of(value) != "cpu":
         ids = np.arange(*key.indices(source.shape[0]))
     if ids is None:
-        return assign(source, key, value, host_framework(source))
-    source.write(ids, value, _converted)
+        assign(source, key, value, host_framework(source))
+    else:
+        source.write(ids, value, _converted)
+    source.outdate_views()
 
 
 def index_add(source: Source, ids: Any, value: Any, options: tuple[Any, ...]) -> None:
@@ -63,3 +65,4 @@ def index_add(source: Source, ids: Any, value: Any, options: tuple[Any, ...]) ->
         is_narrow = source.dtype in ("float16", "bfloat16")
         value = np.asarray(value, dtype_named("float32" if is_narrow else source.dtype))
     source.index_add(ids, value, options)
+    source.outdate_views()

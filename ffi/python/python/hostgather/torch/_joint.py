@@ -16,6 +16,7 @@ from .._optimizer import Optimizer
 from .._torch_rows import check_worker
 from ..distributed._owners import Found
 from ..distributed._tensor import by_ranks, reading
+from . import _views
 from ._gradient import Contribution, join
 from ._lookup import Lookup, Table, local_part, read
 from ._sharded_lookup import fetch_rows, result_of
@@ -128,6 +129,10 @@ class JointTables:
         """One step of all the optimisers: one for each table, or None to leave it as it is."""
         natives = [None if each is None else each._native for each in optimizers]
         self.native.step(natives, batch.ids, batch.pooling(), batch.ids_per_key, rows)
+        # Most programs keep no view, and a collection may have hundreds of tables.
+        if _views.table_under:
+            for optimizer in filter(None, optimizers):
+                optimizer.table._source.outdate_views()
 
 
 @contextlib.contextmanager
