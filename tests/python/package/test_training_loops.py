@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -182,8 +183,10 @@ def test_a_collection_lets_go_of_a_replaced_table_whatever_the_order_of_keys():
 def test_a_backward_pass_refuses_a_view_whose_rows_have_changed(write, is_wrapped):
     tables = hgt.EmbeddingBagCollection([hgt.EmbeddingBagConfig(6, 3, "a")])
     module, optimizer = tables.embedding_bags["a"], hgt.optim.SGD(tables.parameters())
+    views, wrapped = [lambda: module.weight.detach(), lambda: module.weight[:3]], ROWS.clone()
     if is_wrapped:
-        module.weight.data = ROWS.clone()
+        module.weight.data = wrapped
+        views.insert(0, lambda: wrapped)
     table, user = module.table, torch.ones(3, requires_grad=True)
     batch = hgt.KeyedJaggedTensor.from_lengths_sync(["a"], IDS, torch.tensor([len(IDS)]))
     writes = {
@@ -199,7 +202,7 @@ def test_a_backward_pass_refuses_a_view_whose_rows_have_changed(write, is_wrappe
         result.sum().backward()
         optimizer.step()
 
-    for view in (lambda: module.weight.detach(), lambda: module.weight[:3]):
+    for view in views:
         optimizer.zero_grad()
         loss = (view() @ user).sum()
         writes[write]()
@@ -218,6 +221,38 @@ def test_a_write_under_a_live_view_does_not_read_the_cache_again(monkeypatch):
     view += 1
     table._source.lasting_table()
     assert len(refreshed) == 1
+
+
+def test_a_write_through_one_wrapper_does_not_read_anothers_cache_again(monkeypatch):
+    rows, refreshed = ROWS.clone(), []
+    writer, reader = hg.UnifiedTensor(rows), hg.UnifiedTensor(rows[1:], "cuda:0")
+    reader.cache(1 << 20)
+    monkeypatch.setattr(hg._native, "refresh", refreshed.append)
+    writer[IDS] = 1
+    on_gpu = reader.gather(IDS[:1].numpy(), device="cuda:0")
+    assert not refreshed and torch.from_dlpack(on_gpu.copy_to("cpu")).eq(1).all()
+    rows += 1
+    writer[IDS[:1]] = 1
+    reader._source.lasting_table()
+    assert len(refreshed) == 1
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_a_collection_refuses_a_table_of_another_width(has_hook):
+    configs = [hgt.EmbeddingBagConfig(6, 2, "a"), hgt.EmbeddingBagConfig(6, 3, "b")]
+    tables = hgt.EmbeddingBagCollection(configs)
+    a, b = tables.embedding_bags.values()
+    a.weight.data, b.weight.data = ROWS.clone(), ROWS[:, :2].clone()
+    if has_hook:
+        a.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="'a' now has 3 columns"):
+        tables(hgt.KeyedJaggedTensor.from_lengths_sync(["a", "b"], IDS, torch.tensor([3, 4])))
+
+
+@as_in_torch
+def test_a_pickle_keeps_a_weights_attributes(module, optim):
+    module.weight.rate_factor = 0.5
+    return pickle.loads(pickle.dumps(module)).weight.rate_factor
 
 
 @as_in_torch

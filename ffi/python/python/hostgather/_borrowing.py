@@ -45,6 +45,10 @@ class TorchSource(Source):
         self._guard.views.add(memory)
         return memory
 
+    def tell_autograd(self) -> None:
+        if self.tensor is not None:
+            self._count_own_write(self.tensor, list(self._guard.followers))  # type: ignore[arg-type]
+
     def is_captured(self) -> bool:
         return any(not table.is_closed() and table.is_captured() for table in self.natives())
 

@@ -180,7 +180,7 @@ class Optimizer:
 
     def _step(self, *arguments: Any) -> None:
         self._native.step(*arguments)
-        self._table._source.outdate_views()
+        self._table._source.tell_autograd()
 
     def flush(self) -> None:
         """Waits for queued steps and, if the table is a file, until it and its state are on disk."""

@@ -6,7 +6,7 @@ import itertools
 import math
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import _devices, _frameworks, _native
@@ -127,15 +127,21 @@ class Source(_native.Source):
         tensor = self._views.counter if self.tensor is None else self.tensor
         return 0 if tensor is None or tensor.is_inference() else int(tensor._version)
 
-    def outdate_views(self) -> None:
-        """After the library's own write, has autograd refuse any view that it saved before it."""
-        if not self._views.any_alive():
+    def tell_autograd(self) -> None:
+        """After the library's own write, has autograd refuse any of the memory that it had saved."""
+        if self._views.any_alive():
+            self._count_own_write(self._views.counter, [self])
+
+    @staticmethod
+    def _count_own_write(tensor: Any, readers: "Sequence[Source]") -> None:
+        """Raises the tensor's version. The readers' caches have the write, and are not read again."""
+        if tensor is None or tensor.is_inference():
             return
-        tensor = self._views.counter if self.tensor is None else self.tensor
-        if tensor is not None and not tensor.is_inference():
-            sys.modules["torch"].autograd.graph.increment_version(tensor)
-            # The caches have this write already.
-            self._version_seen += 1
+        before = [reader.torch_version() for reader in readers]
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
+        for reader, version in zip(readers, before, strict=True):
+            # Any more than 1 is another thread's write, which the caches lack.
+            reader._version_seen += reader.torch_version() != version
 
     def refresh(self) -> None:
         version = self.torch_version()

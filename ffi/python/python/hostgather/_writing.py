@@ -54,7 +54,7 @@ def write(source: Source, key: Any, value: Any) -> None:
         assign(source, key, value, host_framework(source))
     else:
         source.write(ids, value, _converted)
-    source.outdate_views()
+    source.tell_autograd()
 
 
 def index_add(source: Source, ids: Any, value: Any, options: tuple[Any, ...]) -> None:
@@ -65,4 +65,4 @@ def index_add(source: Source, ids: Any, value: Any, options: tuple[Any, ...]) ->
         is_narrow = source.dtype in ("float16", "bfloat16")
         value = np.asarray(value, dtype_named("float32" if is_narrow else source.dtype))
     source.index_add(ids, value, options)
-    source.outdate_views()
+    source.tell_autograd()

@@ -127,6 +127,16 @@ class _Collection(nn.Module):
                 return True
         return False
 
+    def _check_widths(self, weights: list[Any]) -> None:
+        """Results are divided among the features by the widths in the configs."""
+        widths = dict(zip(self._names, self._widths, strict=True))
+        for names, weight in zip(self._names_by_table, weights, strict=True):
+            if weight is not None and weight.shape[1] != widths[names[0]]:
+                raise ValueError(
+                    f"the table of {names[0]!r} now has {weight.shape[1]} columns, but its config "
+                    f"says {widths[names[0]]}; make a new collection for another width"
+                )
+
     def _joint_tables(self, weights: list[Any], keys: tuple[str, ...]) -> JointTables | None:
         """None unless every weight stands for a table."""
         tables = [getattr(weight, "_table", None) for weight in weights]
@@ -135,6 +145,7 @@ class _Collection(nn.Module):
             return joint
         if any(table is None for table in tables):
             return None
+        self._check_widths(weights)
         # Those for other orders of keys would keep a table that has been replaced alive.
         any_joint = next(iter(self._joints.values()), None)
         is_stale = any_joint is not None and any(map(operator.is_not, tables, any_joint.tables))
@@ -196,6 +207,7 @@ class _Collection(nn.Module):
     def _look_up_in_turn(self, keys: tuple[str, ...], batch: Batch) -> torch.Tensor:
         """The same by each table's own module, for altered ones and weights that are plain tensors."""
         modules, results = list(self._table_modules()), []
+        self._check_widths(self._weights())
         for index, name, lookup in batch.lookups(self._members, keys):
             with naming(name):
                 if lookup.mode is not None:

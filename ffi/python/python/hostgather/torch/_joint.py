@@ -84,6 +84,7 @@ class JointTables:
             for table, member in zip(tables, members, strict=True)
         ]
         self.native = _native.Collection(described, keys)
+        self._wraps_a_tensor = any(source.tensor is not None for source, *_ in described)
         self._sharded: dict[Any, list[Any]] = by_ranks(tables, lambda table: table)
         self._sharded.pop(None, None)
 
@@ -130,9 +131,9 @@ class JointTables:
         natives = [None if each is None else each._native for each in optimizers]
         self.native.step(natives, batch.ids, batch.pooling(), batch.ids_per_key, rows)
         # Most programs keep no view, and a collection may have hundreds of tables.
-        if _views.table_under:
+        if _views.table_under or self._wraps_a_tensor:
             for optimizer in filter(None, optimizers):
-                optimizer.table._source.outdate_views()
+                optimizer.table._source.tell_autograd()
 
 
 @contextlib.contextmanager

@@ -37,6 +37,8 @@ _NEED_MEMORY = (
     torch.Tensor.__array__,
     *WRITE_MEMORY,
 )
+# A pickle keeps any other attribute, as that of torch's parameter does.
+_OWN_ATTRIBUTES = ("_table", "_handle", "_is_param", "_is_under_ddp")
 
 by_number: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -305,7 +307,8 @@ class Weight(StandIn):
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return parameter, (self._table, self.device, self.dtype, self.requires_grad)
+        users = {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES}
+        return parameter, (self._table, self.device, self.dtype, self.requires_grad, users)
 
     def __deepcopy__(self, memo: Any) -> Weight:
         table = self._table
@@ -319,11 +322,16 @@ class Weight(StandIn):
 
 
 def parameter(
-    table: Table, device: torch.device, dtype: torch.dtype | None, requires_grad: bool
+    table: Table,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    requires_grad: bool,
+    attributes: dict[str, Any] | None = None,
 ) -> Weight:
     """A weight that counts as an `nn.Parameter`. Stored pickles name this function and its arguments."""
     weight = Weight(table, device, dtype)
     weight._is_param, weight.requires_grad = True, requires_grad
+    vars(weight).update(attributes or {})
     _views.keep_private(local_part(table))
     if device.type != "cpu":
         _host_view.note_device(local_part(table), device)
