@@ -78,11 +78,8 @@ impl Submission<'_> {
         let free = among(&|planned| {
             self.is_large(planned) && self.options.route.or(planned.plan.route).is_none()
         });
-        // Otherwise a stream would wait for the host, which no real driver has been tried with.
-        match !free.is_empty() && (self.options.is_tuning || self.caller_can_read(parts)) {
-            true => (free, CpuShare::IfFaster),
-            false => (SmallVec::new(), CpuShare::Fixed(0.0)),
-        }
+        let share = if free.is_empty() { CpuShare::Fixed(0.0) } else { CpuShare::IfFaster };
+        (free, share)
     }
 
     /// Whether the calling thread could read its share now, without waiting for a device.
