@@ -1,5 +1,7 @@
 """Gathers with a changed type, and pooled ones, inside one compiled graph."""
 
+import sys
+
 import pytest
 import torch
 
@@ -39,3 +41,21 @@ def test_an_exported_graph_reads_its_own_table_or_none(monkeypatch, strict):
     monkeypatch.setattr("hostgather._compile.by_number", {feats._source.number: other})
     with pytest.raises(RuntimeError, match="another process"):
         exported(IDS)
+
+
+def test_tracing_never_walks_the_imported_modules(monkeypatch):
+    """That fails whenever something is imported during the walk."""
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    wrap, wrapped = VariableBuilder._wrap, []
+    monkeypatch.setattr(VariableBuilder, "_wrap", lambda *a: wrapped.append(a[1]) or wrap(*a))
+    feats = hg.UnifiedTensor(X)
+    monkeypatch.setattr("hostgather._tracing._torch", None)
+
+    @torch.compile(fullgraph=True, backend="eager")
+    def read(ids):
+        return feats[ids] + feats.gather(ids) + feats.shape[1]
+
+    for _ in range(2):
+        assert torch.equal(read(IDS), 2 * X[IDS] + 4)
+    assert wrapped and not any(value is sys.modules for value in wrapped)

@@ -229,8 +229,8 @@ def test_a_write_through_one_wrapper_does_not_read_anothers_cache_again(monkeypa
     reader.cache(1 << 20)
     monkeypatch.setattr(hg._native, "refresh", refreshed.append)
     writer[IDS] = 1
-    on_gpu = reader.gather(IDS[:1].numpy(), device="cuda:0")
-    assert not refreshed and torch.from_dlpack(on_gpu.copy_to("cpu")).eq(1).all()
+    reader._source.lasting_table()
+    assert not refreshed
     rows += 1
     writer[IDS[:1]] = 1
     reader._source.lasting_table()

@@ -2,10 +2,10 @@
 
 import numbers
 import operator
-import sys
 from typing import Any
 
 from . import _native
+from ._tracing import imported_torch
 
 
 class TorchOnly(str):
@@ -36,7 +36,7 @@ def name_of(device: Any) -> str:
 
 
 def _find_name(device: Any) -> str:
-    torch = sys.modules.get("torch")
+    torch = imported_torch()
     if device is None:
         return "cpu"
     if isinstance(device, TorchOnly):

@@ -28,7 +28,7 @@ from ._frameworks.numpy import as_bits, from_bits
 from ._ids import IdMap, native_of
 from ._raw_ids import Given
 from ._source import Source
-from ._tracing import is_compiling, outside_graph
+from ._tracing import imported_torch, is_compiling, outside_graph
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -378,7 +378,7 @@ class UnifiedTensor:
         if not is_compiling():
             source.table()
         if source.framework.name == "torch":
-            return sys.modules["torch"].Size(source.shape)  # type: ignore[no-any-return]
+            return imported_torch().Size(source.shape)  # type: ignore[no-any-return]
         return source.shape
 
     @property
