@@ -116,7 +116,9 @@ impl Submission<'_> {
             if self.device.is_cpu()
                 && tables.any(|table| overlap(&out.addresses(), &table.addresses()))
             {
-                return Err(invalid!("out overlaps the table; gather without out, and then write the rows"));
+                return Err(invalid!(
+                    "out overlaps the table; gather without out, and then write the rows"
+                ));
             }
             if out.overlaps(&self.ids.view) {
                 return Err(invalid!("out overlaps the ids"));

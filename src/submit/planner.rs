@@ -110,7 +110,7 @@ impl Submission<'_> {
             operation: part.work.operation(),
             tables: parts.len(),
             log2_ids: ids.checked_ilog2()?,
-            ids_on_host: self.ids.view.device().is_cpu(),
+            caller_can_read: self.caller_can_read(parts),
             cached_rows: parts[leader]
                 .mapped_table()
                 .cache_allotment()

@@ -18,7 +18,8 @@ use crate::Result;
 use crate::backend::interface::{Accelerator, DeviceAddress};
 use crate::os::{stop, threads};
 
-/// A host function costs some 40 µs, and sixteen cores fill this in six times that.
+/// A host function costs some 70 µs, and sixteen cores fill this in three times that. Larger slots
+/// were no faster on an H200.
 pub(super) const SLOT: usize = 8 << 20;
 const LEAST_DOWNLOADS: usize = 1 << 20;
 const DOWNLOAD_ALIGNMENT: usize = 256;

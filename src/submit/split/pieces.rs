@@ -12,8 +12,8 @@ const ID_BYTES: usize = size_of::<u64>();
 const ALIGNMENT: usize = 256;
 /// Smaller pieces would not repay their copy and the waking of threads.
 const LEAST_PIECE_BYTES: usize = 1 << 20;
-/// Nothing overlaps the first fill or the last copy, so there should be several.
-const PIECES_WANTED: usize = 4;
+/// With two, one copy overlaps a fill. Each further piece costs 30 to 70 µs in threads and calls.
+const PIECES_WANTED: usize = 2;
 /// Room for more misses than the last batch had. The kernel reads any further ones in place.
 const SPARE_MISSES: (f64, usize) = (1.25, 256);
 

@@ -7,7 +7,7 @@
 #[cfg(test)]
 mod modelled;
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use crate::backend::{Plan, Route};
 
@@ -177,10 +177,12 @@ impl Chooser {
         if !sample.time.is_normal() {
             return;
         }
+        let mut has_lost_cores = false;
         if let (Some(time), SAMPLES) = (candidate.time(), candidate.recent.len()) {
             let is_off_balance = (sample.cpu_share - trial.cpu_share).abs() > SURPRISING_SHARE;
             // That a slower candidate has become slower still changes no choice.
             let is_worse = is_fastest && sample.time > time * SURPRISE;
+            has_lost_cores = is_worse && sample.cpu_share < trial.cpu_share - SURPRISING_SHARE;
             if is_off_balance || is_worse || sample.time < time / SURPRISE {
                 candidate.recent.clear();
                 candidate.samples_wanted = SAMPLES - 1;
@@ -191,6 +193,13 @@ impl Chooser {
         }
         candidate.recent.push(sample);
         candidate.is_known |= candidate.recent.len() == SAMPLES;
+        // The other order would otherwise be tried with its old share, which may now take ten times as long.
+        if has_lost_cores {
+            for sharing in self.0.iter_mut().filter(|other| other.fixed_share.is_none()) {
+                sharing.recent = smallvec![sample];
+                sharing.samples_wanted = SAMPLES - 1;
+            }
+        }
     }
 
     fn fastest(&self) -> usize {

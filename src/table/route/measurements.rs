@@ -20,7 +20,8 @@ pub(crate) struct BatchKind {
     pub operation: Operation,
     pub tables: usize,
     pub log2_ids: u32,
-    pub ids_on_host: bool,
+    /// If not, the CPU's share needs host functions.
+    pub caller_can_read: bool,
     pub cached_rows: usize,
     pub plan: Plan,
     /// `None` if it is for the chooser to say.

@@ -1,4 +1,4 @@
-//! The cost model behind event times. Its defaults are fitted to an H100 on PCIe 5.
+//! The cost model behind event times. Its defaults are fitted to an H100 and an H200 on PCIe 5.
 //!
 //! Work takes as long as the slowest thing that it waits for: the link, address translation, or the
 //! host's cores. Work that overlaps in time shares the link. All times are in nanoseconds.
@@ -31,7 +31,7 @@ impl Default for Costs {
             reach_bytes: (512 << 20).into(),
             fill_gbps: 33.0,
             launch_ns: 4000.0,
-            callback_ns: 40_000.0,
+            callback_ns: 70_000.0,
         }
     }
 }

@@ -1,5 +1,5 @@
-//! The chooser on modelled machines. The H100's constants are the simulator's, and a test holds the
-//! model to the figures in docs/performance.md. No result here is a measurement.
+//! The chooser on modelled machines. The constants are near the simulator's, and a test holds the
+//! model to figures from real cards. No result here is a measurement.
 
 use std::collections::VecDeque;
 
@@ -48,9 +48,11 @@ impl Machine {
         let requests = kernel_ids * (self.row_bytes / 51.0).max(self.lines * 2.1);
         let launches = if order { 24_000.0 + 0.3 * kernel_ids } else { 4000.0 };
         let copy = cpu_ids * self.row_bytes / 51.0;
-        let fill = cpu_ids * (self.row_bytes / 31.0).max(2.3) * 16.0 / self.cores;
+        let fill = cpu_ids * (2.6 + self.row_bytes / 46.0) * 16.0 / self.cores;
+        // A kernel that waits for translation also holds up the copies beside it.
+        let link = requests.max(0.6 * translation);
         let first_piece = if cpu_share > 0.0 { 80_000.0 } else { 0.0 };
-        [(launches, translation.max(requests), requests), (first_piece, fill.max(copy), copy)]
+        [(launches, translation.max(requests), link), (first_piece, fill.max(copy), copy)]
     }
 
     /// If kernel and CPU want more than the whole link, both slow down until one finishes.
@@ -132,7 +134,7 @@ fn assert_settles(machines: impl Iterator<Item = Machine>) {
 }
 
 #[test]
-fn the_model_gives_the_h100s_figures_within_a_quarter() {
+fn the_model_gives_the_measured_figures_within_a_quarter() {
     let [direct, ordered, staged] = [(false, 0.0), (true, 0.0), (false, 1.0)];
     let measured = [
         (0.4, direct, [17.0, 36.1, 44.0, 48.0, 50.8].map(Some)),
@@ -141,6 +143,10 @@ fn the_model_gives_the_h100s_figures_within_a_quarter() {
         (8.0, staged, [None, Some(25.6), None, Some(33.3), None]),
         (64.0, direct, [1.33, 5.11, 10.7, 13.8, 50.9].map(Some)),
         (64.0, ordered, [Some(1.87), Some(6.69), Some(14.1), Some(18.3), None]),
+        // These are of an H200, and the others of an H100.
+        (32.0, (false, 0.7), [Some(4.70), Some(17.0), None, Some(38.1), None]),
+        (32.0, (false, 0.9), [Some(11.6), Some(27.4), None, Some(36.8), None]),
+        (32.0, (false, 1.0), [Some(12.3), Some(26.2), None, Some(35.7), None]),
     ];
     for (gib, (order, cpu_share), rates) in measured {
         for (machine, rate) in h100(gib).zip(rates).filter_map(|(m, rate)| Some((m, rate?))) {

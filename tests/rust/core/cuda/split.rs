@@ -56,7 +56,7 @@ fn host_functions_go_round_their_slots_however_early_or_late_they_run() {
     for settings in ["eager_callbacks=0", "eager_callbacks=1"] {
         simulated(settings, || {
             let table = UnifiedTensor::from(byte_table(50, 100_000));
-            let batches = [1, 3].map(|step| (0..60).map(|at| at * step % 50).collect::<Vec<_>>());
+            let batches = [1, 3].map(|step| (0..260).map(|at| at * step % 50).collect::<Vec<_>>());
             let given = batches.each_ref().map(|ids| on(GPU, ids));
             let results = given
                 .each_ref()
@@ -240,9 +240,12 @@ fn the_default_gives_the_cpu_a_share_of_host_ids_while_that_is_a_clear_gain() {
         );
         assert_eq!(counter("cuLaunchHostFunc"), 0);
 
-        // A write that has yet to run would make the caller wait.
-        job.table.write(&on(GPU, &[0]), &on(GPU, &[0u8; 64])).unwrap();
-        assert_eq!(job.run(1, Device::CPU), 0.0);
+        // Behind a write that has yet to run, host functions fill and the caller does not wait.
+        for _ in 0..12 {
+            job.table.write(&on(GPU, &[0]), &on(GPU, &[0u8; 64])).unwrap();
+            job.run(1, Device::CPU);
+        }
+        assert!(counter("cuLaunchHostFunc") > 0);
 
         set("fill_gbps=0.25");
         job.run(24, Device::CPU);
@@ -255,14 +258,18 @@ fn the_default_gives_the_cpu_a_share_of_host_ids_while_that_is_a_clear_gain() {
 }
 
 #[test]
-fn ids_on_the_device_are_ordered_by_measurement_but_split_only_when_asked() {
+fn ids_on_the_device_are_ordered_and_split_by_measurement() {
     simulated(SMALL_REACH, || {
         let mut job = Job::new(4 << 20);
-        assert_eq!((job.run(7, GPU), job.plan().as_str()), (0.0, "order=on"));
+        job.run(16, GPU);
+        assert!(job.run(4, GPU) > 0.7 && counter("cuLaunchHostFunc") > 0, "{}", job.plan());
+
+        job.table.set_plan(GPU, "route=direct".parse().unwrap()).unwrap();
+        assert_eq!((job.run(7, GPU), job.plan().as_str()), (0.0, "route=direct,order=on"));
         set("miss_ns=0,launch_ns=4000");
         job.table.set_plan(GPU, "auto".parse().unwrap()).unwrap();
-        assert_eq!((job.run(7, GPU), job.plan().as_str()), (0.0, "order=off"));
-        assert_eq!(counter("cuLaunchHostFunc"), 0);
+        job.run(16, GPU);
+        assert_eq!((job.run(4, GPU), job.plan().as_str()), (0.0, "route=direct,order=off"));
 
         set("miss_ns=30,launch_ns=100");
         let (ids, options) =
