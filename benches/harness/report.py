@@ -4,11 +4,13 @@ import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import geometric_mean
 
 from .case import Settings
 from .timing import OURS
 
+PAGE = Path(__file__).parents[2] / "docs/performance.md"
 RACE_HEADING = (
     "| Work | Time | Fastest peer | Times as fast | Against others |\n|---|--:|---|--:|---|"
 )
