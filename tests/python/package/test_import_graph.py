@@ -123,7 +123,10 @@ def test_a_damaged_table_makes_no_graph_and_a_graph_replaces_no_table(store):
         hg.FeatureStore.open(store.path).import_graph("built", "edge")
 
 
-def test_ctrl_c_leaves_the_old_graph(store):
+def test_ctrl_c_leaves_the_old_graph(store, request):
+    # A job that a shell starts in the background ignores Ctrl-C.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     store["edge"] = np.random.default_rng(1).integers(10**6, size=(4_000_000, 2), dtype="i4")
     hg.Graph.from_edges([0], [1]).save(store, "built")
     before = sorted(os.listdir(store.path))
