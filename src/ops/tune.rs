@@ -33,7 +33,7 @@ impl UnifiedTensor {
     /// the device that the rows go to: that of `options`, else of the ids, else of the tensor.
     ///
     /// It measures ordering and the [split route](Route::Split) as the default does, but for a batch of
-    /// any size. Then it tries the number of multiprocessors and the loads in
+    /// any size and wherever the ids are. Then it tries the number of multiprocessors and the loads in
     /// flight, all within what `options` fix. The fastest on an idle GPU may take all of it;
     /// to leave room for training, give [`max_sms`](GatherOptions::max_sms). Its gathers count in
     /// [`stats`](Self::stats).

@@ -78,8 +78,12 @@ impl Submission<'_> {
         let free = among(&|planned| {
             self.is_large(planned) && self.options.route.or(planned.plan.route).is_none()
         });
-        let share = if free.is_empty() { CpuShare::Fixed(0.0) } else { CpuShare::IfFaster };
-        (free, share)
+        // Otherwise a stream would wait for the host, which it does only when asked to, until the whole
+        // of `tests/gpu/check` has passed with that as the default.
+        match !free.is_empty() && (self.options.is_tuning || self.caller_can_read(parts)) {
+            true => (free, CpuShare::IfFaster),
+            false => (SmallVec::new(), CpuShare::Fixed(0.0)),
+        }
     }
 
     /// Whether the calling thread could read its share now, without waiting for a device.

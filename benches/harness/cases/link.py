@@ -26,7 +26,7 @@ SETTLING_CALLS = 36
 WAYS = {
     "the direct route": (False, "direct"),
     "the default, with ids on the host": (True, None),
-    "the default, with ids on the GPU": (False, None),
+    "the split route, with ids on the GPU": (False, "split"),
 }
 SHARED_WAYS = list(WAYS)[1:]
 

@@ -240,12 +240,9 @@ fn the_default_gives_the_cpu_a_share_of_host_ids_while_that_is_a_clear_gain() {
         );
         assert_eq!(counter("cuLaunchHostFunc"), 0);
 
-        // Behind a write that has yet to run, host functions fill and the caller does not wait.
-        for _ in 0..12 {
-            job.table.write(&on(GPU, &[0]), &on(GPU, &[0u8; 64])).unwrap();
-            job.run(1, Device::CPU);
-        }
-        assert!(counter("cuLaunchHostFunc") > 0);
+        // A write that has yet to run would make the caller wait.
+        job.table.write(&on(GPU, &[0]), &on(GPU, &[0u8; 64])).unwrap();
+        assert_eq!(job.run(1, Device::CPU), 0.0);
 
         set("fill_gbps=0.25");
         job.run(24, Device::CPU);
@@ -258,18 +255,14 @@ fn the_default_gives_the_cpu_a_share_of_host_ids_while_that_is_a_clear_gain() {
 }
 
 #[test]
-fn ids_on_the_device_are_ordered_and_split_by_measurement() {
+fn ids_on_the_device_are_ordered_by_measurement_but_split_only_when_asked() {
     simulated(SMALL_REACH, || {
         let mut job = Job::new(4 << 20);
-        job.run(16, GPU);
-        assert!(job.run(4, GPU) > 0.7 && counter("cuLaunchHostFunc") > 0, "{}", job.plan());
-
-        job.table.set_plan(GPU, "route=direct".parse().unwrap()).unwrap();
-        assert_eq!((job.run(7, GPU), job.plan().as_str()), (0.0, "route=direct,order=on"));
+        assert_eq!((job.run(7, GPU), job.plan().as_str()), (0.0, "order=on"));
         set("miss_ns=0,launch_ns=4000");
         job.table.set_plan(GPU, "auto".parse().unwrap()).unwrap();
-        job.run(16, GPU);
-        assert_eq!((job.run(4, GPU), job.plan().as_str()), (0.0, "route=direct,order=off"));
+        assert_eq!((job.run(7, GPU), job.plan().as_str()), (0.0, "order=off"));
+        assert_eq!(counter("cuLaunchHostFunc"), 0);
 
         set("miss_ns=30,launch_ns=100");
         let (ids, options) =
