@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import multiprocessing
 import pickle
 import runpy
 import weakref
@@ -179,3 +180,23 @@ def test_a_conversion_never_shows_a_later_write(write):
     with pytest.raises(RuntimeError, match="convert it again"):
         converted[IDS]
     assert torch.equal(as_tensor(table).double()[IDS], x[IDS].double())
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_a_conversion_is_outdated_by_a_forked_childs_write_through_another_table(device):
+    rows, ids = torch.zeros(4, 2, dtype=torch.float16), torch.tensor([0])
+    table, other = hg.UnifiedTensor(rows, device), hg.UnifiedTensor(rows)
+    converted = as_tensor(table).to("cpu").float()
+
+    def child():
+        assert converted[ids].eq(0).all()
+        other[ids] = 1
+        with pytest.raises(RuntimeError):
+            converted[ids]
+        rows.share_memory_()
+        assert as_tensor(table).to("cpu").float()[ids].eq(1).all()
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == 0

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import itertools
 import math
+import os
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -54,6 +55,8 @@ class Source(_native.Source):
     tensor: Any = None
     # Added to `write_version`, so that a move leaves it unchanged. None until that is first called.
     _earlier_writes: int | None = None
+    # In a forked child, another handle on the table, and its `write_version` at the fork.
+    _since_fork: tuple[Table, int] | None = None
 
     def __init__(
         self, table: Table, framework: Framework, device: str, views: Views | None = None
@@ -84,7 +87,8 @@ class Source(_native.Source):
             if names_and_unit := self._id_maps[2:]:
                 table = _native.with_names_and_unit(table, *names_and_unit)
         if self._earlier_writes is not None:
-            self._earlier_writes += self.native.write_version() - table.write_version()
+            self._earlier_writes += self._writes_to(self.native) - table.write_version()
+            self._since_fork = None
         shape, self.dtype, self.element_size, self.encoding = table.layout()
         self.native, self.shape, self.has_views = table, tuple(shape), table.has_views()
         self.column_views: dict[tuple[int, int], Source] = {}
@@ -117,7 +121,18 @@ class Source(_native.Source):
         if self.torch_version() != self._version_seen:
             self.refresh()
         self._earlier_writes = self._earlier_writes or 0
-        return self._earlier_writes + table.write_version()
+        return self._earlier_writes + self._writes_to(table)
+
+    def _writes_to(self, table: Table) -> int:
+        handle, at_fork = self._since_fork or (None, 0)
+        return table.write_version() + (0 if handle is None else handle.write_version() - at_fork)
+
+    def watch_in_child(self) -> None:
+        """A count that began in the parent misses a forked child's writes through other tables."""
+        if self._earlier_writes is not None and self.has_views and not self.native.is_closed():
+            self._earlier_writes += self._writes_to(self.native) - self.native.write_version()
+            handle = self.native.to("cpu")
+            self._since_fork = handle, handle.write_version()
 
     def _fix_in_place(self) -> None:
         """Keeps the memory from being freed under a pin, a loader or a view."""
@@ -208,6 +223,8 @@ class Source(_native.Source):
         _for_all(Table.synchronize, *self.natives())
 
     def close(self) -> None:
+        if self._since_fork is not None:
+            self._since_fork[0].close()
         _for_all(Table.close, *self.natives())
 
 
@@ -231,6 +248,14 @@ def _for_all(action: Callable[[Table], None], first: Table, *rest: Table) -> Non
     finally:
         if rest:
             _for_all(action, *rest)
+
+
+def _watch_all_in_child() -> None:
+    for source in list(by_number.values()):
+        source.watch_in_child()
+
+
+os.register_at_fork(after_in_child=_watch_all_in_child)
 
 
 @atexit.register
